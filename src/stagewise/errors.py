@@ -1,0 +1,13 @@
+"""The exceptions that users catch."""
+
+
+class PipelineError(RuntimeError):
+    """The pipeline cannot go on. The message names the rank and the cause."""
+
+
+class ConfigError(ValueError):
+    """A setting or an argument is wrong. The message names it and the mend."""
+
+
+class EndOfData(StopIteration):
+    """Some replica's data ended. Raised on every rank; the unfinished step changes nothing."""
