@@ -1,0 +1,6 @@
+"""A dict or a file with DeepSpeed's keys goes in; typed, frozen settings come out."""
+
+from stagewise.config.load import load_settings
+from stagewise.config.settings import SCHEDULES, Batch, Choice, Pipeline, Settings
+
+__all__ = ["SCHEDULES", "Batch", "Choice", "Pipeline", "Settings", "load_settings"]

@@ -1,0 +1,132 @@
+"""Check a whole config and turn it into settings."""
+
+import math
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from stagewise.config.batch import BATCH_KEYS, read_batch
+from stagewise.config.files import read_file
+from stagewise.config.foreign import FOREIGN_KEYS, refuse_missing_features, unwritten_logs
+from stagewise.config.section import Section, as_float, nearest, wrong_value
+from stagewise.config.settings import SCHEDULES, Choice, Pipeline, Settings
+from stagewise.errors import ConfigError
+
+_TOP_KEYS = (*BATCH_KEYS, "gradient_clipping", "optimizer", "scheduler", "steps_per_print", "pipeline")
+_PIPELINE_KEYS = tuple(field.name for field in fields(Pipeline))
+# DeepSpeed ignores the first three as well; the others only change how it sends activations.
+_IGNORED_PIPELINE_KEYS = ("stages", "partition", "seed_layers", "pipe_partitioned", "grad_partitioned")
+_COMMON_OPTIMIZER_PARAMS = ("lr", "betas", "eps", "weight_decay", "momentum")
+
+
+def load_settings(config: Mapping[str, Any] | str | os.PathLike[str], replicas: int) -> Settings:
+    """Read a dict, or a JSON or Hjson file, for a job with this many data-parallel replicas."""
+    if isinstance(config, str | os.PathLike):
+        config = read_file(config)
+    if not isinstance(config, Mapping):
+        raise wrong_value("config", config, "a dict or the path of a JSON file")
+    if replicas < 1:
+        raise ConfigError(f"A job needs at least one data-parallel replica, not {replicas}.")
+    top = Section(config)
+
+    # Warn first: a misspelt key is often the cause of the error that follows.
+    for message in (*_unknown_keys(top), *unwritten_logs(top)):
+        warnings.warn(message, stacklevel=2)
+    refuse_missing_features(top)
+    return Settings(
+        pipeline=_read_pipeline(top.section("pipeline")),
+        optimizer=_read_choice(top.section("optimizer"), ignored=("legacy_fusion",)),
+        scheduler=_read_choice(top.section("scheduler")),
+        gradient_clipping=_read_clipping(top),
+        clipping_is_default=not top.has("gradient_clipping"),
+        steps_per_print=_read_steps_per_print(top),
+        batch=read_batch(top, replicas),
+    )
+
+
+def _homes() -> dict[str, str]:
+    """Say where each key belongs, for those found somewhere else."""
+    return {
+        **dict.fromkeys((*_TOP_KEYS, *FOREIGN_KEYS), "at the top level"),
+        **{key: f"in the 'pipeline' section, as 'pipeline.{key}'" for key in _PIPELINE_KEYS},
+        **{key: f"in the optimizer's 'params', as 'optimizer.params.{key}'" for key in _COMMON_OPTIMIZER_PARAMS},
+    }
+
+
+def _unknown_keys(top: Section) -> list[str]:
+    """These only warn, since scripts keep their own settings in the same dict."""
+    known, homes = (*_TOP_KEYS, *FOREIGN_KEYS), _homes()
+    messages = []
+    for key in top.values:
+        if key in known:
+            continue
+        name = str(key).rpartition(".")[2]
+        near = nearest(name, homes, cutoff=0.75)
+        if near is None:
+            hint = ""
+        elif near in known:
+            hint = f" Did you mean '{near}'?"
+        elif near == name:
+            hint = f" It belongs {homes[near]}."
+        else:
+            hint = f" Did you mean '{near}'? That belongs {homes[near]}."
+        messages.append(f"The config key {key!r} is not known at the top level, and is ignored.{hint}")
+    return messages
+
+
+def _read_clipping(top: Section) -> float:
+    value = top.values.get("gradient_clipping", Settings.gradient_clipping)
+    # Unlike elsewhere, None is refused: whoever writes it expects no clipping, and the default clips.
+    if not as_float(value) >= 0:
+        raise top.wrong("gradient_clipping", "the largest gradient norm, such as 1.0, or 0 for no clipping")
+    return as_float(value)
+
+
+def _read_steps_per_print(top: Section) -> int | None:
+    if as_float(top.values.get("steps_per_print")) == math.inf:  # How DeepSpeed scripts say "never".
+        return None
+    return top.integer("steps_per_print", None, minimum=1)
+
+
+def _read_pipeline(section: Section) -> Pipeline:
+    section.allow_only((*_PIPELINE_KEYS, *_IGNORED_PIPELINE_KEYS), _homes())
+    default = Pipeline()
+    pipeline = Pipeline(
+        activation_checkpoint_interval=section.integer(
+            "activation_checkpoint_interval", default.activation_checkpoint_interval
+        ),
+        use_reentrant=section.flag("use_reentrant", default.use_reentrant),
+        schedule=section.one_of("schedule", default.schedule, SCHEDULES),
+        labels=section.one_of("labels", default.labels, ("first_stage", "last_stage")),
+        shuffle=section.flag("shuffle", default.shuffle),
+        shuffle_seed=section.integer("shuffle_seed", default.shuffle_seed),
+        timeout=section.number("timeout", default.timeout, positive=True),
+        stall_timeout=section.number("stall_timeout", default.stall_timeout, positive=True),
+    )
+    if pipeline.shuffle_seed is not None and not section.has("shuffle"):
+        warnings.warn("'pipeline.shuffle_seed' has no effect unless 'pipeline.shuffle' is true.", stacklevel=3)
+    return pipeline
+
+
+def _read_choice(section: Section, ignored: tuple[str, ...] = ()) -> Choice | None:
+    if not section.values:
+        return None
+    inside = dict.fromkeys(_COMMON_OPTIMIZER_PARAMS, f"inside '{section.path('params')}'")
+    section.allow_only(("type", "params", *ignored), _homes() | inside)
+    section.require("type")
+    params = section.section("params")
+    return Choice(section.text("type", ""), _copy_param(params.values, params.name))
+
+
+def _copy_param(value: Any, path: str) -> Any:
+    """Copy containers, so that neither side's later edits reach the other."""
+    if isinstance(value, Mapping):
+        return {key: _copy_param(item, f"{path}.{key}") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_copy_param(item, f"{path}[{index}]") for index, item in enumerate(value)]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, str) and value.strip().lower() in ("auto", "true", "false"):
+        raise wrong_value(path, value, "a real value")
+    return value

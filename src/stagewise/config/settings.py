@@ -1,0 +1,97 @@
+"""What a config comes to once it is checked. The defaults live here and nowhere else."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+SCHEDULES = ("auto", "1f1b", "gpipe")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """``train_batch_size == micro_batch_size * micro_batches * replicas``."""
+
+    train_batch_size: int
+    micro_batch_size: int
+    micro_batches: int
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An optimizer or a rate schedule by name. Its builder checks the name and the parameters."""
+
+    type: str
+    params: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pipeline:
+    """The ``pipeline`` section. Each field has the name of its key."""
+
+    activation_checkpoint_interval: int = 0
+    """Layers per checkpointed block. 0 leaves the choice to the module's argument."""
+    use_reentrant: bool = True
+    schedule: str = "auto"
+    labels: Literal["first_stage", "last_stage"] = "first_stage"
+    """The stage whose iterator supplies the labels."""
+    shuffle: bool = False
+    """Whether ``training_data`` is shuffled."""
+    shuffle_seed: int | None = None
+    timeout: float = 300
+    """Seconds without a sign of life from a rank before the job fails."""
+    stall_timeout: float = 1800
+    """Seconds in which no rank finishes an action before the job fails."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    batch: Batch
+    gradient_clipping: float = 1.0
+    """The largest norm of the whole model's gradient. 0 disables clipping."""
+    clipping_is_default: bool = True
+    optimizer: Choice | None = None
+    scheduler: Choice | None = None
+    steps_per_print: int | None = None
+    pipeline: Pipeline = Pipeline()
+    reduce_bucket_bytes: int = 25 * 2**20
+
+    def as_dict(self) -> dict[str, str]:
+        """Map each setting's dotted key, as the user spells it, to text that is the same in every process."""
+        tree = {
+            "train_batch_size": self.batch.train_batch_size,
+            "train_micro_batch_size_per_gpu": self.batch.micro_batch_size,
+            "gradient_accumulation_steps": self.batch.micro_batches,
+            "gradient_clipping": self.gradient_clipping,
+            "optimizer": vars(self.optimizer) if self.optimizer else {"type": None},
+            "scheduler": vars(self.scheduler) if self.scheduler else {"type": None},
+            "steps_per_print": self.steps_per_print,
+            "pipeline": asdict(self.pipeline),
+        }
+        return dict(sorted(_flatten(tree, "")))
+
+
+def _flatten(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", _stable_text(value)
+
+
+def _stable_text(value: Any) -> str:
+    if hasattr(value, "tolist"):  # A tensor's repr names its device, which differs by rank.
+        value = value.tolist()
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str):
+        return value
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_stable_text, value))}]"
+    if isinstance(value, set | frozenset):
+        return f"[{', '.join(sorted(map(_stable_text, value)))}]"
+    return getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
