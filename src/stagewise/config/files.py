@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import hjson
-from hjson.decoder import JSONObject, make_scanner, scantfnns
 
 from stagewise.errors import ConfigError
 
@@ -90,13 +89,13 @@ def _decoder() -> Any:
     decoder.parse_tfnns = _parse_unquoted
     decoder.parse_object = _parse_object
     # The scanner binds its parsers when it is made.
-    decoder.scan_once, decoder.scan_object_once = make_scanner(decoder)
+    decoder.scan_once, decoder.scan_object_once = hjson.decoder.make_scanner(decoder)
     return decoder
 
 
 def _parse_unquoted(decoder: Any, text: str, start: int) -> tuple[Any, int]:
     try:
-        value, end = scantfnns(decoder, text, start)
+        value, end = hjson.decoder.scantfnns(decoder, text, start)
     except hjson.HjsonDecodeError:
         raise hjson.HjsonDecodeError("a value is missing here", text, start) from None
     except (OverflowError, ValueError):
@@ -121,7 +120,7 @@ def _parse_object(
         starts.append(start)
         return scan(text, start)
 
-    pairs, end = JSONObject(state, encoding, strict, scan_value, *rest)
+    pairs, end = hjson.decoder.JSONObject(state, encoding, strict, scan_value, *rest)
     values: dict[str, Any] = {}
     for (key, value), start in zip(pairs, starts, strict=True):
         if key in values:
