@@ -27,6 +27,8 @@ _STRAY_IN_KEY = re.compile(r"""["'“”‘’]""")  # noqa: RUF001
 def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     name = os.fspath(path)
     text = _decode(_read_bytes(name), name)
+    if text.lstrip().startswith("```"):
+        raise ConfigError(f"Config file '{name}' starts with a Markdown fence. Remove the lines with ```.")
     try:
         config = _decoder().decode(text)
     except hjson.HjsonDecodeError as error:
@@ -89,7 +91,17 @@ def _decoder() -> Any:
     decoder.parse_tfnns = _parse_unquoted
     decoder.parse_object = _parse_object
     # The scanner binds its parsers when it is made.
-    decoder.scan_once, decoder.scan_object_once = hjson.decoder.make_scanner(decoder)
+    scan, decoder.scan_object_once = hjson.decoder.make_scanner(decoder)
+
+    def scan_root(text: str, start: int) -> tuple[Any, int]:
+        value, end = scan(text, start)
+        # After an error in a file without braces, hjson retries its first line as a lone value.
+        # Failing here makes it report the first error, which is the real one.
+        if hjson.decoder.getNext(text, end)[0]:
+            raise hjson.HjsonDecodeError("text follows the closing brace", text, end)
+        return value, end
+
+    decoder.scan_once = scan_root
     return decoder
 
 

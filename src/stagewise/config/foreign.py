@@ -18,19 +18,24 @@ _IGNORED = (
     "comet",
     "comms_logger",
     "communication_data_type",
+    "compile",
     "data_types",
     "dataloader_drop_last",
+    "datastates",
     "disable_allgather",
+    "disable_python_gc",
     "dump_state",
     "flops_profiler",
     "gradient_predivide_factor",
     "graph_harvesting",
     "local_rank",
+    "log_level",
     "memory_breakdown",
     "prescale_gradients",
     "seq_parallel_communication_data_type",
     "timers",
-    "use_data_before_expert_parallel",
+    "use_data_before_expert_parallelism",
+    "vocabulary_size",
     "wall_clock_breakdown",
     "wandb",
     "zero_allow_untested_optimizer",
@@ -47,6 +52,7 @@ _SWITCHES = (
     ("data_efficiency", "data sampling and routing"),
     ("eigenvalue", "eigenvalue-guided quantization"),
     ("elasticity", "elastic batch sizes"),
+    ("expert_parallel", "expert parallelism"),
     ("fp16", "fp16 training"),
     ("hybrid_engine", "the hybrid engine"),
     ("nebula", "Nebula checkpoints"),
@@ -63,6 +69,9 @@ FOREIGN_KEYS = (
     *_MONITORS,
     *(key for key, _ in _SWITCHES),
     "compression_training",
+    "deterministic_mode",
+    "gradient_allreduce_op",
+    "managed_gradient_accumulation",
     "sequence_parallel_size",
     "sparse_attention",
     "tensor_parallel",
@@ -83,6 +92,12 @@ def refuse_missing_features(config: Section) -> None:
             section = config.section(key)
             if section.flag("enabled", bool(section.values)):
                 _refuse(key, key.replace("_", " "), "Remove the section.")
+    if config.one_of("gradient_allreduce_op", "mean", ("mean", "sum")) == "sum":
+        _refuse("gradient_allreduce_op", "summing gradients over replicas", "Remove it, and scale the loss instead.")
+    if config.flag("deterministic_mode", False):
+        _refuse("deterministic_mode", "choosing kernels", "Call torch.use_deterministic_algorithms(True) instead.")
+    if not config.flag("managed_gradient_accumulation", True):
+        _refuse("managed_gradient_accumulation", "accumulation by the caller", "Remove it.")
     if config.integer("sequence_parallel_size", 1) > 1:
         _refuse("sequence_parallel_size", "sequence parallelism", "Remove it.")
     if config.section("tensor_parallel").integer("autotp_size", 0) > 1:

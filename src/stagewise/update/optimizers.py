@@ -55,7 +55,7 @@ def _find(name: str) -> type[Optimizer]:
 
 
 def _adam(kind: type[Optimizer], params: Section) -> tuple[type[Optimizer], dict[str, Any]]:
-    arguments = checked_arguments(kind, params, _ADAM_KEYS)
+    arguments = checked_arguments(torch.optim.Adam, params, _ADAM_KEYS)
     for key in ("bias_correction", "fp32_optimizer_states"):
         if not params.flag(key, True):
             raise ConfigError(f"'{params.path(key)}' is false, which stagewise does not support. Remove it.")
@@ -67,4 +67,6 @@ def _adam(kind: type[Optimizer], params: Section) -> tuple[type[Optimizer], dict
     mode = params.flag("adam_w_mode", decoupled is not False)
     if decoupled not in (None, mode):
         raise ConfigError("'adam_w_mode' and 'decoupled_weight_decay' in 'optimizer.params' disagree. Keep one.")
+    if decoupled is False and kind is torch.optim.AdamW:
+        raise ConfigError("'optimizer.params.decoupled_weight_decay' is false, but AdamW always decouples. Use Adam.")
     return (torch.optim.AdamW if mode else kind), arguments
