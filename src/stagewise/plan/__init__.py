@@ -1,0 +1,1 @@
+"""Plans as pure data: no tensors and no process group."""

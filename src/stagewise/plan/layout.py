@@ -1,0 +1,33 @@
+"""Which stage holds which chunk of the model."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+PLACEMENTS = ("line", "loop", "v")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """On three stages, the model's chunks lie on
+
+    line  0 1 2
+    loop  0 1 2 0 1 2
+    v     0 1 2 2 1 0
+    """
+
+    stages: int
+    placement: str = "line"
+    chunks_per_stage: int = 1
+
+    @property
+    def chunks(self) -> int:
+        return self.stages * self.chunks_per_stage
+
+    @cached_property
+    def stage_of(self) -> tuple[int, ...]:
+        down = tuple(range(self.stages))
+        laps = (down[::-1] if self.placement == "v" and lap % 2 else down for lap in range(self.chunks_per_stage))
+        return tuple(stage for lap in laps for stage in lap)
+
+    def chunks_of(self, stage: int) -> tuple[int, ...]:
+        return tuple(chunk for chunk, holder in enumerate(self.stage_of) if holder == stage)
