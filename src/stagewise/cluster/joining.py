@@ -1,0 +1,76 @@
+"""Join the job, and choose this rank's device and its share of the host's cores."""
+
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from stagewise.errors import ConfigError
+
+
+def init_distributed(
+    dist_backend: str | None = None,
+    auto_mpi_discovery: bool = True,
+    distributed_port: int = 29500,
+    verbose: bool = True,
+    timeout: timedelta = timedelta(minutes=10),
+    init_method: str | None = None,
+    dist_init_required: bool | None = None,
+    config: Any = None,
+    rank: int = -1,
+    world_size: int = -1,
+) -> None:
+    """Make torch's default process group, unless there is one. A process with no launcher is a job of one rank.
+
+    `auto_mpi_discovery`, `verbose`, `dist_init_required` and `config` are DeepSpeed's, and have no effect.
+    """
+    if dist.is_initialized():
+        return
+    backend = dist_backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    if backend == "nccl" and not torch.cuda.is_available():
+        backend = "gloo"
+    if torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    if init_method is None and world_size < 0 and "WORLD_SIZE" not in os.environ:
+        for name in ("OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
+            if int(os.environ.get(name, "1")) > 1:
+                raise ConfigError(
+                    f"{name} says that this is one of several processes, but RANK and WORLD_SIZE are not set, so "
+                    "each would train alone. Start the script with 'stagewise run' or torchrun."
+                )
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout)
+        return
+    os.environ.setdefault("MASTER_PORT", str(distributed_port))
+    dist.init_process_group(backend, init_method=init_method, rank=rank, world_size=world_size, timeout=timeout)
+
+
+def network_identity() -> str:
+    """Equal for two ranks only if they reach each other over loopback. A host name is not enough for that."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return f"{file.read().strip()} {os.readlink('/proc/self/ns/net')}"
+    except OSError:
+        return socket.gethostname()
+
+
+def choose_device(place_on_host: int) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", place_on_host)) % torch.cuda.device_count()
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def threads_per_rank(ranks_on_host: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // ranks_on_host)
+
+
+def share_cores(ranks_on_host: int) -> None:
+    """Left alone, each rank starts a thread for every core, and they all wait on one another."""
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > threads_per_rank(ranks_on_host):
+        torch.set_num_threads(threads_per_rank(ranks_on_host))
