@@ -1,0 +1,31 @@
+"""Exact pipeline-parallel training for PyTorch."""
+
+from stagewise.averages import Mean, report
+from stagewise.cluster.grid import PipelineParallelGrid
+from stagewise.cluster.joining import init_distributed
+from stagewise.data.loaders import RepeatingLoader
+from stagewise.engine import PipelineEngine
+from stagewise.errors import ConfigError, EndOfData, PipelineError
+from stagewise.model.module import PipelineModule
+from stagewise.model.specs import LayerSpec, TiedLayerSpec
+from stagewise.startup import initialize
+from stagewise.topology import PipeDataParallelTopology, PipeModelDataParallelTopology, ProcessTopology
+
+__all__ = [
+    "ConfigError",
+    "EndOfData",
+    "LayerSpec",
+    "Mean",
+    "PipeDataParallelTopology",
+    "PipeModelDataParallelTopology",
+    "PipelineEngine",
+    "PipelineError",
+    "PipelineModule",
+    "PipelineParallelGrid",
+    "ProcessTopology",
+    "RepeatingLoader",
+    "TiedLayerSpec",
+    "init_distributed",
+    "initialize",
+    "report",
+]

@@ -20,7 +20,6 @@ _IGNORED = (
     "communication_data_type",
     "compile",
     "data_types",
-    "dataloader_drop_last",
     "datastates",
     "disable_allgather",
     "disable_python_gc",

@@ -14,7 +14,15 @@ from stagewise.config.section import Section, as_float, nearest, wrong_value
 from stagewise.config.settings import SCHEDULES, Choice, Pipeline, Settings
 from stagewise.errors import ConfigError
 
-_TOP_KEYS = (*BATCH_KEYS, "gradient_clipping", "optimizer", "scheduler", "steps_per_print", "pipeline")
+_TOP_KEYS = (
+    *BATCH_KEYS,
+    "gradient_clipping",
+    "optimizer",
+    "scheduler",
+    "steps_per_print",
+    "dataloader_drop_last",
+    "pipeline",
+)
 _PIPELINE_KEYS = tuple(field.name for field in fields(Pipeline))
 # DeepSpeed ignores the first three as well; the others only change how it sends activations.
 _IGNORED_PIPELINE_KEYS = ("stages", "partition", "seed_layers", "pipe_partitioned", "grad_partitioned")
@@ -42,6 +50,7 @@ def load_settings(config: Mapping[str, Any] | str | os.PathLike[str], replicas: 
         gradient_clipping=_read_clipping(top),
         clipping_is_default=not top.has("gradient_clipping"),
         steps_per_print=_read_steps_per_print(top),
+        dataloader_drop_last=top.flag("dataloader_drop_last", False),
         batch=read_batch(top, replicas),
     )
 

@@ -53,6 +53,7 @@ class Settings:
     optimizer: Choice | None = None
     scheduler: Choice | None = None
     steps_per_print: int | None = None
+    dataloader_drop_last: bool = False
     pipeline: Pipeline = Pipeline()
     reduce_bucket_bytes: int = 25 * 2**20
 
@@ -66,6 +67,7 @@ class Settings:
             "optimizer": vars(self.optimizer) if self.optimizer else {"type": None},
             "scheduler": vars(self.scheduler) if self.scheduler else {"type": None},
             "steps_per_print": self.steps_per_print,
+            "dataloader_drop_last": self.dataloader_drop_last,
             "pipeline": asdict(self.pipeline),
         }
         return dict(sorted(_flatten(tree, "")))

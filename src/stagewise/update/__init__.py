@@ -1,0 +1,1 @@
+"""After the last backward pass: sum the gradients, clip them, and step."""

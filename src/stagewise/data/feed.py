@@ -1,0 +1,91 @@
+"""Fetch a whole step's micro-batches, and agree that there are enough, before any layer runs.
+
+So an empty or failing loader ends the step on every rank at once, with nothing half done.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from stagewise.errors import ConfigError, EndOfData, PipelineError
+from stagewise.model.module import PipelineModule
+from stagewise.values.strides import faithful_copy
+from stagewise.values.tree import Flat, flatten, map_tensors
+
+
+class MicroBatch(NamedTuple):
+    inputs: Flat
+    labels: Any
+
+
+class Feed:
+    def __init__(self, module: PipelineModule, last_stage_reads: bool) -> None:
+        self.batch_fn: Callable[[Any], Any] | None = None
+        self._module, self._grid, self._last_stage_reads = module, module.mpu(), last_stage_reads
+
+    def fetch(self, call: str, iterator: Any, count: int, needs_labels: bool = True) -> tuple[list[MicroBatch], bool]:
+        """The micro-batches that this rank read, and whether the loss takes its labels from its own rank's."""
+        grid, module = self._grid, self._module
+        is_first = grid.stage_id == 0
+        is_last_alone = grid.stage_id == module._layout.stage_of[-1] and not is_first
+        needs_labels = needs_labels and module._has_loss
+        reads_labels = is_last_alone and needs_labels
+        batches, unlabelled = self._round(call, iterator, count, is_first or (reads_labels and self._last_stage_reads))
+        if self._last_stage_reads:
+            return batches, needs_labels
+        if any(unlabelled) and needs_labels and module._layout.stage_of[-1] != 0:
+            reads = reads_labels and unlabelled[grid.pp_group[0]] and not (iterator is None and self.batch_fn is None)
+            own, _ = self._round(call, iterator, count, reads)
+            return batches or own, reads
+        return batches, False
+
+    def _round(self, call: str, iterator: Any, count: int, reads: bool) -> tuple[list[MicroBatch], list[bool]]:
+        cluster = self._grid.cluster
+        batches: list[MicroBatch] = []
+        ended, error = False, None
+        try:
+            while reads and len(batches) < count:
+                cluster.begin(f"the loader, for micro-batch {len(batches)}")
+                batches.append(self._read(call, iterator, len(batches)))
+        except StopIteration:
+            ended = True
+        except Exception as caught:
+            error = caught
+        cluster.begin(call)
+        unlabelled = self._grid.stage_id == 0 and all(batch.labels is None for batch in batches)
+        rows = cluster.meet(call, count, ended, len(batches), unlabelled, error=error)
+        for rank, (their_count, their_data_ended, fetched, _) in enumerate(rows):
+            if their_count != rows[0][0]:
+                text = f"Rank 0 asks {call} for {rows[0][0]} micro-batches, but rank {rank} for {their_count}."
+                raise cluster.everywhere(ConfigError(f"{text} Give every rank the same count."))
+            if their_data_ended:
+                text = f"The data of {cluster.names[rank]} ended after {fetched} of a step's {count} micro-batches."
+                raise cluster.everywhere(EndOfData(text))
+        return batches, [bool(row[3]) for row in rows]
+
+    def _read(self, call: str, iterator: Any, number: int) -> MicroBatch:
+        if iterator is None and self.batch_fn is None:
+            raise ConfigError(f"{call} has no data. Pass it an iterator, or give initialize() training_data.")
+        if iterator is not None and not hasattr(iterator, "__next__"):
+            raise ConfigError(
+                f"{call} takes an iterator, but got a {type(iterator).__name__}. Make one with iter(...) before the "
+                "loop, or with stagewise.RepeatingLoader(...) for one that never ends."
+            )
+        try:
+            item = None if iterator is None else next(iterator)
+            inputs, labels = self._module._split_item(self.batch_fn(item) if self.batch_fn else item)
+            flat = flatten(inputs if self._grid.stage_id == 0 else None)
+            kept = [_keep(tensor).requires_grad_(tensor.requires_grad) for tensor in flat.tensors]
+            return MicroBatch(flat._replace(tensors=kept), map_tensors(_keep, labels))
+        except StopIteration:
+            raise
+        except Exception as error:
+            raise PipelineError(
+                f"the loader failed at micro-batch {number}: {type(error).__name__}: {error}"
+            ) from error
+
+
+def _keep(tensor: Tensor) -> Tensor:
+    """Always a copy, since a loader may refill the same tensor for its next item."""
+    return faithful_copy(tensor) if tensor.is_cpu else tensor.detach().cpu()

@@ -1,0 +1,201 @@
+"""The front that joins a model, a plan, the executor and the update."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from stagewise.averages import reporting_to
+from stagewise.config import Settings
+from stagewise.config.section import Section
+from stagewise.data.feed import Feed
+from stagewise.errors import ConfigError, PipelineError
+from stagewise.model.module import PipelineModule
+from stagewise.plan.actions import Program
+from stagewise.plan.plan import Plan, evaluation
+from stagewise.runtime.buffers import BufferWatch
+from stagewise.runtime.evaluation import Evaluation
+from stagewise.runtime.executor import Executor, Step
+from stagewise.runtime.gather import gather_state
+from stagewise.runtime.losses import Losses
+from stagewise.runtime.passes import Runner
+from stagewise.update.updater import Updater
+
+
+class PipelineEngine(nn.Module):
+    """Made by `initialize`. Every rank must make the same calls to it, in the same order."""
+
+    def __init__(
+        self, module: PipelineModule, settings: Settings, plan: Plan, optimizer: Any, lr_scheduler: Any, loader: Any
+    ) -> None:
+        super().__init__()
+        self.module, self.plan, self.optimizer, self.lr_scheduler = module, plan, optimizer, lr_scheduler
+        self.training_dataloader = self.data_iterator = loader
+        self.grid = grid = module.mpu()
+        self.device, self.global_rank = grid.cluster.device, grid.global_rank
+        self.stage_id, self.num_stages = grid.stage_id, grid.pipe_parallel_size
+        self.is_pipe_parallel, self.is_data_parallel = self.num_stages > 1, grid.data_parallel_size > 1
+        self.micro_batches = settings.batch.micro_batches
+        self.global_steps = self.global_samples = self.skipped_steps = 0
+        self.metrics: dict[str, float] = {}
+
+        self._settings, self._cluster = settings, grid.cluster
+        self._evaluations = 0  # since the last step
+        warns = grid.data_parallel_id == 0 and grid.get_slice_parallel_rank() == 0
+        runner = Runner(module._streams, self.device, module.activation_checkpoint_func, warns)
+        self._executor = Executor(grid, module._layout, module._chunks, module._loss, runner)
+        self._feed = Feed(module, settings.pipeline.labels == "last_stage")
+        self._updater = Updater(module, settings)
+        self._updater.make_copies_equal()
+
+    def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
+        """Take one optimizer step. Every rank gets the mean loss."""
+        with self._cluster.call("train_batch"):
+            if self.optimizer is None:
+                raise self._cluster.everywhere(
+                    ConfigError("train_batch needs an optimizer. Name one in the config, or pass initialize() one.")
+                )
+            if not torch.is_grad_enabled():
+                raise PipelineError("train_batch was called with gradients switched off. Use eval_batch there.")
+            if data_iter is not None:
+                self.data_iterator = data_iter
+            if not self.module.training:
+                self.train()
+            batches, has_own_labels = self._feed.fetch("train_batch", self.data_iterator, self.plan.micro_batches)
+            losses = Losses(self.grid, self.plan.micro_batches)
+            step = Step((self.global_steps,), batches, has_own_labels, lambda _, loss: losses.share(loss()))
+            self._updater.clear_gradients(self.optimizer)
+            try:
+                loss = self._train(step, losses)
+            finally:
+                self._updater.clear_gradients(self.optimizer)
+        self._print_progress(loss)
+        return loss
+
+    def _train(self, step: Step, losses: Losses) -> Tensor:
+        buffers = BufferWatch(self.module)
+        self._run(self.plan.programs[self.stage_id], step, losses)
+        buffers.refuse_shared_changes()
+        self._cluster.begin("the optimizer step")
+        outcome = losses.settle()
+        self.metrics = outcome.metrics
+        if not outcome.rescale:
+            buffers.undo()
+            return outcome.loss
+        if not self._updater.step(self.optimizer, outcome.rescale):
+            self.skipped_steps += 1
+            buffers.undo()
+        elif self.lr_scheduler is not None:
+            self.lr_scheduler.step()
+        self._updater.share_buffers()
+        self.global_steps += 1
+        self.global_samples += self.train_batch_size()
+        self._evaluations = 0
+        return outcome.loss
+
+    def _run(self, program: Program, step: Step, losses: Losses) -> None:
+        with self.module._streams.borrowed(), reporting_to(losses.metrics):
+            self._executor.run(program, step)
+
+    def _print_progress(self, loss: Tensor) -> None:
+        every = self._settings.steps_per_print
+        if every and self.global_rank == 0 and self.global_steps % every == 0:
+            figures = {"loss": float(loss), "lr": self.get_lr()[0], **self.metrics}
+            print(f"step {self.global_steps}:", *(f"{name} {value:.4g}" for name, value in figures.items()), flush=True)
+
+    def eval_batch(
+        self,
+        data_iter: Iterator[Any] | None,
+        return_logits: bool = False,
+        compute_loss: bool = True,
+        reduce_output: str | None = "avg",
+        bcast_loss: bool = True,
+        num_micro_batches: int | None = None,
+    ) -> Any:
+        """Run micro-batches forward in evaluation mode. By default every rank gets the mean loss."""
+        with self._cluster.call("eval_batch"), torch.no_grad(), self._evaluating():
+            options = Section({"reduce_output": reduce_output, "num_micro_batches": num_micro_batches})
+            with self._cluster.together("eval_batch"):
+                averages = options.one_of("reduce_output", "", ("avg",)) == "avg"
+                count = options.integer("num_micro_batches", self.micro_batches, minimum=1)
+            self._cluster.require_agreement(
+                {"eval_batch's options": str((bool(compute_loss), averages, bool(bcast_loss)))}
+            )
+            batches, has_own_labels = self._feed.fetch("eval_batch", data_iter, count, needs_labels=compute_loss)
+            losses = Losses(self.grid, count)
+            results = Evaluation(losses, compute_loss, averages)
+            key = "evaluation", self.global_steps, self._evaluations
+            self._evaluations += 1
+            program = evaluation(self.plan.layout, count)[self.stage_id]
+            self._run(program, Step(key, batches, has_own_labels, results.conclude), losses)
+            outcome = losses.settle()
+            self.metrics = outcome.metrics
+
+            result: Any = None
+            if not compute_loss:
+                result = results.outputs(self.grid) if self.is_last_stage() else None
+            elif bcast_loss or self.is_last_stage():
+                source = self.grid.pp_group[self.plan.layout.stage_of[-1]] if bcast_loss else None
+                result = outcome.loss if averages else results.each_loss(self.grid, source)
+            return (result, results.last_output) if return_logits else result
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """Each module gets its own mode back, so one that the user keeps in evaluation mode stays there."""
+        modes = [(module, module.training) for module in self.module.modules()]
+        self.module.eval()
+        try:
+            yield
+        finally:
+            self.module.train(modes[0][1])  # for modules that do more in train() than set the flag
+            for module, training in modes:
+                module.training = training
+
+    def full_state_dict(self) -> dict[str, Any] | None:
+        """Rank 0 gets a copy of the whole model's state on the CPU. The other ranks get None."""
+        with self._cluster.call("full_state_dict"):
+            self._cluster.meet("full_state_dict")
+            state = gather_state(self.module, self._executor.wire)
+            self._cluster.meet("full_state_dict")  # a rank that left now could cut off what it has just sent
+            return state
+
+    def destroy(self) -> None:
+        """Free the process groups and the watchdog of this engine and its module."""
+        self._cluster.close()
+
+    def set_dataiterator(self, iterator: Iterator[Any] | None) -> None:
+        self.data_iterator = iterator
+
+    def set_batch_fn(self, fn: Callable[[Any], Any] | None) -> None:
+        """Pass each item of the data through `fn`, which returns (inputs, labels)."""
+        self._feed.batch_fn = fn
+
+    def is_first_stage(self) -> bool:
+        return self.stage_id == 0
+
+    def is_last_stage(self) -> bool:
+        """Whether this rank computes the loss."""
+        return self.stage_id == self.plan.layout.stage_of[-1]
+
+    def train_batch_size(self) -> int:
+        return self._settings.batch.train_batch_size
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._settings.batch.micro_batch_size
+
+    def gradient_accumulation_steps(self) -> int:
+        return self.micro_batches
+
+    def get_lr(self) -> list[float]:
+        return [group.get("lr", 0.0) for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def get_global_grad_norm(self) -> float | None:
+        """Of the last step's gradient, before clipping."""
+        return self._updater.norm
+
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise PipelineError("A pipeline has no forward(), backward() or step(). Use train_batch() or eval_batch().")
+
+    backward = step = forward

@@ -1,0 +1,1 @@
+"""The model as the pipeline sees it: layers, chunks of layers, and the weights that they hold."""

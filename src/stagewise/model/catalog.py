@@ -1,0 +1,112 @@
+"""What every rank knows about the whole model's parameters and buffers, wherever they are held.
+
+A tensor is known by the layer and name of its first use, never by a rank or a position, so that
+anything keyed by it means the same on any split.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from stagewise.errors import ConfigError
+from stagewise.model.blueprint import Blueprint
+from stagewise.model.chunk import Layer
+from stagewise.model.specs import TiedLayerSpec
+
+
+class Key(NamedTuple):
+    layer: int
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.name!r} of layer {self.layer}"
+
+
+class Use(NamedTuple):
+    """One name of one tensor. Uses that have a mark in common are the same tensor."""
+
+    layer: int
+    name: str
+    stage: int
+    is_parameter: bool
+    trains: bool
+    shape: list[int]
+    dtype: str
+    marks: list[str]
+
+
+@dataclass(frozen=True)
+class Entry:
+    uses: tuple[Use, ...]  # in model order
+
+    @property
+    def first(self) -> Use:
+        return self.uses[0]
+
+    @property
+    def key(self) -> Key:
+        return Key(self.first.layer, self.first.name)
+
+    @property
+    def stages(self) -> tuple[int, ...]:
+        return tuple(sorted({use.stage for use in self.uses}))
+
+
+def describe_uses(layers: Sequence[Layer], blueprint: Blueprint, stage: int) -> Iterator[Use]:
+    given = {identity: number for number, identity in enumerate(blueprint.given)}
+    local: dict[int, int] = {}
+    for layer in layers:
+        if layer.module is None:
+            continue
+        spec = blueprint.entries[layer.index] if layer.index < len(blueprint.entries) else None
+        tied = spec if isinstance(spec, TiedLayerSpec) else None
+        named = blueprint.named_ties(layer.index, layer.module) if tied else {}
+        for name, tensor in named_tensors(layer.module):
+            marks = [f"stage {stage} object {local.setdefault(id(tensor), len(local))}"]
+            if id(tensor) in given:
+                marks.append(f"given {given[id(tensor)]}")
+            if tied:
+                marks.append(f"module {blueprint.origin(layer.index)} {name}")
+                marks += [f"tie {tied.key!r} {attribute}" for attribute, weight in named.items() if weight is tensor]
+            is_parameter = isinstance(tensor, nn.Parameter)
+            shape, dtype = list(tensor.shape), str(tensor.dtype)
+            yield Use(layer.index, name, stage, is_parameter, tensor.requires_grad, shape, dtype, marks)
+
+
+def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    yield from module.named_parameters(remove_duplicate=False)
+    yield from module.named_buffers(remove_duplicate=False)
+
+
+class Catalog:
+    def __init__(self, uses: Sequence[Sequence[Any]]) -> None:
+        """`uses` are all stages', as JSON delivers them."""
+        ordered = sorted((Use(*use) for use in uses), key=lambda use: use.layer)
+        leader: dict[str, str] = {}
+
+        def root(mark: str) -> str:
+            while leader.setdefault(mark, mark) != mark:
+                mark = leader[mark]
+            return mark
+
+        for use in ordered:
+            for mark in use.marks[1:]:
+                leader[root(mark)] = root(use.marks[0])
+        tensors: dict[str, list[Use]] = {}
+        for use in ordered:
+            tensors.setdefault(root(use.marks[0]), []).append(use)
+        entries = [Entry(tuple(same)) for same in tensors.values()]
+        self.parameters = [entry for entry in entries if entry.first.is_parameter]
+        self.buffers = [entry for entry in entries if not entry.first.is_parameter]
+        for entry in self.parameters:
+            for use in entry.uses:
+                if (use.shape, use.dtype) != (entry.first.shape, entry.first.dtype):
+                    raise ConfigError(
+                        f"{Key(use.layer, use.name)} ({use.shape}, {use.dtype}) is tied to {entry.key} "
+                        f"({entry.first.shape}, {entry.first.dtype}). Tied weights need one shape and dtype."
+                    )
+
+    def layers_with_parameters(self) -> set[int]:
+        return {use.layer for entry in self.parameters for use in entry.uses}

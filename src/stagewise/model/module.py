@@ -1,0 +1,180 @@
+"""A model as a list of layers, of which each rank holds its own stage's."""
+
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from stagewise.cluster.grid import PipelineParallelGrid
+from stagewise.cluster.joining import init_distributed
+from stagewise.errors import ConfigError, PipelineError
+from stagewise.model.blueprint import Blueprint, seed_everything
+from stagewise.model.catalog import Catalog, Entry, describe_uses
+from stagewise.model.chunk import Chunk, Layer, LayerList
+from stagewise.model.partition import Bounds, choose_bounds
+from stagewise.model.specs import TiedLayerSpec
+from stagewise.plan.layout import Layout
+from stagewise.streams import Streams
+from stagewise.topology import PipeDataParallelTopology, ProcessTopology
+
+
+class PipelineModule(nn.Module):
+    """Every rank makes one, with the same arguments. Each layer takes what the layer before it returned."""
+
+    def __init__(
+        self,
+        layers: Iterable[Any],
+        num_stages: int | None = None,
+        topology: ProcessTopology | None = None,
+        loss_fn: Callable[[Any, Any], Any] | None = None,
+        seed_layers: bool = False,
+        seed_fn: Callable[[int], Any] | None = None,
+        base_seed: int = 1234,
+        partition_method: str | Sequence[int] = "parameters",
+        activation_checkpoint_interval: int = 0,
+        activation_checkpoint_func: Callable[..., Any] | None = None,
+        checkpointable_layers: Sequence[str] | None = None,
+        dynamic_shape: bool = False,  # shapes may always change
+    ) -> None:
+        super().__init__()
+        init_distributed()
+        self._grid = PipelineParallelGrid(topology or _plain_topology(num_stages))
+        self.stage_id, self.num_stages = self._grid.stage_id, self._grid.pipe_parallel_size
+        self.activation_checkpoint_interval = activation_checkpoint_interval
+        self.activation_checkpoint_func = activation_checkpoint_func
+        self.checkpointable_layers = checkpointable_layers
+        self.tied_modules = nn.ModuleDict()
+        # Not through nn.Module, which would make a loss with weights part of every stage.
+        object.__setattr__(self, "loss_fn", loss_fn)
+
+        cluster = self._grid.cluster
+        with cluster.call("PipelineModule"):
+            seed = cluster.exchange(int(base_seed) if seed_layers else torch.initial_seed())[0]
+            self._streams = Streams(seed, cluster.device)
+            with cluster.together("PipelineModule"):
+                if num_stages not in (None, self.num_stages):
+                    raise ConfigError(f"num_stages is {num_stages}, but the topology has {self.num_stages} stages.")
+                blueprint = Blueprint(
+                    layers, loss_fn, self._streams, (seed_fn or seed_everything) if seed_layers else None
+                )
+                layout = Layout(self.num_stages)
+            self._layer_names = blueprint.names
+            cluster.require_agreement(
+                {"the number of layers": str(len(blueprint.names)), "seed_layers": str(seed_layers)}
+            )
+            with cluster.together("PipelineModule"):
+                if len(blueprint.names) < layout.chunks:
+                    raise ConfigError(
+                        f"{len(blueprint.names)} layers cannot fill {layout.chunks} stages. Use fewer stages, or "
+                        "split the model into more layers."
+                    )
+                bounds = choose_bounds(partition_method, blueprint.names, layout.chunks, blueprint.count_parameters)
+            self._place(blueprint, layout, bounds)
+
+    def _place(self, blueprint: Blueprint, layout: Layout, bounds: Bounds) -> None:
+        cluster = self._grid.cluster
+        cluster.require_agreement({"the cuts": str(list(bounds[1:-1]))})
+        self._layout, self.parts = layout, list(bounds)
+        with cluster.together("PipelineModule"):
+            ranges = {chunk: range(bounds[chunk], bounds[chunk + 1]) for chunk in layout.chunks_of(self.stage_id)}
+            self._layers = {layer.index: layer for layer in blueprint.build(itertools.chain(*ranges.values()))}
+            self.forward_funcs = [layer.function for layer in self._layers.values()]
+            self._chunks: dict[int, Chunk] = {
+                chunk: LayerList([self._layers[index] for index in indices]) for chunk, indices in ranges.items()
+            }
+            self._has_loss = blueprint.loss_fn is not None
+            self._loss = blueprint.loss() if layout.stage_of[-1] == self.stage_id else None
+            if self._loss is not None:
+                self._layers[self._loss.index] = self._loss
+            self._register(blueprint)
+            uses = list(describe_uses(list(self._layers.values()), blueprint, self.stage_id))
+            held = {id(parameter) for parameter in self.parameters()}
+            # Weak, so that the other stages' layers can be freed.
+            self._foreign = [
+                weakref.ref(tensor)
+                for identity, tensor in blueprint.given.items()
+                if isinstance(tensor, nn.Parameter) and identity not in held
+            ]
+            self.to(cluster.device)
+        everyone = cluster.exchange(uses)
+        with cluster.together("PipelineModule"):
+            _check_replica(everyone[cluster.rank], everyone[self._grid.dp_group[0]])
+            self._catalog = Catalog([use for rank in self._grid.pp_group for use in everyone[rank]])
+
+    def _register(self, blueprint: Blueprint) -> None:
+        for layer in self._layers.values():
+            if layer.module is None:
+                continue
+            self._modules[self._prefix(layer.index)] = layer.module
+            spec = None if layer is self._loss else blueprint.entries[layer.index]
+            if isinstance(spec, TiedLayerSpec) and str(spec.key) not in self.tied_modules:
+                self.tied_modules._modules[str(spec.key)] = layer.module
+
+    def forward(self, value: Any) -> Any:
+        """Run this stage's layers on a value, with no pipeline."""
+        if self._layout.chunks_per_stage > 1:
+            raise PipelineError("This stage's layers do not follow one another. Use engine.eval_batch().")
+        for function in self.forward_funcs:
+            value = function(value)
+        return value
+
+    def topology(self) -> ProcessTopology:
+        return self._grid.topology()
+
+    def mpu(self) -> PipelineParallelGrid:
+        return self._grid
+
+    # What the engine asks of a model. A model that is more than a list of layers answers in its own way.
+
+    def _split_item(self, item: Any) -> tuple[Any, Any]:
+        """An item from the data as (inputs, labels)."""
+        if isinstance(item, tuple | list) and len(item) >= (2 if self._has_loss else 1):
+            return item[0], (item[1] if len(item) > 1 else None)
+        found = f"has {len(item)} parts" if isinstance(item, tuple | list) else f"is a {type(item).__name__}"
+        raise TypeError(f"a micro-batch must be a pair (inputs, labels), but this one {found}")
+
+    def _prefix(self, index: int) -> str:
+        return str(index) if index < len(self._layer_names) else "loss_fn"
+
+    def _state_of(self, layer: Layer) -> Mapping[str, Any]:
+        """A layer's part of the whole model's state dict. A loss is part of the model only if it has weights."""
+        if layer.module is None or (layer is self._loss and not list(layer.module.parameters())):
+            return {}
+        return layer.module.state_dict(prefix=f"{self._prefix(layer.index)}.")
+
+    def _tensor(self, entry: Entry) -> Tensor:
+        """This stage's copy."""
+        use = next(use for use in entry.uses if use.stage == self.stage_id)
+        return operator.attrgetter(use.name)(self._layers[use.layer].module)
+
+
+def _plain_topology(num_stages: int | None) -> ProcessTopology:
+    ranks = dist.get_world_size()
+    if num_stages is None:
+        raise ConfigError(f"Give PipelineModule num_stages (here at most {ranks}), or a topology.")
+    if isinstance(num_stages, bool) or not hasattr(num_stages, "__index__") or num_stages < 1:
+        raise ConfigError(f"num_stages is {num_stages!r}, but must be a whole number, 1 or more.")
+    if ranks % num_stages:
+        raise ConfigError(
+            f"num_stages is {num_stages}, but the job has {ranks} rank{'s' * (ranks > 1)}, which is no multiple of "
+            f"it. Start the script with 'stagewise run --ranks {num_stages}', or change num_stages."
+        )
+    return PipeDataParallelTopology(int(num_stages), ranks // int(num_stages))
+
+
+def _check_replica(own: list[Any], first: list[Any]) -> None:
+    def parameters(uses: list[Any]) -> list[str]:
+        return [
+            f"{name!r} of layer {layer}, {shape} {dtype}"
+            for layer, name, _, is_parameter, _, shape, dtype, _ in uses
+            if is_parameter
+        ]
+
+    for mine, theirs in itertools.zip_longest(parameters(own), parameters(first), fillvalue="nothing"):
+        if mine != theirs:
+            raise ConfigError(f"It has {mine}, where the first replica has {theirs}. Give every rank the same layers.")

@@ -1,0 +1,86 @@
+"""Choose where to cut a list of layers. No method leaves a chunk empty."""
+
+import itertools
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stagewise.config.section import suggest
+from stagewise.errors import ConfigError
+
+Bounds = tuple[int, ...]  # chunk i holds layers bounds[i] to bounds[i + 1] - 1
+
+
+def choose_bounds(method: Any, names: Sequence[str], chunks: int, count_parameters: Callable[[], list[int]]) -> Bounds:
+    if not isinstance(method, str):
+        return _given(method, len(names), chunks)
+    kind, _, pattern = method.strip().partition(":")
+    match kind.lower():
+        case "uniform":
+            return uniform(len(names), chunks)
+        case "parameters":
+            return balanced(count_parameters(), chunks) if chunks > 1 else (0, len(names))
+        case "type":
+            return balanced(_matches(pattern, names), chunks)
+    known = ("uniform", "parameters", "type:REGEX", "auto")
+    raise ConfigError(f"partition_method is {method!r}, which is no method and no list of cuts. {suggest(kind, known)}")
+
+
+def uniform(layers: int, chunks: int) -> Bounds:
+    size, extra = divmod(layers, chunks)
+    return tuple(index * size + min(index, extra) for index in range(chunks + 1))
+
+
+def balanced(weights: Sequence[int], chunks: int) -> Bounds:
+    """Make the heaviest chunk as light as it can be; then even out the weights, and then the layers."""
+    sums = [0, *itertools.accumulate(weights)]
+    limit = _least_limit(weights, chunks)
+    best: dict[int, tuple[int, int, Bounds]] = {0: (0, 0, (0,))}
+    for remaining in reversed(range(chunks)):
+        extended: dict[int, tuple[int, int, Bounds]] = {}
+        for start, (by_weight, by_layers, bounds) in best.items():
+            for stop in range(start + 1, len(weights) - remaining + 1):
+                weight = sums[stop] - sums[start]
+                if weight > limit:
+                    break
+                score = by_weight + weight**2, by_layers + (stop - start) ** 2
+                if stop not in extended or score <= extended[stop][:2]:
+                    extended[stop] = (*score, (*bounds, stop))
+        best = dict(sorted(extended.items()))
+    return best[len(weights)][2]
+
+
+def _least_limit(weights: Sequence[int], chunks: int) -> int:
+    low, high = max(weights), sum(weights)
+    while low < high:
+        limit, used, load = (low + high) // 2, 1, 0
+        for weight in weights:
+            used, load = (used + 1, weight) if load + weight > limit else (used, load + weight)
+        low, high = (low, limit) if used <= chunks else (limit + 1, high)
+    return low
+
+
+def _matches(pattern: str, names: Sequence[str]) -> list[int]:
+    try:
+        found = [int(bool(re.search(pattern.strip(), name, re.IGNORECASE))) for name in names]
+    except re.error as error:
+        raise ConfigError(f"partition_method 'type:{pattern}' holds no regular expression: {error}.") from None
+    if not any(found):
+        raise ConfigError(
+            f"partition_method 'type:{pattern}' matches no layer. Their types are {', '.join(dict.fromkeys(names))}."
+        )
+    return found
+
+
+def _given(cuts: Any, layers: int, chunks: int) -> Bounds:
+    try:
+        bounds = (0, *map(operator.index, cuts), layers)
+    except TypeError:
+        bounds = ()
+    if len(bounds) != chunks + 1 or any(start >= stop for start, stop in itertools.pairwise(bounds)):
+        raise ConfigError(
+            f"partition_method is {cuts!r}, but cutting {layers} layers into {chunks} parts takes {chunks - 1} "
+            f"rising layer numbers from 1 to {layers - 1}, such as {list(uniform(layers, chunks)[1:-1])}."
+        )
+    return bounds

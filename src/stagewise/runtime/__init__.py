@@ -1,0 +1,1 @@
+"""Carry out a plan: the executor, the wire and recomputation."""

@@ -1,0 +1,84 @@
+"""Start a new autograd graph at some tensors, and catch the gradients that reach its start.
+
+Leaves would not do. A layer may not write into one, it would keep its data alive to the end of
+the backward pass, and its `.grad` is a copy with other strides.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+Gradients = Sequence[Tensor | None]
+
+
+def mark() -> Tensor:
+    """An extra input that makes autograd call a function's backward, though no real input needs a gradient."""
+    return torch.empty(0, requires_grad=True)
+
+
+class Inlet:
+    def __init__(self) -> None:
+        self.gradients: list[Tensor | None] = []  # one for each tensor that needs a gradient; None if it got none
+
+    def admit(self, tensors: Sequence[Tensor], requires_grad: Sequence[bool]) -> list[Tensor]:
+        """`tensors` have no graph."""
+        wanted = select(tensors, requires_grad)
+        self.gradients += [None] * len(wanted)
+        if not wanted or not torch.is_grad_enabled():
+            return list(tensors)
+        return merge(tensors, requires_grad, _Admit.apply(self.gradients, mark(), wanted))
+
+
+def stand_ins(tensors: Sequence[Tensor], make: Callable[[Tensor], Tensor] = Tensor.detach) -> list[Tensor]:
+    """Tensors that pass their gradients on to these, but whose history a layer can rewrite without harm."""
+    requires_grad = [tensor.requires_grad for tensor in tensors]
+    wanted = select(tensors, requires_grad)
+    others = [tensor if tensor.requires_grad or make is Tensor.detach else make(tensor) for tensor in tensors]
+    return merge(others, requires_grad, _StandIn.apply(make, *wanted) if wanted else ())
+
+
+def propagate(roots: Sequence[Tensor | GradientEdge], gradients: Gradients) -> None:
+    """An absent gradient is not a zero: a parameter behind it must keep `grad=None`."""
+    pairs = [(root, gradient) for root, gradient in zip(roots, gradients, strict=True) if gradient is not None]
+    if pairs:
+        tensors, values = zip(*pairs, strict=True)
+        torch.autograd.backward(tensors, values)
+
+
+def select(tensors: Sequence[Tensor], flags: Sequence[bool]) -> list[Tensor]:
+    return [tensor for tensor, flag in zip(tensors, flags, strict=True) if flag]
+
+
+def merge(tensors: Sequence[Tensor], flags: Sequence[bool], replacements: Sequence[Tensor]) -> list[Tensor]:
+    """The reverse of `select`."""
+    fresh = iter(replacements)
+    return [next(fresh) if flag else tensor for tensor, flag in zip(tensors, flags, strict=True)]
+
+
+class _Admit(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sink: list[Tensor | None], _mark: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        ctx.sink = sink
+        ctx.set_materialize_grads(False)
+        return tuple(tensor.detach() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        for index, (old, new) in enumerate(zip(ctx.sink, gradients, strict=True)):
+            if new is not None:
+                ctx.sink[index] = new if old is None else old + new
+        return None, None, None
+
+
+class _StandIn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, make: Callable[[Tensor], Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(map(make, tensors))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *gradients

@@ -1,0 +1,143 @@
+"""Let a micro-batch see the buffers as they were when it went forward.
+
+In a plain loop, a backward pass follows its own forward pass. In a pipeline other micro-batches
+come between them and move the buffers on, and recomputation would move them on a second time.
+Values are written back in place, since a graph or a layer may hold on to the very tensor.
+"""
+
+import bisect
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stagewise import torch_private
+from stagewise.errors import PipelineError
+from stagewise.model.chunk import Layer
+from stagewise.model.module import PipelineModule
+from stagewise.values.strides import is_ordinary, span
+
+Slot = tuple[nn.Module, str]
+_LARGE_BYTES = 1 << 18  # above this a buffer is most likely a constant table, which is copied only if written
+
+
+def slots_of(layers: Iterable[Layer]) -> list[Slot]:
+    modules = dict.fromkeys(part for layer in layers if layer.module is not None for part in layer.module.modules())
+    return [(module, name) for module in modules for name in torch_private.own_buffers(module)]
+
+
+class _Value(NamedTuple):
+    tensor: Tensor | None
+    memory: Tensor | None = None  # where the tensor lay, since `.data` can be assigned
+    copy: Tensor | None = None
+    version: int = 0
+
+    def is_intact(self) -> bool:
+        if self.memory is None or self.copy is None:
+            return True
+        if torch_private.storage_address(self.memory) == torch_private.storage_address(self.copy):
+            return True
+        return torch.equal(span(self.memory).view(torch.uint8), self.copy.view(torch.uint8))
+
+
+def _record(tensor: Tensor | None) -> _Value:
+    if tensor is None or not is_ordinary(tensor) or tensor.is_inference() or tensor.grad_fn is not None:
+        return _Value(tensor)
+    memory = tensor.data
+    copy = torch_private.lazy_copy(span(memory)) if memory.nbytes > _LARGE_BYTES else span(memory).clone()
+    return _Value(tensor, memory, copy, torch_private.version(tensor))
+
+
+class Snapshot:
+    def __init__(self, slots: Iterable[Slot]) -> None:
+        self._values = {slot: _record(torch_private.own_buffers(slot[0]).get(slot[1])) for slot in slots}
+
+    def changed(self) -> list[Slot]:
+        return [
+            (module, name)
+            for (module, name), value in self._values.items()
+            if torch_private.own_buffers(module).get(name) is not value.tensor
+            or (value.tensor is not None and value.memory is not None and not value.tensor.is_set_to(value.memory))
+            or not value.is_intact()
+        ]
+
+    @contextlib.contextmanager
+    def restored(self, only: Collection[Slot] | None = None) -> Iterator[None]:
+        """Inside, the buffers are as they were. Afterwards nothing that happened inside shows."""
+        slots = [slot for slot in self._values if only is None or slot in only]
+        present = Snapshot(slots)
+        self._apply(slots)
+        try:
+            yield
+        finally:
+            present._apply(slots)
+
+    def restore(self) -> None:
+        self._apply(list(self._values))
+
+    def _apply(self, slots: Sequence[Slot]) -> None:
+        for module, name in slots:
+            value = self._values[module, name]
+            torch_private.own_buffers(module)[name] = value.tensor
+            if value.tensor is None or value.memory is None or value.copy is None:
+                continue
+            if value.memory.nbytes <= _LARGE_BYTES or not value.is_intact():
+                span(value.memory).copy_(value.copy)
+            value.tensor.data = value.memory
+            torch_private.set_version(value.tensor, value.version)
+
+
+class BufferHistory:
+    """One chunk's buffers during one step."""
+
+    def __init__(self, layers: Iterable[Layer]) -> None:
+        self._slots = [slot for slot in slots_of(layers) if not torch_private.is_batch_norm(slot[0])]
+        self._latest = Snapshot(())
+        self._moving: set[Slot] = set()
+
+    def before_forward(self) -> None:
+        if self._slots:
+            self._latest = Snapshot(self._slots)
+
+    def after_forward(self) -> Snapshot | None:
+        if not self._slots:
+            return None
+        if changed := self._latest.changed():
+            self._moving.update(changed)
+            return Snapshot(self._slots)
+        return self._latest
+
+    def as_of(self, snapshot: Snapshot | None) -> contextlib.AbstractContextManager[None]:
+        """Only buffers that a forward pass moves: a backward pass may keep its own counts in the others."""
+        return snapshot.restored(self._moving) if snapshot and self._moving else contextlib.nullcontext()
+
+
+class BufferWatch:
+    """A whole stage's buffers, from the start of a step."""
+
+    def __init__(self, module: PipelineModule) -> None:
+        self._module = module
+        self._start = Snapshot(slots_of(module._layers.values()))
+
+    def undo(self) -> None:
+        self._start.restore()
+
+    def refuse_shared_changes(self) -> None:
+        """Chunks take their turns in another order than a plain loop's, so they cannot share a moving buffer."""
+        module, cuts = self._module, self._module.parts[1:-1]
+        shared = [
+            entry
+            for entry in module._catalog.buffers
+            if module.stage_id in entry.stages and len({bisect.bisect_right(cuts, use.layer) for use in entry.uses}) > 1
+        ]
+        changed = (
+            {id(torch_private.own_buffers(owner)[name]) for owner, name in self._start.changed()} if shared else ()
+        )
+        for entry in shared:
+            if id(module._tensor(entry)) in changed:
+                raise PipelineError(
+                    f"The buffer {entry.key} changes in training, and layer {entry.uses[-1].layer} uses it across a "
+                    "cut. Give each layer its own, or cut the model so that they lie together."
+                )

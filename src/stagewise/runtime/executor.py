@@ -1,0 +1,176 @@
+"""Run any list of actions. Schedules differ only in their lists."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from stagewise.cluster.grid import PipelineParallelGrid
+from stagewise.data.feed import MicroBatch
+from stagewise.errors import PipelineError
+from stagewise.model.chunk import Chunk, Layer, title_of
+from stagewise.plan.actions import RECEIVES, Action, Kind, Message, Program, message_of
+from stagewise.plan.layout import Layout
+from stagewise.runtime.boundary import Inlet, propagate
+from stagewise.runtime.buffers import BufferHistory, Snapshot
+from stagewise.runtime.passes import Pass, Runner
+from stagewise.runtime.wire import Wire
+from stagewise.values.parcel import CannotCross
+from stagewise.values.tree import flatten
+
+_EVALUATION_BACKLOG = 2  # no gradient comes back to say that a message was taken, so the sender waits instead
+
+
+@dataclass
+class Step:
+    key: tuple[int | str, ...]  # of its random streams
+    batches: Sequence[MicroBatch]  # as this rank read them, if it reads
+    has_own_labels: bool  # the labels are in `batches`, and do not travel
+    # Given the last chunk's output and a way to compute the loss; returns the tensor to back-propagate.
+    conclude: Callable[[Any, Callable[[], Any]], Tensor | None]
+
+
+@dataclass(slots=True)
+class _Flight:
+    """A micro-batch between its forward and the last of its backward work."""
+
+    run: Pass
+    inlet: Inlet = field(default_factory=Inlet)
+    roots: list[GradientEdge] = field(default_factory=list)  # edges, so that the outputs' memory can go
+    loss: Tensor | None = None
+    buffers: Snapshot | None = None
+
+
+class Executor:
+    def __init__(
+        self,
+        grid: PipelineParallelGrid,
+        layout: Layout,
+        chunks: Mapping[int, Chunk],
+        loss: Layer | None,
+        runner: Runner,
+    ) -> None:
+        self.wire = Wire(grid)
+        self._grid, self._layout, self._chunks, self._loss, self._runner = grid, layout, chunks, loss, runner
+        self._last = layout.chunks - 1
+        self._flights: dict[tuple[int, int], _Flight] = {}
+        self._histories: dict[int, BufferHistory] = {}
+
+    def run(self, program: Program, step: Step) -> None:
+        """Without gradient mode this is an evaluation, and nothing is kept for a backward pass."""
+        cluster, stage_of = self._grid.cluster, self._layout.stage_of
+        self._runner.start_step()
+        self.wire.expect(Counter(stage_of[message_of(action).source] for action in program if action.kind in RECEIVES))
+        backlog = None if torch.is_grad_enabled() else _EVALUATION_BACKLOG
+        if torch.is_grad_enabled():
+            self._histories = {chunk: BufferHistory(self._layers_of(chunk)) for chunk in self._chunks}
+        try:
+            for action in program:
+                cluster.begin(action)
+                match action.kind:
+                    case Kind.RECEIVE_INPUT | Kind.RECEIVE_GRADIENT:
+                        message = message_of(action)
+                        self.wire.receive(message, stage_of[message.source])
+                    case Kind.SEND_OUTPUT | Kind.SEND_GRADIENT:
+                        message = message_of(action)
+                        self.wire.send(message, stage_of[message.target], backlog)
+                    case _:
+                        self.wire.catch_up()
+                        self._compute(action, step)
+            self.wire.finish()
+        finally:
+            self._flights.clear()
+            self._histories = {}
+
+    def _layers_of(self, chunk: int) -> Sequence[Layer]:
+        return [*self._chunks[chunk].layers, *([self._loss] if chunk == self._last and self._loss else [])]
+
+    def _compute(self, action: Action, step: Step) -> None:
+        runner = self._runner
+        runner.layers, runner.in_forward = (), action.kind is Kind.FORWARD
+        try:
+            match action.kind:
+                case Kind.FORWARD:
+                    self._forward(action, step)
+                case Kind.RECOMPUTE:
+                    self._flights[action.chunk, action.micro_batch].run.recompute_last_block()
+                case Kind.BACKWARD:
+                    self._backward(action)
+        except Exception as error:
+            cluster = self._grid.cluster
+            where = title_of(runner.layers or self._chunks[action.chunk].layers)
+            what = str(error) if isinstance(error, PipelineError) else f"{type(error).__name__}: {error}"
+            raise PipelineError(
+                f"{cluster.names[cluster.rank]}: {where} failed in the {action.kind} pass of micro-batch "
+                f"{action.micro_batch}: {what}"
+            ) from error
+
+    def _forward(self, action: Action, step: Step) -> None:
+        _, chunk, number, blocks = action
+        inlet = Inlet()
+        if chunk == 0:
+            inputs, labels = step.batches[number].inputs, step.batches[number].labels
+            moved = [tensor.detach().to(self._runner.device) for tensor in inputs.tensors]
+            value = inputs.build(inlet.admit(moved, [tensor.requires_grad for tensor in inputs.tensors]))
+            del moved
+        else:
+            flat, requires_grad = self.wire.take(Message(chunk - 1, number, False))
+            value, labels = flat.build(inlet.admit(flat.tensors, requires_grad))
+            del flat
+        if step.has_own_labels:
+            labels = step.batches[number].labels if chunk == self._last else None
+
+        place = number * self._grid.data_parallel_size + self._grid.data_parallel_id
+        flight = _Flight(Pass(self._runner, (*step.key, place), labels, blocks), inlet)
+        history = self._histories.get(chunk)
+        if history:
+            history.before_forward()
+        value = self._chunks[chunk](value, flight.run)
+        if chunk == self._last:
+            loss = self._loss
+            flight.loss = step.conclude(
+                value, lambda: flight.run.run([loss], value, flight.run.labels) if loss else value
+            )
+        else:
+            flight.roots = self._hand_on(Message(chunk, number, False), value, labels)
+        flight.run.end_forward()
+        if history:
+            flight.buffers = history.after_forward()
+            self._flights[chunk, number] = flight
+
+    def _hand_on(self, message: Message, value: Any, labels: Any) -> list[GradientEdge]:
+        flat = flatten((value, labels))
+        try:
+            self.wire.put(message, flat)
+        except CannotCross as error:
+            if error.path.startswith("[1]"):
+                raise PipelineError(
+                    f"labels{error.path[3:]} is {error.what}, which cannot cross to the next stage. Use tensors and "
+                    'plain values, or set "labels": "last_stage" in the config\'s "pipeline" section'
+                ) from None
+            raise PipelineError(
+                f"its output{error.path[3:]} is {error.what}, which cannot cross to the next stage. Return dense "
+                "tensors and plain values, or cut the model elsewhere"
+            ) from None
+        return [get_gradient_edge(tensor) for tensor in flat.tensors if tensor.requires_grad]
+
+    def _backward(self, action: Action) -> None:
+        _, chunk, number, _ = action
+        flight = self._flights.pop((chunk, number))
+        gradients = () if chunk == self._last else self.wire.take(Message(chunk, number, True))[0].build()
+        with self._histories[chunk].as_of(flight.buffers):
+            if flight.loss is not None:
+                flight.loss.backward()
+            elif flight.roots:
+                propagate(flight.roots, gradients)
+        del gradients
+        if chunk > 0:
+            dense = (
+                gradient if gradient is None or not gradient.is_sparse else gradient.to_dense()
+                for gradient in flight.inlet.gradients
+            )
+            self.wire.put(Message(chunk - 1, number, True), flatten(tuple(dense)))

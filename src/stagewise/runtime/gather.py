@@ -1,0 +1,62 @@
+"""Bring the whole model's state to rank 0, one layer at a time."""
+
+import bisect
+from collections import Counter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stagewise.model.module import PipelineModule
+from stagewise.runtime.wire import Wire
+from stagewise.values.tree import flatten, map_tensors
+
+
+class _Sparse(NamedTuple):
+    """A sparse tensor in a form that can cross."""
+
+    indices: Tensor
+    values: Tensor
+    shape: torch.Size
+    layout: torch.layout
+
+
+def gather_state(module: PipelineModule, wire: Wire) -> dict[str, Any] | None:
+    grid, layout = module.mpu(), module._layout
+    if 0 not in grid.pp_group:
+        return None
+    count = module.parts[-1] + module._has_loss
+    stages = [layout.stage_of[bisect.bisect_right(module.parts[1:-1], index)] for index in range(count)]
+    wire.expect(Counter(stage for stage in stages if stage and not grid.stage_id))
+    whole: dict[str, Any] = {}
+    for index, stage in enumerate(stages):
+        grid.cluster.begin(f"full_state_dict, at layer {index}")
+        if stage == grid.stage_id:
+            state = {name: _pack(value) for name, value in module._state_of(module._layers[index]).items()}
+            if stage:
+                wire.put(index, flatten(state))
+                wire.send(index, 0, most_unconfirmed=0)
+        elif grid.stage_id == 0:
+            wire.receive(index, stage)
+            state = wire.take(index)[0].build()
+        if grid.stage_id == 0:
+            whole |= {name: _unpack(value) for name, value in state.items()}
+    return None if grid.stage_id else whole
+
+
+def _pack(value: Any) -> Any:
+    value = map_tensors(lambda tensor: tensor.detach().cpu(), value)
+    if not isinstance(value, Tensor) or value.layout is torch.strided:
+        return value
+    listed = value.to_sparse_coo().coalesce()
+    return _Sparse(listed.indices(), listed.values(), value.shape, value.layout)
+
+
+def _unpack(value: Any) -> Any:
+    value = map_tensors(Tensor.clone, value)
+    if not isinstance(value, _Sparse):
+        return value
+    listed = torch.sparse_coo_tensor(
+        value.indices, value.values, value.shape, is_coalesced=True, check_invariants=False
+    )
+    return listed.to_sparse(layout=value.layout)

@@ -1,0 +1,90 @@
+"""What becomes of each micro-batch's result: a tensor to back-propagate, and the step's figures."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stagewise.averages import Mean, Tally
+from stagewise.cluster.grid import PipelineParallelGrid
+from stagewise.errors import PipelineError
+
+
+class Outcome(NamedTuple):
+    loss: Tensor
+    metrics: dict[str, float]
+    rescale: float  # what the gradients must be multiplied by; 0 if the step counted nothing
+
+
+class Losses:
+    """One step's."""
+
+    def __init__(self, grid: PipelineParallelGrid, micro_batches: int) -> None:
+        self.tally = Tally()
+        self.metrics: dict[str, Tally] = {}
+        self._grid = grid
+        self._replicas = grid.replica_agreements
+        self._places = micro_batches * grid.data_parallel_size
+        self._is_mean: bool | None = None
+        self._is_double = False
+        self._divisor = 0.0
+
+    def record(self, value: Any) -> None:
+        self.tally.add(value, "the loss")
+        total = self.tally.totals[-1]
+        self._is_double = isinstance(total, Tensor) and total.dtype is torch.float64
+        if self._is_mean not in (None, isinstance(value, Mean)):
+            raise TypeError("the loss must be a stagewise.Mean for every micro-batch or for none")
+        self._is_mean = isinstance(value, Mean)
+
+    def share(self, value: Any) -> Tensor | None:
+        """Record a micro-batch's loss, and return its part of the step's, if that has a gradient."""
+        self.record(value)
+        if not self._divisor:
+            self._agree_on_divisor()
+        total = value.total if isinstance(value, Mean) else value
+        if not isinstance(total, Tensor):
+            raise TypeError(f"the loss is a {type(total).__name__}, which has no gradient. Return a tensor")
+        return total / (self._divisor or 1.0) if total.requires_grad else None
+
+    def _agree_on_divisor(self) -> None:
+        """The count of a `Mean` is known only when the step ends, and a raw total would overflow fp16.
+
+        So totals are divided by a power of two near the expected count, which changes no bits, and the
+        gradients are put right afterwards. Micro-batches that count nothing leave the choice open.
+        """
+        own = [float(self.tally.counts[-1]), bool(self._is_mean), not self._is_mean]
+        agreed = self._grid.cluster.all_reduce(torch.tensor(own, device="cpu"), self._replicas, dist.ReduceOp.MAX)
+        count, some_mean, some_plain = agreed.tolist()
+        if some_mean and some_plain:
+            raise TypeError("the loss must be a stagewise.Mean on every replica or on none")
+        if not some_mean:
+            self._divisor = self._places
+        elif count > 0:
+            self._divisor = 2.0 ** math.ceil(math.log2(count * self._places))
+
+    def settle(self) -> Outcome:
+        """Called by all ranks, which all get the same."""
+        grid, cluster = self._grid, self._grid.cluster
+        speaks = grid.get_slice_parallel_rank() == 0  # its partners along the model axis saw the same values
+        leads = speaks and grid.data_parallel_id == 0
+        total, count = self.tally.sums() if speaks else (0.0, 0.0)
+        own = [total, count, self._divisor * leads, self._is_double, len(self.metrics)]
+        sums = cluster.all_reduce(torch.tensor(own, dtype=torch.float64, device="cpu"))
+        total, count, divisor, is_double, has_metrics = sums.tolist()
+        if not 0 <= count < math.inf:
+            raise cluster.everywhere(PipelineError(f"The counts of the step's Mean losses add up to {count}."))
+        dtype = torch.float64 if is_double else torch.float32
+        loss = torch.tensor(total / count if count else 0.0, dtype=dtype, device=cluster.device)
+        return Outcome(loss, self._average_metrics(speaks) if has_metrics else {}, divisor / count if count else 0.0)
+
+    def _average_metrics(self, speaks: bool) -> dict[str, float]:
+        own = {name: tally.sums() for name, tally in self.metrics.items() if speaks}
+        sums: dict[str, tuple[float, float]] = {}
+        for metrics in self._grid.cluster.exchange(own):
+            for name, (total, count) in metrics.items():
+                before = sums.get(name, (0.0, 0.0))
+                sums[name] = before[0] + total, before[1] + count
+        return {name: total / count if count else math.nan for name, (total, count) in sums.items()}

@@ -1,0 +1,105 @@
+"""Non-reentrant recomputation: keep a block's graph, but empty it of tensors, and refill it when they are needed.
+
+The graph stays as the layers built it, so it does not matter which inputs need a gradient. This is
+torch's method too. It is done here because the plan says when to refill, and because the second
+pass must see the first one's containers and buffers.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagewise import torch_private
+from stagewise.errors import PipelineError
+from stagewise.runtime.boundary import Inlet
+from stagewise.runtime.replay import Replay
+
+_NOT_REPEATABLE = (
+    "the block did not do the same when it was recomputed ({}). Keep its state in buffers and draw random "
+    "numbers from the default generators, or leave it out of checkpointing"
+)
+
+
+class Refilled(Exception):
+    """Ends the second pass early: the rest of the block saves nothing."""
+
+
+class _Place:
+    """What the graph holds where it would hold a tensor. The tensor goes when the graph's node is done with it."""
+
+    __slots__ = ("__weakref__", "frame", "spoiled", "tensor")
+
+    def __init__(self, frame: "Frame", tensor: Tensor) -> None:
+        self.frame = frame
+        self.tensor: Tensor | None = tensor
+        self.spoiled = False
+
+
+class Frame:
+    def __init__(self, replay: Replay) -> None:
+        self._replay: Replay | None = replay
+        self._places: list[tuple[weakref.ref[_Place], int, torch.Size, torch.dtype]] = []
+        self._found: list[Tensor] = []
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        """Tensors are dropped only when the block ends, so a layer can take gradients inside its own forward."""
+        with torch.autograd.graph.saved_tensors_hooks(self._save, _load):
+            result = call()
+        for reference, version, _, _ in self._places:
+            if (place := reference()) and place.tensor is not None:
+                place.spoiled = torch_private.version(place.tensor) != version
+                place.tensor = None
+        return result
+
+    def _save(self, tensor: Tensor) -> _Place:
+        place = _Place(self, tensor.detach())
+        self._places.append((weakref.ref(place), torch_private.version(tensor), tensor.shape, tensor.dtype))
+        return place
+
+    def refill(self) -> None:
+        replay, self._replay = self._replay, None
+        while self._places and self._places[-1][0]() is None:
+            self._places.pop()
+        if replay is None or not self._places:
+            return
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(self._find, lambda tensor: tensor):
+                replay(Inlet())
+        except Exception:
+            # TorchScript, or a layer's own handler, may have turned Refilled into something else.
+            if self.missing():
+                raise
+        if self.missing():
+            raise PipelineError(_NOT_REPEATABLE.format(f"it saved {len(self._found)} of {len(self._places)} tensors"))
+        for (reference, _, shape, dtype), tensor in zip(self._places, self._found, strict=True):
+            if (tensor.shape, tensor.dtype) != (shape, dtype):
+                difference = f"{list(shape)} {dtype} became {list(tensor.shape)} {tensor.dtype}"
+                raise PipelineError(_NOT_REPEATABLE.format(difference))
+            if place := reference():
+                place.tensor = tensor
+        self._places, self._found = [], []
+
+    def missing(self) -> int:
+        """How many tensors the second pass has yet to save."""
+        return len(self._places) - len(self._found)
+
+    def _find(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.detach()
+        if self.missing():
+            self._found.append(tensor)
+        if not self.missing():
+            raise Refilled
+        return tensor
+
+
+def _load(place: _Place) -> Tensor:
+    if place.spoiled:
+        raise PipelineError("a tensor needed for the gradient was changed by an in-place operation after it was used")
+    if place.tensor is None:
+        place.frame.refill()
+    if place.tensor is None:
+        raise PipelineError("the block's recomputation has already failed")
+    return place.tensor

@@ -1,0 +1,124 @@
+"""`initialize`: check the config, choose the plan, and make the engine and all that goes with it."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagewise.config import Settings, load_settings
+from stagewise.data.loaders import TrainingLoader
+from stagewise.engine import PipelineEngine
+from stagewise.errors import ConfigError
+from stagewise.model.intervals import blocks_by_interval
+from stagewise.model.module import PipelineModule
+from stagewise.plan.plan import unmeasured_plan
+from stagewise.summary import summarize
+from stagewise.update.optimizers import build_optimizer
+from stagewise.update.schedulers import build_scheduler
+
+Config = Mapping[str, Any] | str | os.PathLike[str]
+
+
+def initialize(
+    args: Any = None,
+    model: PipelineModule | None = None,
+    optimizer: Any = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Any = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = 29500,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    config: Config | None = None,
+    mesh_param: Any = None,
+    config_params: Config | None = None,
+) -> tuple[PipelineEngine, Any, Any, Any]:
+    """Return (engine, optimizer, loader, scheduler), with None for what there is not. Every rank calls this.
+
+    The model has already joined the job, so `distributed_port` and `dist_init_required` have no effect.
+    """
+    if not isinstance(model, PipelineModule):
+        raise ConfigError(
+            f"initialize(model=...) takes a PipelineModule, but got {type(model).__name__}. List the model's "
+            "layers in one, as in PipelineModule(layers, num_stages=2, loss_fn=...)."
+        )
+    grid = model.mpu()
+    cluster = grid.cluster
+    with cluster.call("initialize"):
+        with cluster.together("initialize"):
+            if mpu not in (None, grid) or mesh_param is not None:
+                raise ConfigError("Leave 'mpu' and 'mesh_param' out: the PipelineModule's topology says who does what.")
+            settings = load_settings(_the_config(args, config, config_params), grid.data_parallel_size)
+            blocks = blocks_by_interval(model, settings.pipeline)
+        has_optimizer = optimizer is not None or settings.optimizer is not None
+        cluster.require_agreement(
+            {f"'{key}'": value for key, value in settings.as_dict().items()}
+            | {"the checkpointed layers": str([[block[:2] for block in own] for own in blocks])}
+            | {"whether there is an optimizer": str(has_optimizer), "whether there is a loss_fn": str(model._has_loss)}
+        )
+        cluster.watchdog.timeout = settings.pipeline.timeout
+        cluster.watchdog.stall_timeout = settings.pipeline.stall_timeout
+
+        schedule = "1f1b" if settings.pipeline.schedule == "auto" else settings.pipeline.schedule
+        plan = unmeasured_plan(model._layout, model.parts, schedule, settings.batch.micro_batches, blocks)
+        with cluster.together("initialize"):
+            optimizer = _the_optimizer(optimizer, model, model_parameters, settings)
+            lr_scheduler = _the_scheduler(lr_scheduler, optimizer, settings)
+            loader = None
+            if training_data is not None and grid.stage_id in (0, plan.layout.stage_of[-1]):
+                place = grid.data_parallel_id, grid.data_parallel_size
+                loader = TrainingLoader(training_data, collate_fn, settings, model._streams, *place)
+        engine = PipelineEngine(model, settings, plan, optimizer, lr_scheduler, loader)
+        summary = summarize(model, settings, plan)
+        if cluster.rank == 0:
+            print(summary, flush=True)
+    return engine, optimizer, loader, lr_scheduler
+
+
+def _the_config(args: Any, config: Config | None, config_params: Config | None) -> Config:
+    sources = {"config": config, "config_params": config_params}
+    sources["args.deepspeed_config"] = getattr(args, "deepspeed_config", None)
+    given = {name: value for name, value in sources.items() if value is not None}
+    if not given:
+        raise ConfigError("initialize() needs a config: a dict or the path of a JSON file, as config=...")
+    if len(given) > 1:
+        raise ConfigError(f"initialize() got a config twice, as {' and '.join(given)}. Pass one.")
+    return next(iter(given.values()))
+
+
+def _the_optimizer(given: Any, model: PipelineModule, chosen: Iterable[Any] | None, settings: Settings) -> Any:
+    if hasattr(given, "param_groups"):
+        return given
+    parameters = list(model.parameters() if chosen is None else chosen)
+    if given is None:
+        return None if settings.optimizer is None else build_optimizer(settings.optimizer, parameters)
+    # Torch's optimizers refuse an empty list, and a stage may well have no parameters.
+    made = given(parameters or [nn.Parameter(torch.empty(0))]) if callable(given) else given
+    if not hasattr(made, "param_groups"):
+        raise ConfigError(
+            f"'optimizer' must be an optimizer, or a function of the parameters that returns one, but it "
+            f"{'returned' if callable(given) else 'is'} {type(made).__name__}."
+        )
+    return made
+
+
+def _the_scheduler(given: Any, optimizer: Any, settings: Settings) -> Any:
+    if given is None and settings.scheduler is None:
+        return None
+    if optimizer is None:
+        raise ConfigError("A rate scheduler needs an optimizer. Name one in the config, or pass initialize() one.")
+    if given is None and settings.scheduler is not None:
+        return build_scheduler(settings.scheduler, optimizer)
+    made = given(optimizer) if isinstance(given, type) or (callable(given) and not hasattr(given, "step")) else given
+    if not hasattr(made, "step"):
+        raise ConfigError("'lr_scheduler' must have a step(), or be a function of the optimizer that returns one.")
+    if isinstance(made, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        raise ConfigError(
+            "ReduceLROnPlateau needs a metric at each step. Keep it out of initialize(), and step it yourself."
+        )
+    if getattr(made, "optimizer", optimizer) is not optimizer:
+        raise ConfigError("'lr_scheduler' was made for another optimizer. Pass that one too, or a function of it.")
+    return made

@@ -1,0 +1,42 @@
+"""Random streams keyed by where a draw happens in the model and the data, never by which rank makes it."""
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+
+class Streams:
+    """Drives torch's generators, and Python's and NumPy's too, since a layer may draw from any of them."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self.seed = seed
+        self.generators = [torch.default_generator]
+        if device.type == "cuda":
+            torch.cuda.init()
+            self.generators.append(torch.cuda.default_generators[device.index])
+
+    def start(self, *key: int | str) -> None:
+        # Hashed, because the CPU generator reads only the low 32 bits of a seed.
+        number = int.from_bytes(hashlib.blake2b(repr((self.seed, key)).encode(), digest_size=8).digest())
+        for generator in self.generators:
+            generator.manual_seed(number)
+        # Other bits for each: these generators share one algorithm, and equal seeds would give equal draws.
+        random.seed(number)
+        np.random.seed(number >> 32)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Leave every generator as it was found."""
+        states = [generator.get_state() for generator in self.generators]
+        python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+        try:
+            yield
+        finally:
+            for generator, state in zip(self.generators, states, strict=True):
+                generator.set_state(state)
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

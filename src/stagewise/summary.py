@@ -1,0 +1,75 @@
+"""What rank 0 prints at start-up: every choice that bears on the result or the memory."""
+
+import math
+
+import torch
+
+from stagewise.config import Settings
+from stagewise.model.intervals import interval_of, method_of
+from stagewise.model.module import PipelineModule
+from stagewise.plan.actions import Method
+from stagewise.plan.plan import Plan
+from stagewise.text import counted, format_table
+
+
+def summarize(module: PipelineModule, settings: Settings, plan: Plan) -> str:
+    """Called by all ranks."""
+    grid, batch = module.mpu(), settings.batch
+    cluster, replicas = grid.cluster, grid.data_parallel_size
+    resting = [
+        index for index, layer in module._layers.items() if layer.module is not None and not layer.module.training
+    ]
+    in_evaluation = sorted({index for indices in cluster.exchange(resting * module.training) for index in indices})
+
+    stages = [["stage", "layers", "parameters", "trainable", "recomputed"]]
+    for stage in range(module.num_stages):
+        held = [entry.first for entry in module._catalog.parameters if stage in entry.stages]
+        total, trainable = (sum(math.prod(use.shape) for use in held if use.trains or every) for every in (True, False))
+        stages.append([str(stage), plan.layers_of(stage), f"{total:,}", f"{trainable:,}", plan.recomputed_by(stage)])
+
+    facts = [
+        [
+            "batch",
+            f"{batch.train_batch_size} = {batch.micro_batch_size} per micro-batch × "
+            f"{counted(batch.micro_batches, 'micro-batch')} × {counted(replicas, 'replica')}",
+        ],
+        ["schedule", plan.headline()],
+        ["checkpointing", _checkpointing(module, settings, plan)],
+        ["clipping", _clipping(settings)],
+        ["labels", _labels(module, settings)],
+    ]
+    if in_evaluation:
+        facts.append(["eval mode", f"layers {', '.join(map(str, in_evaluation))} stay in it, until engine.train()"])
+    title = (
+        f"stagewise: {counted(module.num_stages, 'stage')} × {counted(replicas, 'replica')} on {cluster.device.type} "
+        f"with {cluster.backend}, {counted(torch.get_num_threads(), 'thread')} a rank, seed {module._streams.seed}"
+    )
+    return "\n".join([title, format_table(stages), format_table(facts)])
+
+
+def _checkpointing(module: PipelineModule, settings: Settings, plan: Plan) -> str:
+    interval = interval_of(module, settings.pipeline)
+    if not interval:
+        return "off"
+    method = {
+        Method.FULL: "non-reentrant (use_reentrant: false)",
+        Method.REENTRANT: "reentrant (use_reentrant: true)",
+        Method.CUSTOM: "by activation_checkpoint_func",
+    }[method_of(module, settings.pipeline)]
+    is_used = any(action.blocks for program in plan.programs for action in program)
+    return f"{method}, in blocks of {counted(interval, 'layer')}" + ("" if is_used else ", but no block qualifies")
+
+
+def _clipping(settings: Settings) -> str:
+    if not settings.gradient_clipping:
+        return "off"
+    note = " (the default; gradient_clipping: 0 turns it off)" if settings.clipping_is_default else ""
+    return f"the whole model's gradient norm, to {settings.gradient_clipping}{note}"
+
+
+def _labels(module: PipelineModule, settings: Settings) -> str:
+    if not module._has_loss:
+        return "unused: there is no loss_fn, so the last layer returns the loss"
+    if settings.pipeline.labels == "last_stage":
+        return "read by the last stage from its own iterator"
+    return "travel from the first stage; if they are None there, the last stage reads its own iterator"

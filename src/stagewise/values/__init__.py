@@ -1,0 +1,1 @@
+"""Take apart, copy and encode whatever a layer returns."""

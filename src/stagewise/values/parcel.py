@@ -1,0 +1,136 @@
+"""Pack a value for another rank.
+
+A receiver must allocate before it can receive, yet shapes can change with every micro-batch, and a
+dtype does not tell whether a gradient will come back: a float mask has none. So the sender describes
+each value, and the receiver never guesses.
+
+Tensors are copied into one buffer of bytes for the host and one for the device. So every dtype can
+travel, and nothing that a layer does later can change a message that is still on its way.
+"""
+
+import json
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stagewise.values import plain
+from stagewise.values.strides import ALIGNMENT, empty_with, extent, is_ordinary, misalignment, without_repeats
+from stagewise.values.tree import Flat, Node
+
+
+class CannotCross(TypeError):
+    def __init__(self, flat: Flat, leaf: Any) -> None:
+        self.path, self.what = flat.path(leaf), _describe(leaf)
+        super().__init__(f"{self.what} at {self.path}")
+
+
+class _Form(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    misalignment: int
+    on_host: bool
+    requires_grad: bool
+
+
+class _Slot(NamedTuple):
+    """A tensor's place in its buffer. One with gaps travels without them, and gets them back on arrival."""
+
+    form: _Form
+    offset: int  # in elements
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    has_gaps: bool
+
+
+class Manifest:
+    """The structure of a value and the place of each tensor. Most steps use the same few over and over."""
+
+    def __init__(self, structure: Node, forms: tuple[_Form, ...]) -> None:
+        self.structure = structure
+        self.requires_grad = [form.requires_grad for form in forms]
+        self.slots: list[_Slot] = []
+        ends = {True: 0, False: 0}
+        for form in forms:
+            size = form.dtype.itemsize
+            shape = tuple(min(n, 1) if step == 0 else n for n, step in zip(form.shape, form.strides, strict=True))
+            has_gaps = extent(form.shape, form.strides) > math.prod(shape)
+            strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))) if has_gaps else form.strides
+            offset = ends[form.on_host] // size + form.misalignment
+            self.slots.append(_Slot(form, offset, shape, strides, has_gaps))
+            ends[form.on_host] = aligned((offset + extent(shape, strides)) * size)
+        self.host_bytes, self.device_bytes = ends[True], ends[False]
+        described = [[plain.encode(form.dtype), *form[1:]] for form in forms]
+        self.text = json.dumps([plain.encode_structure(structure), described]).encode()
+
+    def write(self, tensors: list[Tensor], host: Tensor | None, device: Tensor | None) -> None:
+        for slot, tensor in zip(self.slots, tensors, strict=True):
+            source = tensor.detach()
+            target = _window(host if slot.form.on_host else device, slot, slot.shape, slot.strides)
+            target.copy_(source if slot.shape == slot.form.shape else without_repeats(source))
+
+    def read(self, host: Tensor | None, device: Tensor | None) -> list[Tensor]:
+        tensors = []
+        for slot in self.slots:
+            form, buffer = slot.form, host if slot.form.on_host else device
+            if slot.has_gaps:
+                packed = _window(buffer, slot, slot.shape, slot.strides)
+                tensors.append(empty_with(form.shape, form.strides, form.misalignment, form.dtype, packed.device))
+                without_repeats(tensors[-1]).copy_(packed)
+            else:
+                tensors.append(_window(buffer, slot, form.shape, form.strides))
+        return tensors
+
+
+def _window(buffer: Any, slot: _Slot, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    """Not a view in autograd's eyes, so a write to one tensor does not seem to change its neighbours."""
+    dtype = slot.form.dtype
+    offset = buffer.storage_offset() // dtype.itemsize + slot.offset
+    return torch.empty(0, dtype=dtype, device=buffer.device).set_(buffer.untyped_storage(), offset, shape, strides)
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+class Codec:
+    """Describes values and reads descriptions, and works a structure out only when it is new."""
+
+    def __init__(self) -> None:
+        self._manifest = lru_cache(256)(Manifest)
+        self.manifest_from = lru_cache(256)(_read_manifest)
+
+    def describe(self, flat: Flat) -> tuple[Manifest, bytes]:
+        """The manifest, and the text of the leaves that are not tensors."""
+        forms = []
+        for tensor in flat.tensors:
+            if not is_ordinary(tensor):
+                raise CannotCross(flat, tensor)
+            shape, offset = tuple(tensor.shape), misalignment(tensor)
+            forms.append(_Form(tensor.dtype, shape, tensor.stride(), offset, tensor.is_cpu, tensor.requires_grad))
+        try:
+            others = json.dumps([plain.encode(other) for other in flat.others]).encode() if flat.others else b""
+        except plain.NotPlain as error:
+            raise CannotCross(flat, error.value) from None
+        return self._manifest(flat.structure, tuple(forms)), others
+
+    @staticmethod
+    def others_from(text: bytes) -> list[Any]:
+        return [plain.decode(data) for data in json.loads(text)] if text else []
+
+
+def _read_manifest(text: bytes) -> Manifest:
+    structure, described = json.loads(text)
+    forms = (_Form(plain.decode(dtype), tuple(shape), tuple(steps), *rest) for dtype, shape, steps, *rest in described)
+    return Manifest(plain.decode_structure(structure), tuple(forms))
+
+
+def _describe(leaf: Any) -> str:
+    if not isinstance(leaf, Tensor):
+        return f"a {type(leaf).__qualname__} ({repr(leaf)[:80]})"
+    traits = {"nested": leaf.is_nested, "quantized": leaf.is_quantized, "meta": leaf.is_meta}
+    traits[str(leaf.layout).removeprefix("torch.")] = leaf.layout is not torch.strided
+    return f"a {next((name for name, holds in traits.items() if holds), type(leaf).__qualname__)} tensor"
