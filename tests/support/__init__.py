@@ -1,0 +1,1 @@
+"""What the engine's tests share: real ranks, a plain loop, and the models that both must train alike."""
