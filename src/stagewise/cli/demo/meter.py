@@ -1,0 +1,40 @@
+"""Measure the tensor memory that a stage holds for its backward passes.
+
+The CPU's allocator keeps no statistics, and saved-tensor hooks would miss the inputs that
+checkpointing keeps. So every new storage is noted, and those still alive are added up.
+"""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from stagewise.values.tree import flatten
+
+
+class ActivationMeter(TorchDispatchMode):
+    """Counts storages made while it is entered, so not the weights or an earlier step's optimizer state."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.most_bytes = 0
+        self.parameters: list[Tensor] = []  # their gradients are not activations
+        self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        # A view, or an operation in place, returns a storage that it was given.
+        self._made |= _storages(flatten(result).tensors) - _storages(flatten((args, kwargs)).tensors)
+        return result
+
+    def take_reading(self, value: Any) -> Any:
+        """A layer that changes nothing. As a stage's last, it sees what each forward pass leaves behind."""
+        gradients = _storages(parameter.grad for parameter in self.parameters if parameter.grad is not None)
+        self.most_bytes = max(self.most_bytes, sum(storage.nbytes() for storage in set(self._made) - gradients))
+        return value
+
+
+def _storages(tensors: Iterable[Tensor]) -> set[UntypedStorage]:
+    return {tensor.untyped_storage() for tensor in tensors}
