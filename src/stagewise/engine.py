@@ -37,7 +37,6 @@ class PipelineEngine(nn.Module):
         self.device, self.global_rank = grid.cluster.device, grid.global_rank
         self.stage_id, self.num_stages = grid.stage_id, grid.pipe_parallel_size
         self.is_pipe_parallel, self.is_data_parallel = self.num_stages > 1, grid.data_parallel_size > 1
-        self.micro_batches = settings.batch.micro_batches
         self.global_steps = self.global_samples = self.skipped_steps = 0
         self.metrics: dict[str, float] = {}
 
@@ -49,6 +48,10 @@ class PipelineEngine(nn.Module):
         self._feed = Feed(module, settings.pipeline.labels == "last_stage")
         self._updater = Updater(module, settings)
         self._updater.make_copies_equal()
+
+    @property
+    def micro_batches(self) -> int:
+        return self.plan.micro_batches
 
     def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
         """Take one optimizer step. Every rank gets the mean loss."""
@@ -63,12 +66,13 @@ class PipelineEngine(nn.Module):
                 self.data_iterator = data_iter
             if not self.module.training:
                 self.train()
-            batches, has_own_labels = self._feed.fetch("train_batch", self.data_iterator, self.plan.micro_batches)
-            losses = Losses(self.grid, self.plan.micro_batches)
+            batches, has_own_labels = self._feed.fetch("train_batch", self.data_iterator, self.micro_batches)
+            losses = Losses(self.grid, self.micro_batches)
             step = Step((self.global_steps,), batches, has_own_labels, lambda _, loss: losses.share(loss()))
             self._updater.clear_gradients(self.optimizer)
             try:
-                loss = self._train(step, losses)
+                with self.module._streams.borrowed():
+                    loss = self._train(step, losses)
             finally:
                 self._updater.clear_gradients(self.optimizer)
         self._print_progress(loss)
@@ -84,7 +88,7 @@ class PipelineEngine(nn.Module):
         if not outcome.rescale:
             buffers.undo()
             return outcome.loss
-        if not self._updater.step(self.optimizer, outcome.rescale):
+        if not self._updater.step(self.optimizer, outcome.rescale, self.global_steps):
             self.skipped_steps += 1
             buffers.undo()
         elif self.lr_scheduler is not None:
@@ -96,7 +100,7 @@ class PipelineEngine(nn.Module):
         return outcome.loss
 
     def _run(self, program: Program, step: Step, losses: Losses) -> None:
-        with self.module._streams.borrowed(), reporting_to(losses.metrics):
+        with reporting_to(losses.metrics):
             self._executor.run(program, step)
 
     def _print_progress(self, loss: Tensor) -> None:
@@ -129,7 +133,8 @@ class PipelineEngine(nn.Module):
             key = "evaluation", self.global_steps, self._evaluations
             self._evaluations += 1
             program = evaluation(self.plan.layout, count)[self.stage_id]
-            self._run(program, Step(key, batches, has_own_labels, results.conclude), losses)
+            with self.module._streams.borrowed():
+                self._run(program, Step(key, batches, has_own_labels, results.conclude), losses)
             outcome = losses.settle()
             self.metrics = outcome.metrics
 
@@ -171,6 +176,12 @@ class PipelineEngine(nn.Module):
     def set_batch_fn(self, fn: Callable[[Any], Any] | None) -> None:
         """Pass each item of the data through `fn`, which returns (inputs, labels)."""
         self._feed.batch_fn = fn
+
+    def reset_activation_shape(self) -> None:
+        """DeepSpeed needs this when shapes change. Here every message describes itself."""
+
+    def set_has_attention_mask(self, value: bool) -> None:
+        """DeepSpeed needs this to send a mask. Here any tensor can cross."""
 
     def is_first_stage(self) -> bool:
         return self.stage_id == 0

@@ -48,6 +48,8 @@ def initialize(
     grid = model.mpu()
     cluster = grid.cluster
     with cluster.call("initialize"):
+        cluster.meet("initialize")
+        model._settle()
         with cluster.together("initialize"):
             if mpu not in (None, grid) or mesh_param is not None:
                 raise ConfigError("Leave 'mpu' and 'mesh_param' out: the PipelineModule's topology says who does what.")

@@ -53,7 +53,7 @@ def _checkpointing(module: PipelineModule, settings: Settings, plan: Plan) -> st
         return "off"
     method = {
         Method.FULL: "non-reentrant (use_reentrant: false)",
-        Method.REENTRANT: "reentrant (use_reentrant: true)",
+        Method.REENTRANT: "reentrant (use_reentrant: true; skips a trainable block with no floating-point input)",
         Method.CUSTOM: "by activation_checkpoint_func",
     }[method_of(module, settings.pipeline)]
     is_used = any(action.blocks for program in plan.programs for action in program)

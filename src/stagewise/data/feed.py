@@ -3,6 +3,8 @@
 So an empty or failing loader ends the step on every rank at once, with nothing half done.
 """
 
+import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,22 +25,35 @@ class Feed:
     def __init__(self, module: PipelineModule, last_stage_reads: bool) -> None:
         self.batch_fn: Callable[[Any], Any] | None = None
         self._module, self._grid, self._last_stage_reads = module, module.mpu(), last_stage_reads
+        self._verdicts: deque[tuple[Callable[[], Any], bool]] = deque(maxlen=8)
 
     def fetch(self, call: str, iterator: Any, count: int, needs_labels: bool = True) -> tuple[list[MicroBatch], bool]:
         """The micro-batches that this rank read, and whether the loss takes its labels from its own rank's."""
         grid, module = self._grid, self._module
-        is_first = grid.stage_id == 0
-        is_last_alone = grid.stage_id == module._layout.stage_of[-1] and not is_first
-        needs_labels = needs_labels and module._has_loss
-        reads_labels = is_last_alone and needs_labels
-        batches, unlabelled = self._round(call, iterator, count, is_first or (reads_labels and self._last_stage_reads))
+        is_first, last = grid.stage_id == 0, module._layout.stage_of[-1]
+        # Even where no loss is asked for, or the last stage's iterator would fall behind the first's.
+        may_read = grid.stage_id == last and module._has_loss and (iterator is not None or self.batch_fn is not None)
         if self._last_stage_reads:
-            return batches, needs_labels
-        if any(unlabelled) and needs_labels and module._layout.stage_of[-1] != 0:
-            reads = reads_labels and unlabelled[grid.pp_group[0]] and not (iterator is None and self.batch_fn is None)
-            own, _ = self._round(call, iterator, count, reads)
-            return batches or own, reads
-        return batches, False
+            must_read = is_first or (grid.stage_id == last and module._has_loss and needs_labels)
+            return self._round(call, iterator, count, must_read or may_read)[0], module._has_loss
+        batches, unlabelled = self._round(call, iterator, count, is_first)
+        if not (any(unlabelled) and module._has_loss and last):
+            return batches, False
+        reads = may_read and unlabelled[grid.pp_group[0]]
+        own, _ = self._round(call, iterator, count, reads)
+        return batches or own, reads
+
+    def _leaves_labels_out(self, iterator: Any, batches: list[MicroBatch]) -> bool:
+        """An iterator's first step decides. A last stage that began to read later would read old labels."""
+        for recall, verdict in self._verdicts:
+            if iterator is not None and recall() is iterator:
+                return verdict
+        verdict = all(batch.labels is None for batch in batches)
+        try:
+            self._verdicts.append((weakref.ref(iterator), verdict))  # so that a loader's workers can end
+        except TypeError:
+            self._verdicts.append((lambda: iterator, verdict))
+        return verdict
 
     def _round(self, call: str, iterator: Any, count: int, reads: bool) -> tuple[list[MicroBatch], list[bool]]:
         cluster = self._grid.cluster
@@ -53,7 +68,7 @@ class Feed:
         except Exception as caught:
             error = caught
         cluster.begin(call)
-        unlabelled = self._grid.stage_id == 0 and all(batch.labels is None for batch in batches)
+        unlabelled = self._grid.stage_id == 0 and bool(batches) and self._leaves_labels_out(iterator, batches)
         rows = cluster.meet(call, count, ended, len(batches), unlabelled, error=error)
         for rank, (their_count, their_data_ended, fetched, _) in enumerate(rows):
             if their_count != rows[0][0]:

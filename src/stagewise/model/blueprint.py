@@ -25,18 +25,22 @@ class Blueprint:
         """With `seed_fn`, layers are seeded as DeepSpeed's `seed_layers` does it."""
         if not isinstance(layers, Iterable) or isinstance(layers, dict | nn.ModuleDict | str):
             raise ConfigError(f"'layers' is a {type(layers).__name__}, but must be a list or an nn.Sequential.")
-        self.entries, self.loss_fn = list(layers), loss_fn
+        self.entries = list(layers)
         self._streams, self._seed_fn = streams, seed_fn
         for index, entry in enumerate(self.entries):
             _check_entry(index, entry)
-        if loss_fn is not None and (not callable(loss_fn) or isinstance(loss_fn, type)):
-            raise ConfigError(f"loss_fn is {loss_fn!r}, but must be a function or a built module, as in nn.MSELoss().")
         self.names = [_name(entry) for entry in self.entries]
         # Tensors that exist before any spec is built. Each rank has its own copy, in the same order.
-        self.given: dict[int, Tensor] = {
-            id(tensor): tensor for entry in (*self.entries, loss_fn) for tensor in _tensors_in(entry)
-        }
+        self.given = {id(tensor): tensor for entry in self.entries for tensor in _tensors_in(entry)}
+        self.set_loss(loss_fn)
         self._check_given()
+
+    def set_loss(self, loss_fn: Any) -> None:
+        if loss_fn is not None and (not callable(loss_fn) or isinstance(loss_fn, type)):
+            raise ConfigError(f"loss_fn is {loss_fn!r}, but must be a function or a built module, as in nn.MSELoss().")
+        self.loss_fn = loss_fn
+        if isinstance(loss_fn, nn.Module):
+            self.given |= {id(parameter): parameter for parameter in loss_fn.parameters()}
 
     def title(self, index: int) -> str:
         return f"layer {index} ({self.names[index]})"

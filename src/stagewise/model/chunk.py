@@ -39,11 +39,3 @@ class Chunk(Protocol):
 
     def __call__(self, carried: Any, context: Context) -> Any:
         """Return what the next chunk gets or, from the last chunk, the model's output."""
-
-
-@dataclass(frozen=True)
-class LayerList:
-    layers: Sequence[Layer]
-
-    def __call__(self, carried: Any, context: Context) -> Any:
-        return context.run(self.layers, carried)

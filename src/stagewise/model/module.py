@@ -4,6 +4,7 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from stagewise.cluster.joining import init_distributed
 from stagewise.errors import ConfigError, PipelineError
 from stagewise.model.blueprint import Blueprint, seed_everything
 from stagewise.model.catalog import Catalog, Entry, describe_uses
-from stagewise.model.chunk import Chunk, Layer, LayerList
+from stagewise.model.chunk import Chunk, Context, Layer
 from stagewise.model.partition import Bounds, choose_bounds
 from stagewise.model.specs import TiedLayerSpec
 from stagewise.plan.layout import Layout
@@ -49,8 +50,8 @@ class PipelineModule(nn.Module):
         self.activation_checkpoint_func = activation_checkpoint_func
         self.checkpointable_layers = checkpointable_layers
         self.tied_modules = nn.ModuleDict()
-        # Not through nn.Module, which would make a loss with weights part of every stage.
-        object.__setattr__(self, "loss_fn", loss_fn)
+        self._running: list[tuple[Sequence[Layer], Context]] = []
+        self.loss_fn = loss_fn
 
         cluster = self._grid.cluster
         with cluster.call("PipelineModule"):
@@ -63,6 +64,7 @@ class PipelineModule(nn.Module):
                     layers, loss_fn, self._streams, (seed_fn or seed_everything) if seed_layers else None
                 )
                 layout = Layout(self.num_stages)
+            self._blueprint: Blueprint | None = blueprint
             self._layer_names = blueprint.names
             cluster.require_agreement(
                 {"the number of layers": str(len(blueprint.names)), "seed_layers": str(seed_layers)}
@@ -85,20 +87,33 @@ class PipelineModule(nn.Module):
             self._layers = {layer.index: layer for layer in blueprint.build(itertools.chain(*ranges.values()))}
             self.forward_funcs = [layer.function for layer in self._layers.values()]
             self._chunks: dict[int, Chunk] = {
-                chunk: LayerList([self._layers[index] for index in indices]) for chunk, indices in ranges.items()
+                chunk: _Part(self, [self._layers[index] for index in indices]) for chunk, indices in ranges.items()
             }
-            self._has_loss = blueprint.loss_fn is not None
-            self._loss = blueprint.loss() if layout.stage_of[-1] == self.stage_id else None
+        self._take_stock(blueprint)
+
+    def _settle(self) -> None:
+        """Called by `initialize`. Until then, the user may add adapters to the layers, or set another loss."""
+        if self._blueprint is not None:
+            self._take_stock(self._blueprint)
+            self._blueprint = None  # so that the other stages' layers can be freed
+
+    def _take_stock(self, blueprint: Blueprint) -> None:
+        cluster = self._grid.cluster
+        with cluster.together("PipelineModule"):
+            blueprint.set_loss(self.loss_fn)
+            self._has_loss = self.loss_fn is not None
+            self._loss = blueprint.loss() if self._layout.stage_of[-1] == self.stage_id else None
+            self._layers.pop(self.parts[-1], None)
+            self._modules.pop("loss_fn", None)
             if self._loss is not None:
                 self._layers[self._loss.index] = self._loss
             self._register(blueprint)
             uses = list(describe_uses(list(self._layers.values()), blueprint, self.stage_id))
             held = {id(parameter) for parameter in self.parameters()}
-            # Weak, so that the other stages' layers can be freed.
             self._foreign = [
                 weakref.ref(tensor)
-                for identity, tensor in blueprint.given.items()
-                if isinstance(tensor, nn.Parameter) and identity not in held
+                for tensor in blueprint.given.values()
+                if isinstance(tensor, nn.Parameter) and id(tensor) not in held
             ]
             self.to(cluster.device)
         everyone = cluster.exchange(uses)
@@ -116,12 +131,29 @@ class PipelineModule(nn.Module):
                 self.tied_modules._modules[str(spec.key)] = layer.module
 
     def forward(self, value: Any) -> Any:
-        """Run this stage's layers on a value, with no pipeline."""
+        """Run this stage's layers on a value. The engine calls this, so a subclass can wrap it."""
+        if self._running:
+            layers, context = self._running[-1]
+            return context.run(layers, value)
         if self._layout.chunks_per_stage > 1:
             raise PipelineError("This stage's layers do not follow one another. Use engine.eval_batch().")
         for function in self.forward_funcs:
             value = function(value)
         return value
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Compile each of this stage's layers on its own, since the engine works between them."""
+        for layer in self._layers.values():
+            if layer.module is not None:
+                layer.module.compile(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "loss_fn":
+            return super().__setattr__(name, value)
+        if vars(self).get("_blueprint", True) is None:
+            raise ConfigError("loss_fn cannot be replaced after initialize(). Give it a switch of its own instead.")
+        # Not through nn.Module, which would make a loss with weights part of every stage.
+        return object.__setattr__(self, name, value)
 
     def topology(self) -> ProcessTopology:
         return self._grid.topology()
@@ -151,6 +183,19 @@ class PipelineModule(nn.Module):
         """This stage's copy."""
         use = next(use for use in entry.uses if use.stage == self.stage_id)
         return operator.attrgetter(use.name)(self._layers[use.layer].module)
+
+
+@dataclass(frozen=True, eq=False)
+class _Part:
+    module: PipelineModule
+    layers: Sequence[Layer]
+
+    def __call__(self, carried: Any, context: Context) -> Any:
+        self.module._running.append((self.layers, context))
+        try:
+            return self.module(carried)
+        finally:
+            self.module._running.pop()
 
 
 def _plain_topology(num_stages: int | None) -> ProcessTopology:

@@ -23,9 +23,12 @@ Slot = tuple[nn.Module, str]
 _LARGE_BYTES = 1 << 18  # above this a buffer is most likely a constant table, which is copied only if written
 
 
+def _modules_of(layers: Iterable[Layer]) -> Iterable[nn.Module]:
+    return dict.fromkeys(part for layer in layers if layer.module is not None for part in layer.module.modules())
+
+
 def slots_of(layers: Iterable[Layer]) -> list[Slot]:
-    modules = dict.fromkeys(part for layer in layers if layer.module is not None for part in layer.module.modules())
-    return [(module, name) for module in modules for name in torch_private.own_buffers(module)]
+    return [(module, name) for module in _modules_of(layers) for name in torch_private.own_buffers(module)]
 
 
 class _Value(NamedTuple):
@@ -64,9 +67,8 @@ class Snapshot:
         ]
 
     @contextlib.contextmanager
-    def restored(self, only: Collection[Slot] | None = None) -> Iterator[None]:
-        """Inside, the buffers are as they were. Afterwards nothing that happened inside shows."""
-        slots = [slot for slot in self._values if only is None or slot in only]
+    def restored(self, only: Collection[Slot]) -> Iterator[None]:
+        slots = [slot for slot in self._values if slot in only]
         present = Snapshot(slots)
         self._apply(slots)
         try:
@@ -87,6 +89,48 @@ class Snapshot:
                 span(value.memory).copy_(value.copy)
             value.tensor.data = value.memory
             torch_private.set_version(value.tensor, value.version)
+
+
+class Stateful(NamedTuple):
+    """What a forward pass may move on in some layers."""
+
+    slots: list[Slot]
+    generators: list[torch.Generator]
+
+    @classmethod
+    def of(cls, layers: Collection[Layer]) -> "Stateful":
+        values = (value for module in _modules_of(layers) for value in vars(module).values())
+        return cls(slots_of(layers), [value for value in values if type(value) is torch.Generator])
+
+
+class LayerState:
+    """Buffers, the layers' own generators, and the plain attributes of modules that have buffers.
+
+    Such attributes describe the buffers, as a cached table's length does. Old buffers with new
+    attributes would be a state that never was.
+    """
+
+    def __init__(self, parts: Stateful) -> None:
+        self._parts, self.buffers = parts, Snapshot(parts.slots)
+        self._attributes = {module: vars(module).copy() for module in {module for module, _ in parts.slots}}
+        self._draws = [generator.get_state() for generator in parts.generators]
+
+    def restore(self) -> None:
+        for module, attributes in self._attributes.items():
+            vars(module).update(attributes)
+        for generator, state in zip(self._parts.generators, self._draws, strict=True):
+            generator.set_state(state)
+        self.buffers.restore()
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Inside, the layers are as they were. Afterwards nothing that happened inside shows."""
+        present = LayerState(self._parts)
+        self.restore()
+        try:
+            yield
+        finally:
+            present.restore()
 
 
 class BufferHistory:
@@ -119,7 +163,7 @@ class BufferWatch:
 
     def __init__(self, module: PipelineModule) -> None:
         self._module = module
-        self._start = Snapshot(slots_of(module._layers.values()))
+        self._start = LayerState(Stateful.of(module._layers.values()))
 
     def undo(self) -> None:
         self._start.restore()
@@ -133,7 +177,9 @@ class BufferWatch:
             if module.stage_id in entry.stages and len({bisect.bisect_right(cuts, use.layer) for use in entry.uses}) > 1
         ]
         changed = (
-            {id(torch_private.own_buffers(owner)[name]) for owner, name in self._start.changed()} if shared else ()
+            {id(torch_private.own_buffers(owner)[name]) for owner, name in self._start.buffers.changed()}
+            if shared
+            else ()
         )
         for entry in shared:
             if id(module._tensor(entry)) in changed:

@@ -19,6 +19,7 @@ from stagewise.runtime.boundary import Inlet, propagate
 from stagewise.runtime.buffers import BufferHistory, Snapshot
 from stagewise.runtime.passes import Pass, Runner
 from stagewise.runtime.wire import Wire
+from stagewise.torch_private import version
 from stagewise.values.parcel import CannotCross
 from stagewise.values.tree import flatten
 
@@ -112,14 +113,16 @@ class Executor:
     def _forward(self, action: Action, step: Step) -> None:
         _, chunk, number, blocks = action
         inlet = Inlet()
+        aliased: list[tuple[Tensor, int]] = []
         if chunk == 0:
             inputs, labels = step.batches[number].inputs, step.batches[number].labels
             moved = [tensor.detach().to(self._runner.device) for tensor in inputs.tensors]
             value = inputs.build(inlet.admit(moved, [tensor.requires_grad for tensor in inputs.tensors]))
             del moved
         else:
-            flat, requires_grad = self.wire.take(Message(chunk - 1, number, False))
-            value, labels = flat.build(inlet.admit(flat.tensors, requires_grad))
+            flat, manifest = self.wire.take(Message(chunk - 1, number, False))
+            value, labels = flat.build(inlet.admit(flat.tensors, manifest.requires_grad))
+            aliased = [(flat.tensors[index], version(flat.tensors[index])) for index in manifest.aliased]
             del flat
         if step.has_own_labels:
             labels = step.batches[number].labels if chunk == self._last else None
@@ -130,6 +133,12 @@ class Executor:
         if history:
             history.before_forward()
         value = self._chunks[chunk](value, flight.run)
+        if any(version(tensor) != before for tensor, before in aliased):
+            self._runner.layers = ()
+            raise PipelineError(
+                "it writes into a tensor that shared its memory with another before the cut, and the other no longer "
+                "sees the write. Write out of place, or cut the model elsewhere"
+            )
         if chunk == self._last:
             loss = self._loss
             flight.loss = step.conclude(

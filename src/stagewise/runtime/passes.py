@@ -14,12 +14,13 @@ from stagewise.errors import PipelineError
 from stagewise.model.chunk import Layer, title_of
 from stagewise.plan.actions import Block, Method
 from stagewise.runtime.boundary import stand_ins
-from stagewise.runtime.buffers import Slot, slots_of
+from stagewise.runtime.buffers import Stateful
 from stagewise.runtime.recompute import Frame
 from stagewise.runtime.reentrant import reenter, through_user_function
-from stagewise.runtime.replay import KeptInputs, Replay, Scene, SharedCopies
+from stagewise.runtime.replay import KeptInputs, Replay, Scene, SharedCopies, Witness
 from stagewise.streams import Streams
 from stagewise.values import plain
+from stagewise.values.strides import overlapping
 from stagewise.values.tree import Flat, flatten, map_tensors
 
 
@@ -32,17 +33,32 @@ class Runner:
         self.streams, self.device, self.user_function = streams, device, user_function
         self.layers: Sequence[Layer] = ()  # those at work, for error messages
         self.in_forward = False
+        self._steps = 0
+        self._witnessed: set[tuple[Layer, ...]] = set()
         self._warned: set[str] | None = set() if warns else None
-        self._slots: dict[tuple[Layer, ...], list[Slot]] = {}
+        self._stateful: dict[tuple[Layer, ...], Stateful] = {}
 
     def start_step(self) -> None:
-        self._slots.clear()
+        self._stateful.clear()
+        self._steps += 1
+        if self._steps.bit_count() == 1:  # ever more rarely, since it stalls a GPU
+            self._witnessed.clear()
 
-    def buffers_of(self, layers: Sequence[Layer]) -> list[Slot]:
+    def witness(self, layers: Sequence[Layer]) -> Witness | None:
+        if tuple(layers) in self._witnessed:
+            return None
+        self._witnessed.add(tuple(layers))
+        text = (
+            f"{title_of(layers)} computed other values when it was recomputed, so its gradients are wrong. Keep the "
+            "state that its forward pass changes in buffers, or leave it out with checkpointable_layers."
+        )
+        return Witness(functools.partial(self.warn_once, text))
+
+    def state_of(self, layers: Sequence[Layer]) -> Stateful:
         key = tuple(layers)
-        if key not in self._slots:
-            self._slots[key] = slots_of(layers)
-        return self._slots[key]
+        if key not in self._stateful:
+            self._stateful[key] = Stateful.of(layers)
+        return self._stateful[key]
 
     def note(self, layers: Sequence[Layer], _gradients: object = None) -> None:
         self.layers = layers
@@ -124,20 +140,28 @@ class Pass:
         if reason := _why_unchecked(layers, method, inputs):
             runner.warn_once(f"{title_of(layers)} runs without activation checkpointing: {reason}")
             return call(arguments)
+        if method in (Method.REENTRANT, Method.CUSTOM) and overlapping(inputs.tensors):
+            method = Method.FULL  # only the layers' own graph knows that a write to one reaches the other
         if method is Method.CUSTOM and runner.user_function is not None:
             own_way = functools.partial(self._checkpoint, layers, Method.FULL)
-            return through_user_function(runner.user_function, call, own_way, inputs, Scene(runner.buffers_of(layers)))
+            return through_user_function(runner.user_function, call, own_way, inputs, Scene(runner.state_of(layers)))
 
         again = functools.partial(runner.call_again, layers, self._key)
-        replay = Replay(again, KeptInputs(inputs, self._shared), Scene(runner.buffers_of(layers)))
+        replay = Replay(again, KeptInputs(inputs, self._shared), Scene(runner.state_of(layers)), runner.witness(layers))
         if method is Method.REENTRANT:
             arguments = inputs.build(stand_ins(inputs.tensors))
         frame = Frame(replay)
         value = frame.run(functools.partial(call, arguments))
         outputs = flatten(value)
         replay.inputs.settle(inputs, outputs, self._shared)
-        # Tensors hidden in an object cannot be cut from their graph, so that graph has to serve.
-        if method is Method.REENTRANT and _first_opaque(outputs) is None:
+        if replay.inputs.has_written_through_alias(inputs):
+            runner.warn_once(
+                f"{title_of(layers)} runs without activation checkpointing: it writes into aliased inputs."
+            )
+            return value
+        frame.empty()
+        # Tensors that are hidden in an object, or are views of one another, cannot be cut from their graph.
+        if method is Method.REENTRANT and _first_opaque(outputs) is None and not overlapping(outputs.tensors):
             return reenter(inputs, outputs, replay, runner.refuse_inner_gradient)
         self._last_frame = weakref.ref(frame)
         return value

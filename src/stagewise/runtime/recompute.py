@@ -43,19 +43,27 @@ class Frame:
         self._replay: Replay | None = replay
         self._places: list[tuple[weakref.ref[_Place], int, torch.Size, torch.dtype]] = []
         self._found: list[Tensor] = []
+        self._telling: list[int] = []  # results on the way to the loss: a kernel's spare outputs may hold anything
 
     def run(self, call: Callable[[], Any]) -> Any:
-        """Tensors are dropped only when the block ends, so a layer can take gradients inside its own forward."""
         with torch.autograd.graph.saved_tensors_hooks(self._save, _load):
-            result = call()
+            return call()
+
+    def empty(self) -> None:
+        """Not until the block has ended, so that a layer can take gradients inside its own forward."""
+        if self._replay is not None and self._replay.witness is not None:
+            live = {index: place.tensor for index in self._telling if (place := self._places[index][0]())}
+            self._telling = list(live)
+            self._replay.witness.record(tensor for tensor in live.values() if tensor is not None)
         for reference, version, _, _ in self._places:
             if (place := reference()) and place.tensor is not None:
                 place.spoiled = torch_private.version(place.tensor) != version
                 place.tensor = None
-        return result
 
     def _save(self, tensor: Tensor) -> _Place:
         place = _Place(self, tensor.detach())
+        if tensor.grad_fn is not None:
+            self._telling.append(len(self._places))
         self._places.append((weakref.ref(place), torch_private.version(tensor), tensor.shape, tensor.dtype))
         return place
 
@@ -80,6 +88,8 @@ class Frame:
                 raise PipelineError(_NOT_REPEATABLE.format(difference))
             if place := reference():
                 place.tensor = tensor
+        if replay.witness is not None and all(index < len(self._found) for index in self._telling):
+            replay.witness.compare(self._found[index] for index in self._telling)
         self._places, self._found = [], []
 
     def missing(self) -> int:

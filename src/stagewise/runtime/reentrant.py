@@ -24,6 +24,8 @@ def reenter(inputs: Flat, outputs: Flat, replay: Replay, check: Callable[[], Non
     needed = [tensor.requires_grad for tensor in outputs.tensors]
     if not any(needed):
         return outputs.build()
+    if replay.witness is not None:
+        replay.witness.record(select(outputs.tensors, needed))
 
     def backward(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         check()
@@ -31,6 +33,8 @@ def reenter(inputs: Flat, outputs: Flat, replay: Replay, check: Callable[[], Non
         again = flatten(replay(inlet)).tensors
         if [tensor.requires_grad for tensor in again] != needed:
             raise PipelineError("the block returned other tensors when it was recomputed. Keep its state in buffers")
+        if replay.witness is not None:
+            replay.witness.compare(select(again, needed))
         roots = [torch.autograd.graph.get_gradient_edge(tensor) for tensor in select(again, needed)]
         del again
         propagate(roots, gradients)

@@ -1,7 +1,7 @@
 """Keep what a block needs in order to run again exactly as it first ran."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,8 @@ from stagewise import torch_private
 from stagewise.averages import reporting_to
 from stagewise.errors import PipelineError
 from stagewise.runtime.boundary import Inlet
-from stagewise.runtime.buffers import Slot, Snapshot
-from stagewise.values.strides import faithful_copy, is_ordinary
+from stagewise.runtime.buffers import LayerState, Stateful
+from stagewise.values.strides import faithful_copy, is_ordinary, overlapping
 from stagewise.values.tree import Flat
 
 # Copies that are still true to their originals, which stay alive here so that their ids stay theirs.
@@ -23,8 +23,8 @@ SharedCopies = dict[int, tuple[Tensor, int, Tensor]]
 class Scene:
     """The state around a block: its buffers and autocast. Random streams need none, since each layer seeds its own."""
 
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        self._buffers = Snapshot(slots) if slots else None
+    def __init__(self, parts: Stateful) -> None:
+        self._state = LayerState(parts) if any(parts) else None
         self._autocast = _autocast_state()
 
     @contextlib.contextmanager
@@ -32,8 +32,8 @@ class Scene:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(reporting_to(None))
-            if self._buffers is not None:
-                stack.enter_context(self._buffers.restored())
+            if self._state is not None:
+                stack.enter_context(self._state.restored())
             for state, present in zip(self._autocast, _autocast_state(), strict=True):
                 if state != present:
                     stack.enter_context(torch.autocast(*state))
@@ -75,6 +75,10 @@ class KeptInputs:
                 kept[index] = tensor.detach()
         self._versions = [torch_private.version(tensor) for tensor in kept]
 
+    def has_written_through_alias(self, inputs: Flat) -> bool:
+        """Separate copies could not repeat such a write."""
+        return any(self._written) and any(self._written[index] for index in overlapping(inputs.tensors))
+
     def again(self, inlet: Inlet) -> Any:
         """The inputs in fresh containers, as the start of a new graph."""
         if [torch_private.version(tensor) for tensor in self._flat.tensors] != self._versions:
@@ -91,9 +95,32 @@ def _memory(tensor: Tensor) -> int | None:
 
 
 class Replay:
-    def __init__(self, call: Callable[[Any], Any], inputs: KeptInputs, scene: Scene) -> None:
-        self._call, self.inputs, self._scene = call, inputs, scene
+    def __init__(self, call: Callable[[Any], Any], inputs: KeptInputs, scene: Scene, witness: "Witness | None") -> None:
+        self._call, self.inputs, self._scene, self.witness = call, inputs, scene, witness
 
     def __call__(self, inlet: Inlet) -> Any:
         with self._scene.revisited():
             return self._call(self.inputs.again(inlet))
+
+
+class Witness:
+    """Notices a block whose second pass computes other values, as one does that keeps a counter in Python."""
+
+    def __init__(self, complain: Callable[[], None]) -> None:
+        self._complain = complain
+        self._first: list[Tensor] = []
+
+    def record(self, tensors: Iterable[Tensor]) -> None:
+        self._first = _fingerprints(tensors)
+
+    def compare(self, tensors: Iterable[Tensor]) -> None:
+        for first, second in zip(self._first, _fingerprints(tensors), strict=False):
+            tolerance = 1e-6 if first.is_cpu else 1e-2  # a GPU's kernels need not repeat themselves
+            if not torch.allclose(first, second, rtol=tolerance, atol=0.0, equal_nan=True):
+                return self._complain()
+        return None
+
+
+def _fingerprints(tensors: Iterable[Tensor]) -> list[Tensor]:
+    telling = (tensor for tensor in tensors if is_ordinary(tensor) and tensor.is_floating_point())
+    return [torch.linalg.vector_norm(tensor.detach(), 1) for tensor in telling]

@@ -138,8 +138,7 @@ class Wire:
         peer.headers.append((header, dist.irecv(header, peer.rank, self._cluster.control)))
         peer.expected -= 1
 
-    def take(self, key: Hashable) -> tuple[Flat, list[bool]]:
-        """The value, and which of its tensors needed a gradient at the sender."""
+    def take(self, key: Hashable) -> tuple[Flat, Manifest]:
         while key not in self._parcels:
             self._post_next()
         parcel = self._parcels.pop(key)
@@ -155,7 +154,7 @@ class Wire:
         arrived = parcel.device_part
         device_part = self._device_buffer(manifest) if arrived is None else arrived.to(self._cluster.device)
         tensors = manifest.read(parcel.front[aligned(middle + other_bytes) :], device_part)
-        return Flat(manifest.structure, tensors, others), manifest.requires_grad
+        return Flat(manifest.structure, tensors, others), manifest
 
     def _confirm(self, peer: _Peer, count: int) -> None:
         """Free the first `count` parcels sent to a peer. Gloo cannot be polled, so the peer says what it took."""

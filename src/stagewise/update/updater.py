@@ -1,5 +1,6 @@
 """The end of a step, from the last gradient to the new weights."""
 
+import functools
 import math
 import warnings
 from typing import Any, NamedTuple
@@ -36,8 +37,9 @@ class Updater:
         self._replicas = Team(grid.cluster, grid.teams("data"), settings.reduce_bucket_bytes)
         self._held = [entry for entry in catalog.parameters if grid.stage_id in entry.stages]
         self._places = {entry.key: place for place, entry in enumerate(catalog.parameters)}
-        is_double = any(entry.first.dtype in ("torch.float64", "torch.complex128") for entry in catalog.parameters)
-        self._norm_dtype = torch.float64 if is_double else torch.float32
+        trained = [entry for entry in catalog.parameters if entry.first.trains] or catalog.parameters
+        dtypes = {getattr(torch, entry.first.dtype.removeprefix("torch.")).to_real() for entry in trained}
+        self._norm_dtype = functools.reduce(torch.promote_types, dtypes or {torch.float32})
 
         tied: dict[tuple[int, tuple[int, ...]], list[Entry]] = {}
         for entry in (*catalog.parameters, *catalog.buffers):
@@ -65,7 +67,7 @@ class Updater:
             ordinary = {name: _writable(tensor) for name, tensor in buffers if is_ordinary(tensor)}
             self._replicas.copy_alike_from(self._grid.dp_group[0], ordinary)
 
-    def step(self, optimizer: Any, rescale: float) -> bool:
+    def step(self, optimizer: Any, rescale: float, number: int) -> bool:
         """Use up the gradients. Return whether the optimizer stepped."""
         parameters = self._tensors(self._held)
         self._refuse_stray_gradients(optimizer, parameters)
@@ -89,6 +91,7 @@ class Updater:
         elif self._limit:
             clip(list(gradients.values()), norm, self._limit)
 
+        self._module._streams.start("update", number)  # an optimizer that draws must draw alike on all replicas
         optimizer.step()
         for tie, weights in tied:
             tie.team.copy_from(tie.owner, [weight for weight in weights.values() if weight.requires_grad])

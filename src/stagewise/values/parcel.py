@@ -17,7 +17,15 @@ import torch
 from torch import Tensor
 
 from stagewise.values import plain
-from stagewise.values.strides import ALIGNMENT, empty_with, extent, is_ordinary, misalignment, without_repeats
+from stagewise.values.strides import (
+    ALIGNMENT,
+    empty_with,
+    extent,
+    is_ordinary,
+    misalignment,
+    overlapping,
+    without_repeats,
+)
 from stagewise.values.tree import Flat, Node
 
 
@@ -34,6 +42,7 @@ class _Form(NamedTuple):
     misalignment: int
     on_host: bool
     requires_grad: bool
+    is_aliased: bool  # it shares elements with another tensor at the sender, and will not at the receiver
 
 
 class _Slot(NamedTuple):
@@ -52,6 +61,7 @@ class Manifest:
     def __init__(self, structure: Node, forms: tuple[_Form, ...]) -> None:
         self.structure = structure
         self.requires_grad = [form.requires_grad for form in forms]
+        self.aliased = [index for index, form in enumerate(forms) if form.is_aliased]
         self.slots: list[_Slot] = []
         ends = {True: 0, False: 0}
         for form in forms:
@@ -105,12 +115,12 @@ class Codec:
 
     def describe(self, flat: Flat) -> tuple[Manifest, bytes]:
         """The manifest, and the text of the leaves that are not tensors."""
-        forms = []
-        for tensor in flat.tensors:
+        forms, aliased = [], overlapping(flat.tensors)
+        for index, tensor in enumerate(flat.tensors):
             if not is_ordinary(tensor):
                 raise CannotCross(flat, tensor)
-            shape, offset = tuple(tensor.shape), misalignment(tensor)
-            forms.append(_Form(tensor.dtype, shape, tensor.stride(), offset, tensor.is_cpu, tensor.requires_grad))
+            layout = tuple(tensor.shape), tensor.stride(), misalignment(tensor)
+            forms.append(_Form(tensor.dtype, *layout, tensor.is_cpu, tensor.requires_grad, index in aliased))
         try:
             others = json.dumps([plain.encode(other) for other in flat.others]).encode() if flat.others else b""
         except plain.NotPlain as error:

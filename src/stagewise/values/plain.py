@@ -33,7 +33,7 @@ def encode(value: Any) -> Any:
     kind: Any = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
-    if _BY_TEXT.get(kind.__name__) is kind:
+    if kind in _BY_TEXT.values():
         return [kind.__name__, str(value)]
     if kind in (bytes, bytearray):
         return [kind.__name__, base64.b64encode(value).decode()]
