@@ -139,6 +139,9 @@ def _prepare(rank, count, port, joined=True):
     multiprocessing.current_process().daemon = False  # or a DataLoader could start no workers
     gc.freeze()  # or each collection would walk all of torch
     torch.set_num_threads(1)
+    # With more ranks than cores, gloo's threads wake, take the core from a lock's holder, and spin on that lock.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     for name in place:
         os.environ.pop(name, None)
