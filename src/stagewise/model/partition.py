@@ -8,8 +8,7 @@ from typing import Any
 
 from stagewise.config.section import suggest
 from stagewise.errors import ConfigError
-
-Bounds = tuple[int, ...]  # chunk i holds layers bounds[i] to bounds[i + 1] - 1
+from stagewise.plan.balance import Bounds, balanced, uniform
 
 
 def choose_bounds(method: Any, names: Sequence[str], chunks: int, count_parameters: Callable[[], list[int]]) -> Bounds:
@@ -25,40 +24,6 @@ def choose_bounds(method: Any, names: Sequence[str], chunks: int, count_paramete
             return balanced(_matches(pattern, names), chunks)
     known = ("uniform", "parameters", "type:REGEX", "auto")
     raise ConfigError(f"partition_method is {method!r}, which is no method and no list of cuts. {suggest(kind, known)}")
-
-
-def uniform(layers: int, chunks: int) -> Bounds:
-    size, extra = divmod(layers, chunks)
-    return tuple(index * size + min(index, extra) for index in range(chunks + 1))
-
-
-def balanced(weights: Sequence[int], chunks: int) -> Bounds:
-    """Make the heaviest chunk as light as it can be; then even out the weights, and then the layers."""
-    sums = [0, *itertools.accumulate(weights)]
-    limit = _least_limit(weights, chunks)
-    best: dict[int, tuple[int, int, Bounds]] = {0: (0, 0, (0,))}
-    for remaining in reversed(range(chunks)):
-        extended: dict[int, tuple[int, int, Bounds]] = {}
-        for start, (by_weight, by_layers, bounds) in best.items():
-            for stop in range(start + 1, len(weights) - remaining + 1):
-                weight = sums[stop] - sums[start]
-                if weight > limit:
-                    break
-                score = by_weight + weight**2, by_layers + (stop - start) ** 2
-                if stop not in extended or score <= extended[stop][:2]:
-                    extended[stop] = (*score, (*bounds, stop))
-        best = dict(sorted(extended.items()))
-    return best[len(weights)][2]
-
-
-def _least_limit(weights: Sequence[int], chunks: int) -> int:
-    low, high = max(weights), sum(weights)
-    while low < high:
-        limit, used, load = (low + high) // 2, 1, 0
-        for weight in weights:
-            used, load = (used + 1, weight) if load + weight > limit else (used, load + weight)
-        low, high = (low, limit) if used <= chunks else (limit + 1, high)
-    return low
 
 
 def _matches(pattern: str, names: Sequence[str]) -> list[int]:

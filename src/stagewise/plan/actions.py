@@ -1,5 +1,6 @@
 """The vocabulary of a plan."""
 
+from collections.abc import Collection, Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -95,3 +96,14 @@ def makes(action: Action, chunks: int) -> Message | None:
 def with_kind(program: Program, kind: Kind) -> set[tuple[int, int]]:
     """The (chunk, micro-batch) pairs that have an action of this kind."""
     return {(action.chunk, action.micro_batch) for action in program if action.kind is kind}
+
+
+def with_blocks(program: Program, blocks: Mapping[int, tuple[Block, ...]], early: Collection[int] = ()) -> Program:
+    """Let each forward leave its chunk's `blocks`. The chunks in `early` recompute one while they await a gradient."""
+    result = []
+    for action in program:
+        kind, chunk, micro_batch, _ = action
+        if kind is Kind.BACKWARD and chunk in early and blocks[chunk]:
+            result.append(Action(Kind.RECOMPUTE, chunk, micro_batch))
+        result.append(Action(kind, chunk, micro_batch, blocks[chunk]) if kind is Kind.FORWARD else action)
+    return tuple(result)

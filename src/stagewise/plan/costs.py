@@ -4,6 +4,8 @@ from typing import NamedTuple, Protocol
 
 from stagewise.plan.actions import Block
 
+HEADERS_AHEAD = 32  # the most headers that the wire awaits from one peer at a time
+
 
 class PassCost(NamedTuple):
     """One micro-batch through one chunk. Times are seconds; the rest is bytes that this pass alone holds."""

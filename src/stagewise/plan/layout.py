@@ -1,5 +1,6 @@
 """Which stage holds which chunk of the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -30,4 +31,8 @@ class Layout:
         return tuple(stage for lap in laps for stage in lap)
 
     def chunks_of(self, stage: int) -> tuple[int, ...]:
-        return tuple(chunk for chunk, holder in enumerate(self.stage_of) if holder == stage)
+        return tuple(self.stage_of.index(stage, lap * self.stages) for lap in range(self.chunks_per_stage))
+
+    def ranges_of(self, stage: int, bounds: Sequence[int]) -> tuple[tuple[int, int], ...]:
+        """The (start, stop) of each of the stage's chunks, given where all chunks start and the last one stops."""
+        return tuple((bounds[chunk], bounds[chunk + 1]) for chunk in self.chunks_of(stage))

@@ -8,9 +8,12 @@ from stagewise.plan.layout import Layout
 from stagewise.plan.simulator import pass_costs
 
 
-def memory_levels(program: Program, stage: int, layout: Layout, costs: Costs) -> list[int]:
-    """The most that the stage holds during each of its actions, and last during the optimizer step."""
-    passes, held = pass_costs(program, costs), 0
+def memory_levels(program: Program, stage: int, layout: Layout, costs: Costs, *, early: bool = True) -> list[int]:
+    """The most that the stage holds during each of its actions, and last during the optimizer step.
+
+    Without `early`, the program's early recomputations are taken to do nothing.
+    """
+    passes, held = pass_costs(program if early else tuple(a for a in program if a.kind is not Kind.RECOMPUTE), costs), 0
     holds: dict[tuple[int, int], int] = {}
     levels = standing_levels(program, stage, layout, costs)
     for index, (kind, chunk, micro_batch, _) in enumerate(program):

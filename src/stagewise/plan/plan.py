@@ -1,15 +1,35 @@
 """A plan: where the layers lie, and what each stage does in a step."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from stagewise.plan.actions import Block, Kind, Method, Program
-from stagewise.plan.costs import UnitCosts
+from stagewise.plan.actions import Block, Method, Program, with_blocks
+from stagewise.plan.costs import Costs, UnitCosts
 from stagewise.plan.layout import Layout
+from stagewise.plan.memory import memory_levels
 from stagewise.plan.schedules import SCHEDULES, computations, forward_only
+from stagewise.plan.simulator import simulate
 from stagewise.plan.traffic import add_traffic
-from stagewise.text import format_range, format_table
+from stagewise.text import counted, format_bytes, format_range, format_seconds, format_table
+
+
+class Prediction(NamedTuple):
+    seconds: float  # of a step
+    busy_seconds: tuple[float, ...]  # by stage
+    peak_bytes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, programs: Sequence[Program], layout: Layout, costs: Costs) -> "Prediction":
+        timeline = simulate(programs, layout, costs)
+        busy = (
+            sum(end - start for start, end in spans) + costs.update_seconds(stage)
+            for stage, spans in enumerate(timeline.spans)
+        )
+        peaks = (max(memory_levels(program, stage, layout, costs)) for stage, program in enumerate(programs))
+        return cls(timeline.seconds, tuple(busy), tuple(peaks))
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,14 +39,28 @@ class Plan:
     schedule: str
     micro_batches: int
     programs: tuple[Program, ...]  # by stage
+    prediction: Prediction | None = None  # where the model was profiled
 
     def __repr__(self) -> str:
-        rows = [["stage", "layers", "recomputed"]]
-        rows += [[str(stage), self.layers_of(stage), self.recomputed_by(stage)] for stage in range(self.layout.stages)]
+        rows = [["stage", "layers", "recomputed", *(["memory", "busy"] if self.prediction else [])]]
+        for stage in range(self.layout.stages):
+            rows.append([str(stage), self.layers_of(stage), self.recomputed_by(stage), *self.predicted_for(stage)])
         return f"{self.headline()}\n{format_table(rows)}"
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan for `pipeline.plan` to name. Any rank may do so, or all of them."""
+        from stagewise.plan.files import save_plan  # which needs this class
+
+        save_plan(self, path)
+
     def headline(self) -> str:
-        return f"{self.schedule} on a {self.layout.placement}, {self.micro_batches} micro-batches"
+        time = f", predicted {format_seconds(self.prediction.seconds)} a step" if self.prediction else ""
+        return f"{self.schedule} on a {self.layout.placement}, {counted(self.micro_batches, 'micro-batch')}{time}"
+
+    def predicted_for(self, stage: int) -> list[str]:
+        if self.prediction is None:
+            return []
+        return [format_bytes(self.prediction.peak_bytes[stage]), format_seconds(self.prediction.busy_seconds[stage])]
 
     def layers_of(self, stage: int) -> str:
         chunks = self.layout.chunks_of(stage)
@@ -56,10 +90,16 @@ class Plan:
 def unmeasured_plan(
     layout: Layout, bounds: Sequence[int], schedule: str, count: int, blocks: Sequence[tuple[Block, ...]]
 ) -> Plan:
-    """The plan for a named schedule, in which every micro-batch recomputes its chunk's `blocks`."""
+    """The plan where nothing is profiled, in which every micro-batch recomputes its chunk's `blocks`."""
+    # Deferred weight gradients hold on to what checkpointing was meant to free.
+    defer = schedule != "auto" or not any(blocks)
+    if schedule == "auto":
+        schedule = {"line": "1f1b", "loop": "interleaved", "v": "dualpipev"}[layout.placement]
+    # A block at a chunk's end is the first to be recomputed in any case, so doing it early takes no more memory.
+    early = {chunk for chunk, own in enumerate(blocks[:-1]) if own and own[-1][1:] == (bounds[chunk + 1], Method.FULL)}
     order = [
-        tuple(action._replace(blocks=blocks[action.chunk]) if action.kind is Kind.FORWARD else action for action in own)
-        for own in computations(SCHEDULES[schedule].order, layout, count)
+        with_blocks(program, dict(enumerate(blocks)), early)
+        for program in computations(SCHEDULES[schedule].order, layout, count, defer=defer)
     ]
     return Plan(layout, tuple(bounds), schedule, count, add_traffic(order, layout, UnitCosts()))
 

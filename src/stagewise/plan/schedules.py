@@ -1,53 +1,180 @@
-"""Schedules: small functions that put one stage's computations in order."""
+"""Schedules: small functions that put one stage's computations in order.
 
+A backward pass that has a weight-gradient action of its own leaves the weights' products to it.
+"""
+
+import itertools
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from stagewise.plan.actions import Action, Kind, Program
 from stagewise.plan.layout import Layout
 
+F, B, W = Kind.FORWARD, Kind.BACKWARD, Kind.WEIGHTS
+Order = Callable[[Layout, int, int], Iterable[Action]]  # (layout, stage, micro-batches)
+
 
 def gpipe(layout: Layout, stage: int, count: int) -> Iterator[Action]:
-    for kind in (Kind.FORWARD, Kind.BACKWARD):
+    for kind in (F, B):
         for micro_batch in range(count):
             yield Action(kind, stage, micro_batch)
 
 
-def one_f_one_b(layout: Layout, stage: int, count: int) -> Iterator[Action]:
-    lead = layout.stages - stage - 1
+def one_f_one_b(layout: Layout, stage: int, count: int, depth: int = 1) -> Iterator[Action]:
+    """`depth` forwards ahead for each later stage. More than one takes memory, and hides slow links and stages."""
+    lead = depth * (layout.stages - stage - 1)
     for turn in range(count + lead):
-        yield Action(Kind.FORWARD, stage, turn)
-        yield Action(Kind.BACKWARD, stage, turn - lead)
+        yield Action(F, stage, turn)
+        yield Action(B, stage, turn - lead)
+
+
+def zb_h1(layout: Layout, stage: int, count: int, depth: int = 1) -> Iterator[Action]:
+    """1F1B, in which each weight gradient trails by as many backward passes as there are earlier stages."""
+    for action in one_f_one_b(layout, stage, count + stage, depth):
+        yield action
+        if action.kind is B:
+            yield Action(W, stage, action.micro_batch - stage)
+
+
+def interleaved(layout: Layout, stage: int, count: int) -> Iterator[Action]:
+    """1F1B over rounds of as many micro-batches as there are stages, which go through one chunk at a time."""
+    chunks = layout.chunks_of(stage)
+    forwards, backwards = _rounds(F, chunks, layout.stages, count), _rounds(B, chunks[::-1], layout.stages, count)
+    yield from itertools.islice(forwards, (len(chunks) - 1) * layout.stages + 2 * (layout.stages - stage - 1))
+    for backward in backwards:
+        yield from itertools.islice(forwards, 1)
+        yield backward
 
 
 def forward_only(layout: Layout, stage: int, count: int) -> Iterator[Action]:
-    """Evaluation: as many micro-batches as there are stages go through one lap of chunks at a time."""
-    for first in range(0, count, layout.stages):
-        for chunk in layout.chunks_of(stage):
-            for micro_batch in range(first, first + layout.stages):
-                yield Action(Kind.FORWARD, chunk, micro_batch)
+    return _rounds(F, layout.chunks_of(stage), layout.stages, count)
+
+
+def _rounds(kind: Kind, chunks: tuple[int, ...], size: int, count: int) -> Iterator[Action]:
+    for first in range(0, count, size):
+        for chunk in chunks:
+            for micro_batch in range(first, first + size):
+                yield Action(kind, chunk, micro_batch)
+
+
+def zb_v(layout: Layout, stage: int, count: int) -> Iterator[Action]:
+    if layout.chunks_per_stage != 2:
+        return _zigzag(layout, stage, count, stride=3)
+    later, count = layout.stages - stage, max(count, 2 * layout.stages - 1)
+    phases = [
+        (2 * later - 1, "F0"),
+        (stage, "F1 F0"),
+        (later, "F1 B1 W"),
+        (count - layout.stages, "F0 B0 W F1 B1 W"),
+        (stage, "B0 B1"),
+        (later, "B0 W"),
+        (2 * stage, "W"),
+    ]
+    return _spell(phases, layout.chunks_of(stage))
+
+
+def dualpipev(layout: Layout, stage: int, count: int) -> Iterator[Action]:
+    if layout.chunks_per_stage != 2:
+        return _zigzag(layout, stage, count, stride=3)
+    later, count = layout.stages - stage - 1, max(count, 2 * layout.stages)
+    draining = " ".join(f"{'X' if turn <= stage else 'B'}{1 - turn % 2}" for turn in range(2 * stage + 2))
+    phases = [
+        (2 * later, "F0"),
+        (stage + 1, "F0 F1"),
+        (later, "B1 W F1"),
+        (count - 2 * layout.stages + stage + 1, "F0 X1 F1 X0"),
+        (later, "X1 F1 X0"),
+        (1, draining),
+        (later, "W B0"),
+        (stage + 1, "W"),
+    ]
+    return _spell(phases, layout.chunks_of(stage))
+
+
+def _spell(phases: list[tuple[int, str]], chunks: tuple[int, ...]) -> Iterator[Action]:
+    """Repeat each phase's words. F is a forward, X a whole backward, and B one that defers its weight gradient,
+    each of the next micro-batch in the stage's chunk with that digit. W is the oldest deferred weight gradient."""
+    done: Counter[tuple[Kind, int]] = Counter()
+    deferred: deque[Action] = deque()
+    for times, words in phases:
+        for word in words.split() * times:
+            if word == "W":
+                yield deferred.popleft()
+                continue
+            kind, chunk = F if word[0] == "F" else B, chunks[int(word[1])]
+            yield Action(kind, chunk, done[kind, chunk])
+            if word[0] == "B":
+                deferred.append(Action(W, chunk, done[kind, chunk]))
+            done[kind, chunk] += 1
+
+
+def v_half(layout: Layout, stage: int, count: int) -> Iterator[Action]:
+    if layout.chunks_per_stage != 2:
+        return _zigzag(layout, stage, count, stride=1.5)
+    stages, (down, up) = layout.stages, layout.chunks_of(stage)
+    shift = 3 * stages + (0 if stages % 2 else 3)  # keeps the four out of one another's slots
+    first = {
+        (F, down): 2 * stage,
+        (F, up): 3 * stages - stage - 2,
+        (B, up): shift + 2 * stage - 1,
+        (B, down): shift + 3 * stages - stage - 2,
+    }
+    return _repeat(first, 6, count)
+
+
+def _zigzag(layout: Layout, stage: int, count: int, stride: float) -> Iterator[Action]:
+    """For a V with another number of legs than two: each pass comes `stride` slots after the one it needs."""
+    first = {(F, chunk): int(chunk * stride) for chunk in layout.chunks_of(stage)}
+    first |= {(B, chunk): int((2 * layout.chunks - 1 - chunk) * stride) for chunk in layout.chunks_of(stage)}
+    return _repeat(first, 3 * layout.chunks_per_stage, count)
+
+
+def _repeat(first: dict[tuple[Kind, int], int], period: int, count: int) -> Iterator[Action]:
+    """Give each micro-batch the first one's slots, a period later. Weight gradients fill the empty slots."""
+    deferred: deque[Action] = deque()
+    slots = ((slot + period * number, Action(*what, number)) for what, slot in first.items() for number in range(count))
+    previous = 0
+    for slot, action in sorted(slots):
+        for _ in range(min(slot - previous - 1, len(deferred))):
+            yield deferred.popleft()
+        yield action
+        if action.kind is B:
+            deferred.append(action._replace(kind=W))
+        previous = slot
+    yield from deferred
 
 
 class Schedule(NamedTuple):
     placement: str
-    order: Callable[[Layout, int, int], Iterable[Action]]
+    order: Order
 
 
 SCHEDULES = {
     "1f1b": Schedule("line", one_f_one_b),
     "gpipe": Schedule("line", gpipe),
+    "zb-h1": Schedule("line", zb_h1),
+    "interleaved": Schedule("loop", interleaved),
+    "zb-v": Schedule("v", zb_v),
+    "v-half": Schedule("v", v_half),
+    "dualpipev": Schedule("v", dualpipev),
 }
 
 
-def computations(
-    order: Callable[[Layout, int, int], Iterable[Action]], layout: Layout, count: int
-) -> tuple[Program, ...]:
+def computations(order: Order, layout: Layout, count: int, *, defer: bool = True) -> tuple[Program, ...]:
     """Every stage's computations for `count` micro-batches.
 
     A schedule may name micro-batches that do not exist. Dropping them leaves a sound order, which
     is how each one serves any count.
     """
-    return tuple(
-        tuple(action for action in order(layout, stage, count) if 0 <= action.micro_batch < count)
-        for stage in range(layout.stages)
-    )
+    programs = []
+    for stage in range(layout.stages):
+        program: list[Action] = []
+        for action in order(layout, stage, count):
+            if not 0 <= action.micro_batch < count:
+                continue
+            # The first chunk sends no gradient, so nothing is gained by deferring its weights for no time at all.
+            if action.kind is not W or (defer and (action.chunk or program[-1] != Action(B, 0, action.micro_batch))):
+                program.append(action)
+        programs.append(tuple(program))
+    return tuple(programs)

@@ -16,11 +16,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stagewise.cluster.grid import PipelineParallelGrid
+from stagewise.plan.costs import HEADERS_AHEAD
 from stagewise.values.parcel import Codec, Manifest, aligned
 from stagewise.values.tree import Flat
 
 HEADER_BYTES = 8192
-_HEADERS_AHEAD = 32
 # Messages taken from the receiver so far; bytes of the manifest, of the other leaves, of host and device tensors.
 _PREAMBLE = struct.Struct("<5q")
 _CPU = torch.device("cpu")
@@ -66,7 +66,7 @@ class Wire:
         for stage, count in counts.items():
             peer = self._peers[stage]
             peer.expected = count
-            for _ in range(min(count, _HEADERS_AHEAD)):
+            for _ in range(min(count, HEADERS_AHEAD)):
                 self._post_header(peer)
 
     def put(self, key: Hashable, flat: Flat) -> None:

@@ -1,0 +1,60 @@
+"""The rules that any plan must keep, whoever made it."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+
+from stagewise.plan.actions import RECEIVES, SENDS, Action, Kind, Program, message_of
+from stagewise.plan.costs import UnitCosts
+from stagewise.plan.layout import Layout
+from stagewise.plan.simulator import UnsoundPlan, simulate
+
+_OPTIONAL = (Kind.RECOMPUTE, Kind.WEIGHTS)
+
+
+def check(programs: Sequence[Program], layout: Layout, bounds: Sequence[int], count: int) -> None:
+    """Raise UnsoundPlan unless the step ends on unbuffered links and sums its gradients as a plain loop does."""
+    if len(programs) != layout.stages or len(bounds) != layout.chunks + 1 or bounds[0] != 0:
+        raise UnsoundPlan("The plan's programs and cuts do not match its layout.")
+    if any(start >= stop for start, stop in itertools.pairwise(bounds)):
+        raise UnsoundPlan("The plan leaves a chunk empty.")
+    for stage, program in enumerate(programs):
+        _check_once(program, layout, stage, count)
+        _check_order(program)
+        for action in program:
+            edges = [bounds[action.chunk], *(edge for block in action.blocks for edge in block[:2])]
+            edges.append(bounds[action.chunk + 1])
+            if edges != sorted(edges) or any(block.start == block.stop for block in action.blocks):
+                raise UnsoundPlan(f"The blocks of the {action} overlap, or lie outside the chunk.")
+    simulate(programs, layout, UnitCosts(), blocking=True)
+
+
+def _check_once(program: Program, layout: Layout, stage: int, count: int) -> None:
+    def crosses(action: Action) -> bool:
+        message = message_of(action)
+        inside = 0 <= message.cut < layout.chunks - 1
+        return inside and layout.stage_of[message.source] != layout.stage_of[message.target]
+
+    found = Counter(action[:3] for action in program)
+    for chunk, kind in itertools.product(layout.chunks_of(stage), Kind):
+        exists = crosses(Action(kind, chunk, 0)) if kind in SENDS | RECEIVES else True
+        for number in range(count):
+            times = found.pop((kind, chunk, number), 0)
+            if times != exists and not (kind in _OPTIONAL and times == 0):
+                raise UnsoundPlan(f"Stage {stage} has the {Action(kind, chunk, number)} {times} times.")
+    if found:
+        raise UnsoundPlan(f"Stage {stage} has no part in the {Action(*next(iter(found)))}.")
+
+
+def _check_order(program: Program) -> None:
+    at = {action[:3]: index for index, action in enumerate(program)}
+    for kind, chunk, number, _ in program:
+        if kind is not Kind.FORWARD:
+            continue
+        own = [at.get((step, chunk, number)) for step in (Kind.FORWARD, Kind.RECOMPUTE, Kind.BACKWARD, Kind.WEIGHTS)]
+        chains = [[index for index in own if index is not None]]
+        if number:
+            chains += [[at[step, chunk, number - 1], at[step, chunk, number]] for step in (Kind.FORWARD, Kind.BACKWARD)]
+            chains.append([at.get((Kind.WEIGHTS, chunk, number - 1), 0), chains[0][-1]])
+        if any(chain != sorted(chain) for chain in chains):
+            raise UnsoundPlan(f"Chunk {chunk} takes micro-batch {number} out of order.")

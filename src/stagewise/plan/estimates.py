@@ -1,0 +1,236 @@
+"""From what single layers cost to what chunks and stages cost."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stagewise.plan.actions import Block, Method
+from stagewise.plan.costs import HEADERS_AHEAD, Link, PassCost
+from stagewise.plan.layout import Layout
+from stagewise.plan.profile import LayerCost, Profile
+
+_FREE = Link()
+_AGREEMENTS = 3  # small collectives in a step: the data, the loss and the norm
+
+
+class Piece(NamedTuple):
+    """Layers that are kept whole or recomputed as one block. The fields mean what a layer's do."""
+
+    forward: float
+    backward: float  # without the replay
+    replay: float
+    deferring_extra: float  # added to the forward pass
+    input_gradient: float
+    weight_gradient: float
+    input: int
+    output: int
+    saved: int
+    saved_input: int
+    saved_output: int
+    forward_peak: int
+    backward_peak: int
+    deferring_peak: int
+    deferred: int
+    weights_temporaries: int
+    refilled: int = 0  # what a block holds once it is recomputed
+    replay_peak: int = 0
+
+
+def whole(layer: LayerCost) -> Piece:
+    t, b = layer.times, layer.bytes
+    extra = max(t.deferring_forward - t.forward, 0.0)
+    times = t.forward, t.backward, 0.0, extra, t.input_gradient, t.weight_gradient
+    sizes = b.input, b.output, b.saved, b.saved_input, b.saved_output, b.forward_peak, b.backward_peak
+    return Piece(*times, *sizes, b.deferring_peak, b.deferred, max(b.weights_peak - b.deferred, 0))
+
+
+def joined(first: Piece, second: Piece, held: int = 0) -> Piece:
+    """`held` bytes stay through the backward pass of `first`, beside what that counts itself."""
+    beneath = first.saved - min(first.saved_output, second.saved_input)
+    return Piece(
+        first.forward + second.forward,
+        first.backward + second.backward,
+        first.replay + second.replay,
+        first.deferring_extra + second.deferring_extra,
+        first.input_gradient + second.input_gradient,
+        first.weight_gradient + second.weight_gradient,
+        first.input,
+        second.output,
+        beneath + second.saved,
+        first.saved_input,
+        second.saved_output,
+        max(first.forward_peak, first.saved - first.saved_output + second.forward_peak),
+        max(first.backward_peak + held, beneath + second.backward_peak),
+        max(first.deferring_peak + held + second.deferred, beneath + second.deferring_peak),
+        first.deferred + second.deferred,
+        max(first.weights_temporaries, second.weights_temporaries),
+    )
+
+
+def recomputed(layers: Sequence[LayerCost], method: Method) -> Piece:
+    inner, last = functools.reduce(joined, map(whole, layers)), layers[-1]
+    is_cheap = method is Method.CHEAP and len(layers) == 1
+    before_last = inner.forward - last.times.forward
+    replay_peak = inner.forward_peak + (inner.input - inner.saved_input if len(layers) > 1 else 0)
+    if is_cheap:  # a kept product that the graph does not save lasts longer than it would have
+        replay_peak = max(replay_peak, last.bytes.cheap_saved + inner.output)
+    return inner._replace(
+        forward=before_last + (last.times.cheap_forward if is_cheap else last.times.full_forward),
+        replay=before_last + (last.times.cheap_replay if is_cheap else last.times.full_replay),
+        saved=last.bytes.cheap_saved if is_cheap else inner.input,
+        saved_input=inner.input,
+        saved_output=0,
+        forward_peak=replay_peak + inner.input,  # the copy, in case the block writes into its input
+        backward_peak=max(inner.backward_peak, replay_peak + inner.output),
+        deferring_peak=max(inner.deferring_peak, replay_peak + inner.output),
+        refilled=inner.saved,
+        replay_peak=replay_peak,
+    )
+
+
+class Holdings(NamedTuple):
+    """A stage's memory that does not come and go with micro-batches."""
+
+    weights: int
+    optimizer: int
+    gradients: int
+    data_and_headers: int
+    update: int
+
+
+class Estimator:
+    """Costs for any cut of one profiled model."""
+
+    def __init__(self, profile: Profile, micro_batches: int) -> None:
+        self.profile, self._count = profile, micro_batches
+        self.of_range = functools.cache(self._of_range)
+        self._block = functools.cache(recomputed)
+
+    def _of_range(self, start: int, stop: int, blocks: tuple[Block, ...], early: bool, deferring: bool) -> PassCost:
+        profile, pieces, last_block = self.profile, [], None
+        position, by_start = start, {block.start: block for block in blocks}
+        while position < stop:
+            if block := by_start.get(position):
+                pieces.append(last_block := self._block(profile.layers[block.start : block.stop], block.method))
+            else:
+                pieces.append(whole(profile.layers[position]))
+            position = block.stop if block else position + 1
+        is_last = stop == len(profile.layers)
+        if is_last and profile.loss:
+            pieces.append(whole(profile.loss))
+        sent, gradient = (0, 0) if is_last else self.messages(stop)
+        received, returned = self.messages(start) if start else (0, 0)
+        # The gradient that came in lives to the end of the backward pass.
+        total = joined(functools.reduce(joined, pieces[:-1]), pieces[-1], gradient) if pieces[1:] else pieces[0]
+
+        # A message is one allocation, which any tensor in it keeps alive, the labels too.
+        rest_of_input = max(max(received, total.input) - total.saved_input, 0)
+        pinned = rest_of_input if start and (total.saved_input or is_last) else 0
+        kept = total.saved + pinned
+        packing = total.saved + total.output - total.saved_output + sent
+        deferred = total.deferred + pinned if deferring else 0
+        backward_peak = pinned + self._summed_twice(start, stop)
+        backward_peak += total.deferring_peak if deferring else total.backward_peak
+        backward_peak = max(backward_peak, deferred + 2 * returned)
+
+        ahead, refilled, refill_peak = 0.0, kept, kept
+        if early and last_block:
+            ahead = last_block.replay
+            refilled = kept + max(last_block.refilled - last_block.saved, 0)
+            refill_peak = kept + max(last_block.replay_peak - last_block.saved, 0)
+        spared = profile.call_seconds * (stop - start - 1 + bool(is_last and profile.loss))
+        backward = total.input_gradient if deferring else total.backward
+        return PassCost(
+            forward=total.forward + total.deferring_extra * deferring,
+            backward=max(backward - spared, backward / 2) + total.replay - ahead,
+            recompute=ahead,
+            weights=total.weight_gradient * deferring,
+            forward_peak=max(total.forward_peak, packing) + rest_of_input,
+            kept=kept,
+            recompute_peak=refill_peak,
+            recomputed=refilled,
+            backward_peak=max(backward_peak, refilled + gradient),
+            deferred=deferred,
+            weights_peak=deferred + total.weights_temporaries,
+        )
+
+    def _summed_twice(self, start: int, stop: int) -> int:
+        """Autograd holds a weight's partial gradient from its last use in a chunk to its first."""
+        return sum(
+            weight.bytes
+            for weight in self.profile.shared
+            if weight.trains and sum(start <= layer < stop for layer in weight.layers) > 1
+        )
+
+    def messages(self, boundary: int) -> tuple[int, int]:
+        """The bytes of the output and of the gradient that cross just before this layer."""
+        sizes = self.profile.layers[boundary - 1].bytes
+        return sizes.message, sizes.gradient_message
+
+    def layers_in(self, start: int, stop: int) -> Sequence[LayerCost]:
+        loss = self.profile.loss
+        return (*self.profile.layers[start:stop], *([loss] if loss and stop == len(self.profile.layers) else []))
+
+    def holdings(self, ranges: Sequence[tuple[int, int]]) -> Holdings:
+        profile, end = self.profile, len(self.profile.layers)
+        sizes = [layer.bytes for start, stop in ranges for layer in self.layers_in(start, stop)]
+        trainable = sum(size.trainable for size in sizes)
+        largest = max(size.largest_trainable for size in sizes)
+
+        def is_here(layer: int) -> bool:
+            return any(start <= min(layer, end - 1) < stop for start, stop in ranges)
+
+        shared = [weight for weight in profile.shared if any(map(is_here, weight.layers))]
+        borrowed = [weight for weight in shared if not is_here(weight.layers[0])]
+        gradients = trainable + sum(weight.bytes for weight in borrowed if weight.trains)
+        links = sum((start > 0) + (stop < end) for start, stop in ranges)
+        optimizer = profile.optimizer
+        stepping = optimizer.temporaries * trainable + optimizer.temporaries_of_largest * largest
+        return Holdings(
+            weights=sum(size.weights for size in sizes) + sum(weight.bytes for weight in borrowed),
+            optimizer=int(optimizer.state * trainable),
+            gradients=gradients,
+            data_and_headers=self._count * profile.batch_bytes * (is_here(0) or is_here(end))
+            + links * min(self._count, HEADERS_AHEAD) * profile.header_bytes,
+            update=max(int(stepping), min(profile.bucket_bytes, gradients)),
+        )
+
+
+class ProfiledCosts:
+    """The simulator's costs for one way of placing the model."""
+
+    def __init__(self, estimator: Estimator, layout: Layout, bounds: Sequence[int]) -> None:
+        self._estimator, self._layout, self._bounds = estimator, layout, bounds
+        self.holdings = [estimator.holdings(layout.ranges_of(stage, bounds)) for stage in range(layout.stages)]
+        self._messages = [estimator.messages(boundary) for boundary in bounds[1:-1]]
+
+    def of_pass(self, chunk: int, blocks: tuple[Block, ...], early: bool, deferring: bool) -> PassCost:
+        return self._estimator.of_range(self._bounds[chunk], self._bounds[chunk + 1], blocks, early, deferring)
+
+    def message_bytes(self, cut: int, is_gradient: bool) -> int:
+        return self._messages[cut][is_gradient]
+
+    def link(self, stage: int, other: int) -> Link:
+        return self._estimator.profile.links.get((stage, other) if stage < other else (other, stage), _FREE)
+
+    def resting_bytes(self, stage: int) -> int:
+        own = self.holdings[stage]
+        return own.weights + own.optimizer + own.data_and_headers
+
+    def gradient_bytes(self, chunk: int) -> int:
+        stage = self._layout.stage_of[chunk]
+        if self._estimator.profile.shared:  # any chunk may use another's weights, and the last goes backward first
+            return self.holdings[stage].gradients * (chunk == self._layout.chunks_of(stage)[-1])
+        layers = self._estimator.layers_in(self._bounds[chunk], self._bounds[chunk + 1])
+        return sum(layer.bytes.trainable for layer in layers)
+
+    def update_bytes(self, stage: int) -> int:
+        return self.holdings[stage].update
+
+    def update_seconds(self, stage: int) -> float:
+        profile = self._estimator.profile
+        layers = (self._estimator.layers_in(*part) for part in self._layout.ranges_of(stage, self._bounds))
+        trainable = sum(layer.bytes.trainable for part in layers for layer in part)
+        slowest = max(profile.links.values(), default=_FREE, key=lambda link: link.seconds_per_byte)
+        tied = 2 * (self.holdings[stage].gradients - trainable) * slowest.seconds_per_byte
+        return trainable * profile.optimizer.seconds + tied + _AGREEMENTS * (slowest.latency + 2 * slowest.overhead)

@@ -1,0 +1,82 @@
+"""A plan as JSON, so that a run can be repeated with the very same one."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from stagewise.errors import ConfigError
+from stagewise.plan.actions import Action, Block, Kind, Method
+from stagewise.plan.checks import check
+from stagewise.plan.layout import PLACEMENTS, Layout
+from stagewise.plan.plan import Plan, Prediction
+
+FORMAT = 1
+MOST_BYTES = 256 * 2**20
+
+
+def plan_to_data(plan: Plan) -> dict[str, Any]:
+    return {
+        "stagewise_plan": FORMAT,
+        "stages": plan.layout.stages,
+        "placement": plan.layout.placement,
+        "chunks_per_stage": plan.layout.chunks_per_stage,
+        "bounds": plan.bounds,
+        "schedule": plan.schedule,
+        "micro_batches": plan.micro_batches,
+        "prediction": plan.prediction and plan.prediction._asdict(),
+        "programs": plan.programs,
+    }
+
+
+def plan_from_data(data: dict[str, Any]) -> Plan:
+    def action(kind: str, chunk: int, number: int, blocks: list[Any]) -> Action:
+        spans = tuple(Block(_whole(start), _whole(stop), Method(method)) for start, stop, method in blocks)
+        return Action(Kind(kind), _whole(chunk), _whole(number), spans)
+
+    if data["placement"] not in PLACEMENTS:
+        raise ValueError(f"{data['placement']!r} is no placement")
+    layout = Layout(_whole(data["stages"]), data["placement"], _whole(data["chunks_per_stage"]))
+    programs = tuple(tuple(action(*entry) for entry in program) for program in data["programs"])
+    prediction = None
+    if found := data["prediction"]:
+        busy, peaks = tuple(map(float, found["busy_seconds"])), tuple(map(_whole, found["peak_bytes"]))
+        prediction = Prediction(float(found["seconds"]), busy, peaks) if len(busy) == len(peaks) == layout.stages else None
+    bounds = tuple(map(_whole, data["bounds"]))
+    return Plan(layout, bounds, str(data["schedule"]), _whole(data["micro_batches"]), programs, prediction)
+
+
+def _whole(value: Any) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{value!r} is no count")
+    return value
+
+
+def save_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
+    """Through a rename, so that ranks that save at once leave one whole file."""
+    path = Path(path)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_text(json.dumps(plan_to_data(plan)) + "\n")
+        draft.replace(path)
+
+
+def load_plan(path: str | os.PathLike[str]) -> Plan:
+    mend = "Write a new one with engine.plan.save(path)."
+    try:
+        if Path(path).stat().st_size > MOST_BYTES:
+            raise ValueError(f"it is larger than the limit of {MOST_BYTES >> 20} MiB")
+        data = json.loads(Path(path).read_bytes())
+        if not isinstance(data, dict) or "stagewise_plan" not in data:
+            raise ValueError("it is no plan")
+        if data["stagewise_plan"] != FORMAT:
+            raise ValueError(f"it has format {data['stagewise_plan']!r}, and this release reads format {FORMAT}")
+        plan = plan_from_data(data)
+        check(plan.programs, plan.layout, plan.bounds, plan.micro_batches)
+    except OSError as error:
+        raise ConfigError(f"'pipeline.plan' is {os.fspath(path)!r}, which cannot be read: {error.strerror}.") from None
+    except (ValueError, TypeError, LookupError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise ConfigError(f"The plan in {os.fspath(path)!r} cannot be used: {cause}. {mend}") from None
+    return plan

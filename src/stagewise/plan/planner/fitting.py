@@ -1,0 +1,78 @@
+"""Spend the memory that a stage has left, one micro-batch at a time.
+
+The first and last micro-batches of a step have fewer others beside them, so they need less
+recomputation than those in its middle, and they are the ones that the other stages wait for.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from stagewise.plan.actions import RECEIVES, SENDS, Action, Block, Kind, Program
+from stagewise.plan.costs import Costs, PassCost
+from stagewise.plan.memory import peak_and_rest
+
+
+def spend_spare_memory(
+    program: Program,
+    levels: Sequence[int],
+    costs: Costs,
+    options: Mapping[int, Sequence[tuple[Block, ...]]],
+    budget: float,
+) -> Program:
+    """`levels` are the program's as if its early recomputations did nothing. Those with no room or no work go."""
+    passes: dict[tuple[int, int], list[int]] = {}
+    for index, action in enumerate(program):
+        if action.kind not in SENDS and action.kind not in RECEIVES:
+            passes.setdefault((action.chunk, action.micro_batch), []).append(index)
+    result: list[Action | None] = list(program)
+    spare = budget - np.array(levels, dtype=float)
+    for indices in sorted(passes.values(), key=lambda indices: -indices[-1]):
+        forward, kinds = program[indices[0]], [program[index].kind for index in indices]
+        blocks, early = forward.blocks, False
+        if blocks:
+            blocks, early = _relieve(forward, kinds, indices, spare, costs, options[forward.chunk])
+        result[indices[0]] = forward._replace(blocks=blocks)
+        if Kind.RECOMPUTE in kinds and not early:
+            result[indices[1]] = None
+    return tuple(action for action in result if action is not None)
+
+
+def _relieve(
+    forward: Action,
+    kinds: Sequence[Kind],
+    indices: Sequence[int],
+    spare: np.ndarray,
+    costs: Costs,
+    options: Sequence[tuple[Block, ...]],
+) -> tuple[tuple[Block, ...], bool]:
+    """Take from `spare` for the fastest way that one pass has room for: its blocks, and whether one is early."""
+    deferring = Kind.WEIGHTS in kinds
+    edges = [edge for index in indices for edge in (index, index + 1)]
+    stretches = [spare[start:stop] for start, stop in itertools.pairwise(edges)]
+    best = forward.blocks
+    cost = costs.of_pass(forward.chunk, best, False, deferring)
+    held = _sizes(cost, kinds)
+    rooms = [own + min(stretch.tolist(), default=math.inf) for own, stretch in zip(held, stretches, strict=True)]
+
+    def fits(cost: PassCost) -> bool:
+        return all(map(operator.le, _sizes(cost, kinds), rooms))
+
+    for blocks in options:
+        other = costs.of_pass(forward.chunk, blocks, False, deferring)
+        if other.forward + other.backward < cost.forward + cost.backward and fits(other):
+            best, cost = blocks, other
+    ahead = costs.of_pass(forward.chunk, best, True, deferring)
+    early = Kind.RECOMPUTE in kinds and bool(best) and fits(ahead)
+    for stretch, before, after in zip(stretches, held, _sizes(ahead if early else cost, kinds), strict=True):
+        if after != before:
+            stretch -= after - before
+    return best, early
+
+
+def _sizes(cost: PassCost, kinds: Sequence[Kind]) -> list[int]:
+    """What a pass holds during each of its computations, and between them."""
+    return [size for kind in kinds for size in peak_and_rest(cost, kind)][:-1]

@@ -1,0 +1,89 @@
+"""The ways of recomputing a chunk that are worth a look: those that no other beats in both time and memory."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from stagewise.plan.actions import Block, Method
+from stagewise.plan.estimates import Piece, recomputed, whole
+from stagewise.plan.profile import LayerCost
+
+_BLOCK_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16)
+_MOST_STEPS = 12  # on each trade-off between time and memory
+
+
+class _Way(NamedTuple):
+    seconds: float
+    saved: int
+    peak: int
+    saved_output: int
+    blocks: tuple[Block, ...]  # counted from the chunk's first layer
+
+
+# With one micro-batch in flight the peak is all that counts; with many, what each one saves.
+_NEEDS: tuple[Callable[[_Way], tuple[int, int]], ...] = (
+    lambda way: (way.peak, way.saved),
+    lambda way: (way.peak + way.saved, way.saved),
+    lambda way: (way.saved, way.peak),
+)
+
+
+class Options:
+    """Built layer by layer. Rows of layers that cost the same share their work, wherever they lie."""
+
+    def __init__(self, layers: Sequence[LayerCost], longest_block: int | None) -> None:
+        self._layers = layers
+        self._lengths = [length for length in _BLOCK_LENGTHS if length <= (longest_block or length)]
+        kinds: dict[LayerCost, int] = {}
+        self._kinds = tuple(kinds.setdefault(layer, len(kinds)) for layer in layers)
+        self._ways: dict[tuple[int, ...], list[_Way]] = {(): [_Way(0.0, 0, 0, 0, ())]}
+        self._endings: dict[tuple[int, ...], list[tuple[Piece, Method | None]]] = {}
+
+    def __call__(self, start: int, stop: int) -> list[tuple[Block, ...]]:
+        """The fastest first."""
+        for end in range(start + 1, stop + 1):
+            if self._kinds[start:end] not in self._ways:
+                self._ways[self._kinds[start:end]] = self._extend(start, end)
+        return [
+            tuple(Block(start + first, start + last, method) for first, last, method in way.blocks)
+            for way in self._ways[self._kinds[start:stop]]
+        ]
+
+    def _extend(self, start: int, end: int) -> list[_Way]:
+        found = []
+        for first in (end - length for length in self._lengths if end - length >= start):
+            for piece, method in self._pieces(first, end):
+                blocks = (Block(first - start, end - start, method),) if method else ()
+                seconds = piece.forward + piece.replay
+                peak = max(piece.forward_peak, piece.backward_peak)
+                for way in self._ways[self._kinds[start:first]]:
+                    beneath = way.saved - min(way.saved_output, piece.saved_input)
+                    highest = max(way.peak, beneath + peak)
+                    found.append(
+                        _Way(way.seconds + seconds, beneath + piece.saved, highest, piece.saved_output, way.blocks + blocks)
+                    )
+        found.sort(key=lambda way: (bool(way.blocks), way.seconds))
+        useful = {id(way) for need in _NEEDS for way in _staircase(found, need)}
+        return [way for way in found if id(way) in useful]
+
+    def _pieces(self, first: int, end: int) -> list[tuple[Piece, Method | None]]:
+        key, layers = self._kinds[first:end], self._layers[first:end]
+        if key not in self._endings:
+            pieces: list[tuple[Piece, Method | None]] = [(whole(layers[0]), None)] if len(layers) == 1 else []
+            if layers[0].can_recompute:
+                pieces.append((recomputed(layers, Method.FULL), Method.FULL))
+                if len(layers) == 1 and layers[0].bytes.input < layers[0].bytes.cheap_saved < layers[0].bytes.saved:
+                    pieces.append((recomputed(layers, Method.CHEAP), Method.CHEAP))
+            self._endings[key] = pieces
+        return self._endings[key]
+
+
+def _staircase(by_time: list[_Way], need: Callable[[_Way], tuple[int, int]]) -> list[_Way]:
+    steps = [by_time[0]]
+    least = need(by_time[0])
+    for way in by_time:
+        if (own := need(way)) < least:
+            steps.append(way)
+            least = own
+    if len(steps) <= _MOST_STEPS:
+        return steps
+    return [steps[round(index * (len(steps) - 1) / (_MOST_STEPS - 1))] for index in range(_MOST_STEPS)]

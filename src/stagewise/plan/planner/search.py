@@ -1,0 +1,223 @@
+"""The search: screen every variant with its own best cuts, simulate the promising ones in full, then move their cuts.
+
+The effort is counted in simulated actions, not seconds, so the same profile always gives the same plan.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from stagewise.plan.actions import Block, Kind, Method, Program, with_blocks
+from stagewise.plan.balance import Bounds
+from stagewise.plan.costs import UnitCosts
+from stagewise.plan.estimates import Estimator, Holdings, ProfiledCosts
+from stagewise.plan.layout import Layout
+from stagewise.plan.memory import memory_levels
+from stagewise.plan.plan import Plan, Prediction
+from stagewise.plan.planner.cutting import Cutter
+from stagewise.plan.planner.fitting import spend_spare_memory
+from stagewise.plan.planner.options import Options
+from stagewise.plan.planner.screening import Screen, Verdict, moments_of
+from stagewise.plan.planner.variants import Variant, variants_of
+from stagewise.plan.profile import Profile
+from stagewise.plan.simulator import simulate
+from stagewise.plan.traffic import add_traffic
+
+_EFFORT = 40_000  # computations simulated in full
+_REFINED = 5  # variants whose cuts are moved
+_REFITS = 3
+# The price of a deferred pass or a further chunk that a profile of single layers does not show: colder caches.
+_DOUBT = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    layouts: Sequence[Layout]  # to choose from
+    micro_batches: int
+    budget: float = math.inf
+    bounds: Bounds | None = None  # if the cuts are fixed
+    schedule: str = "auto"
+    # What a chunk from start to stop recomputes, if that is not the planner's to choose.
+    blocks: Callable[[int, int], tuple[Block, ...]] | None = None
+    longest_block: int | None = None
+
+
+class NothingFits(Exception):
+    def __init__(self, leanest: Plan, stage: int, least: int, holdings: Holdings) -> None:
+        super().__init__(least)
+        self.leanest, self.stage, self.least, self.holdings = leanest, stage, least, holdings
+
+
+class _Candidate(NamedTuple):
+    variant: Variant
+    bounds: Bounds
+
+
+def choose_plan(profile: Profile, request: Request) -> Plan:
+    """The fastest plan found within the budget."""
+    return _Search(profile, request).run()
+
+
+class _Search:
+    def __init__(self, profile: Profile, request: Request) -> None:
+        self.request, self.count, self.effort = request, request.micro_batches, _EFFORT
+        self.estimator = Estimator(profile, self.count)
+        fixed = request.blocks
+        options = (lambda *part: [fixed(*part)]) if fixed else Options(profile.layers, request.longest_block)
+        self.screen = Screen(self.estimator, options)
+        self.cutter = Cutter([layer.can_cut_after for layer in profile.layers])
+        frugal = fixed is not None and bool(fixed(0, len(profile.layers)))
+        layouts = [layout for layout in request.layouts if request.bounds or layout.chunks <= self.cutter.most_chunks()]
+        if not layouts:
+            raise ValueError(f"the model can be cut into {self.cutter.most_chunks()} parts at most")
+        self.variants = [variant for layout in layouts for variant in variants_of(layout, request.schedule, frugal)]
+        self.sample = functools.cache(self._sample)
+        self.computations = functools.cache(lambda variant: variant.computations(self.count))
+        self.tried: dict[_Candidate, tuple[float, Plan | None]] = {}
+
+    def run(self) -> Plan:
+        screened = sorted((self._screen(variant) for variant in self.variants), key=lambda pair: pair[0])
+        for (overflow, _), candidate in screened:
+            has_plan = any(plan for _, plan in self.tried.values())
+            if self.effort > 0 or not (has_plan or overflow):
+                self._try(candidate)
+        if not any(plan for _, plan in self.tried.values()):
+            self._fall_back()
+        for candidate in sorted(self.tried, key=self._try)[:_REFINED]:
+            self._refine(candidate)
+        return min((pair for pair in self.tried.values() if pair[1]), key=lambda pair: pair[0])[1]  # type: ignore[return-value]
+
+    def _sample(self, variant: Variant) -> tuple[int, tuple[Program, ...], list[np.ndarray]]:
+        """Enough micro-batches to reach the steady state: their count, their order and the stages' fullest moments."""
+        layout = variant.layout
+        count = self.count if variant.schedule == "gpipe" else min(self.count, (2 + variant.depth // 2) * layout.stages + 8)
+        programs = variant.computations(count)
+        return count, programs, [moments_of(program, layout.chunks_of(stage)) for stage, program in enumerate(programs)]
+
+    def _verdicts(self, candidate: _Candidate, budget: float) -> Iterator[Verdict]:
+        for stage, moments in enumerate(self.sample(candidate.variant)[2]):
+            yield self.screen.judge(candidate.variant.layout.ranges_of(stage, candidate.bounds), moments, budget)
+
+    def _screen(self, variant: Variant) -> tuple[tuple[float, float], _Candidate]:
+        """The variant's best cuts by the quick estimate, after (bytes over the budget, seconds)."""
+        layout, budget = variant.layout, self.request.budget
+        count, programs, moments = self.sample(variant)
+        seconds = [layer.times.forward + layer.times.backward for layer in self.estimator.profile.layers]
+        fair_share = sum(seconds) / layout.stages or 1.0
+
+        def burden(stage: int, parts: tuple[tuple[int, int], ...]) -> float:
+            verdict = self.screen.judge(parts, moments[stage], budget)
+            overflow = max(verdict.bytes / budget - 1, 0.0)
+            return min(verdict.seconds / fair_share, 20) ** 6 + (1e9 * (overflow + overflow**2) if overflow else 0)
+
+        bounds = self.request.bounds or self.cutter.improve(self.cutter.balanced(seconds, layout.chunks), layout, burden)
+        candidate = _Candidate(variant, bounds)
+        verdicts = list(self._verdicts(candidate, budget))
+        if (overflow := max(verdict.bytes for verdict in verdicts) - budget) > 0:
+            return (overflow, 0.0), candidate
+        costs = ProfiledCosts(self.estimator, layout, bounds)
+        sampled = simulate(self._dressed(programs, layout, verdicts), layout, costs).seconds
+        steady = (self.count - count) * max(verdict.seconds for verdict in verdicts)
+        return (0.0, (sampled + steady) * self._doubt(variant, programs)), candidate
+
+    def _dressed(self, programs: Sequence[Program], layout: Layout, verdicts: Sequence[Verdict]) -> list[Program]:
+        blocks = {
+            chunk: own
+            for stage, verdict in enumerate(verdicts)
+            for chunk, own in zip(layout.chunks_of(stage), verdict.blocks, strict=True)
+        }
+        refillable = (Method.FULL, Method.CHEAP)
+        early = {chunk for chunk, own in blocks.items() if own and own[-1].method in refillable} - {layout.chunks - 1}
+        return [with_blocks(program, blocks, early) for program in programs]
+
+    @staticmethod
+    def _doubt(variant: Variant, programs: Sequence[Program]) -> float:
+        kinds = [action.kind for action in programs[-1]]
+        deferred = kinds.count(Kind.WEIGHTS) / kinds.count(Kind.BACKWARD)
+        spare = (variant.depth - 1 + 3 * (variant.schedule == "gpipe")) / 10  # of two equal plans, the smaller
+        return 1 + _DOUBT * (variant.layout.chunks_per_stage - 1 + deferred + spare)
+
+    def _try(self, candidate: _Candidate) -> float:
+        if candidate not in self.tried:
+            plan = self._build(candidate, list(self._verdicts(candidate, self.request.budget)), timed=True)
+            self._record(candidate, plan)
+        return self.tried[candidate][0]
+
+    def _record(self, candidate: _Candidate, plan: Plan | None) -> None:
+        if plan is None or plan.prediction is None or max(plan.prediction.peak_bytes) > self.request.budget:
+            self.tried[candidate] = math.inf, None
+        else:
+            self.tried[candidate] = plan.prediction.seconds * self._doubt(candidate.variant, plan.programs), plan
+
+    def _build(self, candidate: _Candidate, verdicts: list[Verdict], timed: bool) -> Plan | None:
+        """Simulate in full. Unless `timed`, the messages' order owes nothing to measured times, and nor does the peak."""
+        (variant, bounds), budget = candidate, self.request.budget
+        layout = variant.layout
+        if timed and max(verdict.bytes for verdict in verdicts) > 1.1 * budget:
+            return None
+        costs = ProfiledCosts(self.estimator, layout, bounds)
+        order = self._dressed(self.computations(variant), layout, verdicts)
+        self.effort -= sum(map(len, order))
+        programs = []
+        for stage, program in enumerate(add_traffic(order, layout, costs if timed else UnitCosts())):
+            chunks, parts = layout.chunks_of(stage), layout.ranges_of(stage, bounds)
+            verdict = verdicts[stage]
+            levels = memory_levels(program, stage, layout, costs, early=False)
+            # The estimate guessed at the messages in flight. Ask it for as much less as it was off.
+            for attempt in range(_REFITS, 0, -1):
+                if not timed or max(levels) <= budget:
+                    break
+                allowed = verdict.bytes - (max(levels) - budget) if attempt > 1 else 0
+                verdict = self.screen.judge(parts, self.sample(variant)[2][stage], allowed)
+                program = with_blocks(program, dict(zip(chunks, verdict.blocks, strict=True)))
+                levels = memory_levels(program, stage, layout, costs, early=False)
+            if timed and max(levels) > budget:
+                return None
+            options = {chunk: self.screen.options(part) for chunk, part in zip(chunks, parts, strict=True)}
+            programs.append(spend_spare_memory(program, levels, costs, options, max(budget, *levels)))
+        prediction = Prediction.of(programs, layout, costs)
+        return Plan(layout, bounds, variant.title(), self.count, tuple(programs), prediction)
+
+    def _refine(self, candidate: _Candidate) -> None:
+        """The quick estimate evens out the work, but the waits at a step's two ends count as well."""
+        while self.request.bounds is None:
+            for bounds in self.cutter.neighbours(candidate.bounds):
+                if self.effort <= 0:
+                    return
+                self.effort -= candidate.variant.layout.chunks
+                if self._try(other := candidate._replace(bounds=bounds)) < self._try(candidate):
+                    candidate = other
+                    break
+            else:
+                return
+
+    def _fall_back(self) -> None:
+        """Find the plan that needs least. It depends on sizes alone, so the least that it names is sure to fit."""
+        candidates = [self._leanest(variant) for variant in self.variants if variant.depth == 1]
+        _, candidate, verdicts = min(candidates, key=lambda entry: entry[0])
+        plan = self._build(candidate, verdicts, timed=False)
+        self._record(candidate, plan)
+        if plan is not None and plan.prediction is not None and self.tried[candidate][1] is None:
+            peaks = plan.prediction.peak_bytes
+            stage = peaks.index(max(peaks))
+            holdings = self.estimator.holdings(plan.layout.ranges_of(stage, plan.bounds))
+            raise NothingFits(plan, stage, max(peaks), holdings)
+
+    def _leanest(self, variant: Variant) -> tuple[int, _Candidate, list[Verdict]]:
+        layout, moments = variant.layout, self.sample(variant)[2]
+        sizes = [4 * layer.bytes.weights + layer.bytes.saved for layer in self.estimator.profile.layers]
+        scale = sum(sizes) or 1
+
+        def burden(stage: int, parts: tuple[tuple[int, int], ...]) -> float:
+            return (self.screen.judge(parts, moments[stage], 0).bytes / scale) ** 12
+
+        bounds = self.request.bounds or self.cutter.improve(self.cutter.balanced(sizes, layout.chunks), layout, burden)
+        verdicts = list(self._verdicts(_Candidate(variant, bounds), 0))
+        # A further chunk means further messages in flight, which the estimate leaves out.
+        messages = max((self.estimator.messages(edge)[0] for edge in bounds[1:-1]), default=0)
+        need = max(verdict.bytes for verdict in verdicts) + 2 * messages * layout.chunks_per_stage
+        return need, _Candidate(variant, bounds), verdicts

@@ -1,0 +1,80 @@
+"""What was measured about a model and the machines, as plain numbers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stagewise.plan.costs import Link
+
+
+class LayerTimes(NamedTuple):
+    """Seconds for one micro-batch."""
+
+    forward: float = 0.0
+    backward: float = 0.0
+    # With the weight gradients deferred:
+    deferring_forward: float = 0.0
+    input_gradient: float = 0.0
+    weight_gradient: float = 0.0
+    # With recomputation of everything, or of all but the products:
+    full_forward: float = 0.0
+    full_replay: float = 0.0
+    cheap_forward: float = 0.0
+    cheap_replay: float = 0.0
+
+
+class LayerBytes(NamedTuple):
+    """For one micro-batch. A peak counts the layer's input, and in a backward pass its output's gradient."""
+
+    input: int = 0
+    output: int = 0
+    message: int = 0  # if the model is cut after this layer
+    gradient_message: int = 0
+    saved: int = 0  # for the backward pass
+    saved_input: int = 0  # the parts of `saved` that a neighbour may hold too
+    saved_output: int = 0
+    cheap_saved: int = 0
+    forward_peak: int = 0
+    backward_peak: int = 0
+    deferring_peak: int = 0
+    deferred: int = 0
+    weights_peak: int = 0
+    # Whatever the micro-batch; a tensor that several layers use counts at the first.
+    weights: int = 0  # parameters and buffers
+    trainable: int = 0
+    largest_trainable: int = 0
+
+
+class LayerCost(NamedTuple):
+    times: LayerTimes
+    bytes: LayerBytes
+    can_cut_after: bool = True
+    can_recompute: bool = True
+
+
+class SharedWeight(NamedTuple):
+    layers: tuple[int, ...]  # that use it
+    bytes: int
+    trains: bool
+
+
+class OptimizerCost(NamedTuple):
+    """For each byte of trainable parameters. The defaults are Adam's, at its worst."""
+
+    state: float = 2.0
+    temporaries: float = 1.0
+    temporaries_of_largest: float = 2.0  # for each byte of the largest parameter
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Profile:
+    layers: tuple[LayerCost, ...]
+    loss: LayerCost | None = None
+    shared: tuple[SharedWeight, ...] = ()
+    links: Mapping[tuple[int, int], Link] = field(default_factory=dict)  # by (lower stage, higher stage)
+    optimizer: OptimizerCost = field(default_factory=OptimizerCost)
+    call_seconds: float = 0.0  # to start a backward pass: part of each layer's time, but paid once a chunk
+    batch_bytes: int = 0  # one micro-batch of data, where the device is the host
+    header_bytes: int = 0  # likewise
+    bucket_bytes: int = 0  # the most that summing gradients over ranks takes beside them
