@@ -21,6 +21,7 @@ from stagewise.runtime.executor import Executor, Step
 from stagewise.runtime.gather import gather_state
 from stagewise.runtime.losses import Losses
 from stagewise.runtime.passes import Runner
+from stagewise.tuning.planning import Planning
 from stagewise.update.updater import Updater
 
 
@@ -28,10 +29,17 @@ class PipelineEngine(nn.Module):
     """Made by `initialize`. Every rank must make the same calls to it, in the same order."""
 
     def __init__(
-        self, module: PipelineModule, settings: Settings, plan: Plan, optimizer: Any, lr_scheduler: Any, loader: Any
+        self,
+        module: PipelineModule,
+        settings: Settings,
+        planning: Planning,
+        optimizer: Any,
+        lr_scheduler: Any,
+        loader: Any,
     ) -> None:
         super().__init__()
-        self.module, self.plan, self.optimizer, self.lr_scheduler = module, plan, optimizer, lr_scheduler
+        self.module, self.optimizer, self.lr_scheduler = module, optimizer, lr_scheduler
+        self.micro_batches = settings.batch.micro_batches
         self.training_dataloader = self.data_iterator = loader
         self.grid = grid = module.mpu()
         self.device, self.global_rank = grid.cluster.device, grid.global_rank
@@ -40,7 +48,7 @@ class PipelineEngine(nn.Module):
         self.global_steps = self.global_samples = self.skipped_steps = 0
         self.metrics: dict[str, float] = {}
 
-        self._settings, self._cluster = settings, grid.cluster
+        self._settings, self._cluster, self._planning = settings, grid.cluster, planning
         self._evaluations = 0  # since the last step
         warns = grid.data_parallel_id == 0 and grid.get_slice_parallel_rank() == 0
         runner = Runner(module._streams, self.device, module.activation_checkpoint_func, warns)
@@ -50,8 +58,8 @@ class PipelineEngine(nn.Module):
         self._updater.make_copies_equal()
 
     @property
-    def micro_batches(self) -> int:
-        return self.plan.micro_batches
+    def plan(self) -> Plan:
+        return self._planning.plan
 
     def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
         """Take one optimizer step. Every rank gets the mean loss."""
@@ -67,6 +75,7 @@ class PipelineEngine(nn.Module):
             if not self.module.training:
                 self.train()
             batches, has_own_labels = self._feed.fetch("train_batch", self.data_iterator, self.micro_batches)
+            self._planning.prepare(batches, has_own_labels, self.micro_batches)
             losses = Losses(self.grid, self.micro_batches)
             step = Step((self.global_steps,), batches, has_own_labels, lambda _, loss: losses.share(loss()))
             self._updater.clear_gradients(self.optimizer)
@@ -191,7 +200,7 @@ class PipelineEngine(nn.Module):
         return self.stage_id == self.plan.layout.stage_of[-1]
 
     def train_batch_size(self) -> int:
-        return self._settings.batch.train_batch_size
+        return self._settings.batch.micro_batch_size * self.micro_batches * self.grid.data_parallel_size
 
     def train_micro_batch_size_per_gpu(self) -> int:
         return self._settings.batch.micro_batch_size

@@ -13,8 +13,9 @@ from stagewise.engine import PipelineEngine
 from stagewise.errors import ConfigError
 from stagewise.model.intervals import blocks_by_interval
 from stagewise.model.module import PipelineModule
-from stagewise.plan.plan import unmeasured_plan
 from stagewise.summary import summarize
+from stagewise.tuning.planning import Planning
+from stagewise.tuning.profiling import Example
 from stagewise.update.optimizers import build_optimizer
 from stagewise.update.schedulers import build_scheduler
 
@@ -48,36 +49,59 @@ def initialize(
     grid = model.mpu()
     cluster = grid.cluster
     with cluster.call("initialize"):
-        cluster.meet("initialize")
-        model._settle()
         with cluster.together("initialize"):
             if mpu not in (None, grid) or mesh_param is not None:
                 raise ConfigError("Leave 'mpu' and 'mesh_param' out: the PipelineModule's topology says who does what.")
             settings = load_settings(_the_config(args, config, config_params), grid.data_parallel_size)
-            blocks = blocks_by_interval(model, settings.pipeline)
-        has_optimizer = optimizer is not None or settings.optimizer is not None
-        cluster.require_agreement(
-            {f"'{key}'": value for key, value in settings.as_dict().items()}
-            | {"the checkpointed layers": str([[block[:2] for block in own] for own in blocks])}
-            | {"whether there is an optimizer": str(has_optimizer), "whether there is a loss_fn": str(model._has_loss)}
-        )
+            blocks_by_interval(model, settings.pipeline, ())  # refuses bad arguments
+            loader = None
+            if training_data is not None:
+                place = grid.data_parallel_id, grid.data_parallel_size
+                loader = TrainingLoader(training_data, collate_fn, settings, model._streams, *place)
+            example = _the_example(model, settings, loader)
+        cluster.require_agreement(_facts(model, settings, optimizer))
         cluster.watchdog.timeout = settings.pipeline.timeout
         cluster.watchdog.stall_timeout = settings.pipeline.stall_timeout
 
-        schedule = "1f1b" if settings.pipeline.schedule == "auto" else settings.pipeline.schedule
-        plan = unmeasured_plan(model._layout, model.parts, schedule, settings.batch.micro_batches, blocks)
+        planning = Planning(model, settings)
+        planning.place(example, optimizer)
         with cluster.together("initialize"):
             optimizer = _the_optimizer(optimizer, model, model_parameters, settings)
             lr_scheduler = _the_scheduler(lr_scheduler, optimizer, settings)
+        if grid.stage_id not in (0, model._layout.stage_of[-1]):
             loader = None
-            if training_data is not None and grid.stage_id in (0, plan.layout.stage_of[-1]):
-                place = grid.data_parallel_id, grid.data_parallel_size
-                loader = TrainingLoader(training_data, collate_fn, settings, model._streams, *place)
-        engine = PipelineEngine(model, settings, plan, optimizer, lr_scheduler, loader)
-        summary = summarize(model, settings, plan)
+        planning.settle(example, optimizer)
+        engine = PipelineEngine(model, settings, planning, optimizer, lr_scheduler, loader)
+        summary = summarize(model, settings, planning.plan, planning.budget)
         if cluster.rank == 0:
             print(summary, flush=True)
     return engine, optimizer, loader, lr_scheduler
+
+
+def _facts(model: PipelineModule, settings: Settings, optimizer: Any) -> dict[str, str]:
+    """What the ranks must agree on."""
+    kind = "the config's" if optimizer is None else "an object" if hasattr(optimizer, "param_groups") else "a function"
+    return {f"'{key}'": value for key, value in settings.as_dict().items()} | {
+        "activation_checkpoint_interval": str(model.activation_checkpoint_interval),
+        "checkpointable_layers": str(sorted(model.checkpointable_layers or ())),
+        "the kind of optimizer": kind,
+        "whether there is a loss_fn": str(model._has_loss),
+    }
+
+
+def _the_example(model: PipelineModule, settings: Settings, loader: TrainingLoader | None) -> Example | None:
+    """One micro-batch to profile, if anything is to be profiled."""
+    pipeline = settings.pipeline
+    if (model._is_placed and pipeline.memory_budget is None) or pipeline.plan is not None:
+        return None
+    item = loader.peek() if model._example is None and loader is not None else model._example
+    if item is None:
+        return None
+    try:
+        inputs, labels = model._split_item(item)
+    except TypeError as error:
+        raise ConfigError(f"The example cannot be used: {error}.") from None
+    return Example(inputs, labels, pipeline.labels == "first_stage")
 
 
 def _the_config(args: Any, config: Config | None, config_params: Config | None) -> Config:

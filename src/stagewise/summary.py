@@ -9,10 +9,10 @@ from stagewise.model.intervals import interval_of, method_of
 from stagewise.model.module import PipelineModule
 from stagewise.plan.actions import Method
 from stagewise.plan.plan import Plan
-from stagewise.text import counted, format_table
+from stagewise.text import counted, format_bytes, format_table
 
 
-def summarize(module: PipelineModule, settings: Settings, plan: Plan) -> str:
+def summarize(module: PipelineModule, settings: Settings, plan: Plan, budget: int | None) -> str:
     """Called by all ranks."""
     grid, batch = module.mpu(), settings.batch
     cluster, replicas = grid.cluster, grid.data_parallel_size
@@ -21,11 +21,14 @@ def summarize(module: PipelineModule, settings: Settings, plan: Plan) -> str:
     ]
     in_evaluation = sorted({index for indices in cluster.exchange(resting * module.training) for index in indices})
 
-    stages = [["stage", "layers", "parameters", "trainable", "recomputed"]]
+    stages = [
+        ["stage", "layers", "parameters", "trainable", "recomputed", *(["memory", "busy"] if plan.prediction else [])]
+    ]
     for stage in range(module.num_stages):
         held = [entry.first for entry in module._catalog.parameters if stage in entry.stages]
         total, trainable = (sum(math.prod(use.shape) for use in held if use.trains or every) for every in (True, False))
         stages.append([str(stage), plan.layers_of(stage), f"{total:,}", f"{trainable:,}", plan.recomputed_by(stage)])
+        stages[-1] += plan.predicted_for(stage)
 
     facts = [
         [
@@ -34,7 +37,7 @@ def summarize(module: PipelineModule, settings: Settings, plan: Plan) -> str:
             f"{counted(batch.micro_batches, 'micro-batch')} × {counted(replicas, 'replica')}",
         ],
         ["schedule", plan.headline()],
-        ["checkpointing", _checkpointing(module, settings, plan)],
+        ["checkpointing", _checkpointing(module, settings, plan, budget)],
         ["clipping", _clipping(settings)],
         ["labels", _labels(module, settings)],
     ]
@@ -47,8 +50,14 @@ def summarize(module: PipelineModule, settings: Settings, plan: Plan) -> str:
     return "\n".join([title, format_table(stages), format_table(facts)])
 
 
-def _checkpointing(module: PipelineModule, settings: Settings, plan: Plan) -> str:
+def _checkpointing(module: PipelineModule, settings: Settings, plan: Plan, budget: int | None) -> str:
     interval = interval_of(module, settings.pipeline)
+    ignored = "; activation_checkpoint_interval is ignored" * bool(interval)
+    if settings.pipeline.plan is not None:
+        return f"as the saved plan says{ignored}"
+    if budget is not None:
+        when = "" if plan.prediction else ", at the first step, since there is no example"
+        return f"non-reentrant, planned for a memory budget of {format_bytes(budget)}{when}{ignored}"
     if not interval:
         return "off"
     method = {

@@ -1,5 +1,7 @@
 """Every use of torch's private API, so that a new torch release needs one file read."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -39,3 +41,31 @@ def storage_address(tensor: Tensor) -> int:
 def norms_of(tensors: list[Tensor]) -> list[Tensor]:
     """By the kernel that `clip_grad_norm_` uses, whose bits on a GPU are not those of `vector_norm`."""
     return list(torch._foreach_norm(tensors))
+
+
+def is_whole_backward() -> bool:
+    """Inside a backward pass: whether it goes to all leaves, as `.backward()` does and `autograd.grad` does not."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def saved_tensor_hooks() -> object:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def is_transforming() -> bool:
+    """Inside `torch.func.vmap` or its kin."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
+
+
+def allocations_and_labels(profile: Any) -> list[int | str]:
+    """A finished profile in order: the bytes of each allocation (negative for a release), and other events' names."""
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return [event.nbytes() if event.name() == "[memory]" else event.name() for event in events]

@@ -38,7 +38,7 @@ class Cluster:
         neighbours = [rank for rank, host in enumerate(hosts) if host[0] == hosts[self.rank][0]]
         joining.share_cores(len(neighbours))
         self.device = joining.choose_device(neighbours.index(self.rank))
-        self.backend = self._choose_backend()
+        self.backend, self.sharers = self._choose_backend(len(neighbours))
 
         loopback = all(host == hosts[0] for host in hosts)
         lines = connect_ranks(self.rank, self.size, loopback, self.exchange) if self.size > 1 else []
@@ -46,8 +46,11 @@ class Cluster:
         self.watchdog = Watchdog(self.rank, self.names, lines, self.groups.sever)
         self._release = weakref.finalize(self, _release, os.getpid(), self.watchdog, self.groups)
 
-    def _choose_backend(self) -> str:
-        """NCCL refuses two ranks on one GPU, and cannot reach a rank that has none."""
+    def _choose_backend(self, ranks_on_host: int) -> tuple[str, int]:
+        """The backend, and how many ranks use this one's device.
+
+        NCCL refuses two ranks on one GPU, and cannot reach a rank that has none.
+        """
         on_gpu = self.device.type == "cuda"
         cards = self.exchange(str(torch.cuda.get_device_properties(self.device).uuid) if on_gpu else None)
         if None in cards and any(cards):
@@ -55,7 +58,8 @@ class Cluster:
                 f"{self.names[cards.index(None)]} sees no GPU, but other ranks do. Check its driver and "
                 "CUDA_VISIBLE_DEVICES."
             )
-        return "nccl" if on_gpu and len(set(cards)) == len(cards) and dist.is_nccl_available() else "gloo"
+        backend = "nccl" if on_gpu and len(set(cards)) == len(cards) and dist.is_nccl_available() else "gloo"
+        return backend, cards.count(cards[self.rank]) if on_gpu else ranks_on_host
 
     def group(self, teams: Sequence[Sequence[int]], backend: str | None = None, purpose: str = "") -> dist.ProcessGroup:
         """This rank's group, among teams that cover all ranks."""
@@ -103,6 +107,14 @@ class Cluster:
         longest = int(self.all_reduce(torch.tensor([len(text)], device="cpu"), group, dist.ReduceOp.MAX))
         padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
         return [json.loads(row.numpy().tobytes()) for row in self.all_gather(padded, group)]
+
+    def share(self, value: Any) -> Any:
+        """Rank 0's value, as JSON carries it."""
+        text = json.dumps(value).encode()
+        size = self.exchange(len(text))[0]
+        buffer = torch.frombuffer(bytearray(text if self.rank == 0 else size), dtype=torch.uint8)
+        self.wait(dist.broadcast(buffer, 0, self.control, async_op=True))
+        return json.loads(buffer.numpy().tobytes())
 
     def meet(self, call: str, *flags: int, error: Exception | None = None) -> list[list[int]]:
         """Check that all ranks are in the same call and that none has an `error`; return each one's flags.

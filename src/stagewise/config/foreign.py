@@ -101,8 +101,6 @@ def refuse_missing_features(config: Section) -> None:
         _refuse("sequence_parallel_size", "sequence parallelism", "Remove it.")
     if config.section("tensor_parallel").integer("autotp_size", 0) > 1:
         _refuse("tensor_parallel.autotp_size", "automatic tensor parallelism", "Remove it.")
-    if config.section("pipeline").has("memory_budget"):
-        _refuse("pipeline.memory_budget", "a memory budget", "Use 'pipeline.activation_checkpoint_interval'.")
 
 
 def unwritten_logs(config: Section) -> list[str]:

@@ -12,7 +12,9 @@ from stagewise.config.files import read_file
 from stagewise.config.foreign import FOREIGN_KEYS, refuse_missing_features, unwritten_logs
 from stagewise.config.section import Section, as_float, nearest, wrong_value
 from stagewise.config.settings import SCHEDULES, Choice, Pipeline, Settings
+from stagewise.config.sizes import read_budget
 from stagewise.errors import ConfigError
+from stagewise.plan.plan import Plan
 
 _TOP_KEYS = (
     *BATCH_KEYS,
@@ -108,6 +110,8 @@ def _read_pipeline(section: Section) -> Pipeline:
         ),
         use_reentrant=section.flag("use_reentrant", default.use_reentrant),
         schedule=section.one_of("schedule", default.schedule, SCHEDULES),
+        memory_budget=read_budget(section, "memory_budget"),
+        plan=_read_plan(section),
         labels=section.one_of("labels", default.labels, ("first_stage", "last_stage")),
         shuffle=section.flag("shuffle", default.shuffle),
         shuffle_seed=section.integer("shuffle_seed", default.shuffle_seed),
@@ -117,6 +121,13 @@ def _read_pipeline(section: Section) -> Pipeline:
     if pipeline.shuffle_seed is not None and not section.has("shuffle"):
         warnings.warn("'pipeline.shuffle_seed' has no effect unless 'pipeline.shuffle' is true.", stacklevel=3)
     return pipeline
+
+
+def _read_plan(section: Section) -> Any:
+    plan = section.values.get("plan")
+    if plan is not None and not isinstance(plan, str | os.PathLike | Plan):
+        raise section.wrong("plan", "the path of a saved plan, or an engine's plan")
+    return plan
 
 
 def _read_choice(section: Section, ignored: tuple[str, ...] = ()) -> Choice | None:

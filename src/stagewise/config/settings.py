@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-SCHEDULES = ("auto", "1f1b", "gpipe")
+from stagewise.plan import schedules
+
+SCHEDULES = ("auto", *schedules.SCHEDULES)
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,10 @@ class Pipeline:
     """Layers per checkpointed block. 0 leaves the choice to the module's argument."""
     use_reentrant: bool = True
     schedule: str = "auto"
+    memory_budget: int | Literal["auto"] | None = None
+    """The most bytes that a rank may hold in tensors."""
+    plan: Any = None
+    """A plan, or the path of a saved one."""
     labels: Literal["first_stage", "last_stage"] = "first_stage"
     """The stage whose iterator supplies the labels."""
     shuffle: bool = False
@@ -68,7 +74,7 @@ class Settings:
             "scheduler": vars(self.scheduler) if self.scheduler else {"type": None},
             "steps_per_print": self.steps_per_print,
             "dataloader_drop_last": self.dataloader_drop_last,
-            "pipeline": asdict(self.pipeline),
+            "pipeline": vars(self.pipeline) | {"plan": self.pipeline.plan is not None},  # rank 0 alone reads it
         }
         return dict(sorted(_flatten(tree, "")))
 

@@ -55,6 +55,7 @@ class TrainingLoader:
         if settings.pipeline.shuffle:
             seed = settings.pipeline.shuffle_seed
             self._shuffler = Streams(streams.seed if seed is None else seed, torch.device("cpu"))
+        self._peeked: list[Any] = []
         self._order: tuple[int, Any] = -1, None
         self._stream = self._check_and_open()
 
@@ -85,7 +86,14 @@ class TrainingLoader:
     def __iter__(self) -> "TrainingLoader":
         return self
 
+    def peek(self) -> Any:
+        """The next micro-batch, which stays the next. It is kept, since a stream may be readable only once."""
+        self._peeked = [next(self)]
+        return self._peeked[0]
+
     def __next__(self) -> Any:
+        if self._peeked:
+            return self._peeked.pop()
         own = self._dealt + self._replica
         with self._streams.borrowed():
             for number in range(self._dealt, self._dealt + self._replicas) if self._stream else (own,):

@@ -1,5 +1,6 @@
 """The user's list of layers, which every rank has, and from which each builds its own part."""
 
+import contextlib
 import functools
 import operator
 import random
@@ -15,6 +16,7 @@ from stagewise.errors import ConfigError, PipelineError
 from stagewise.model.chunk import Layer
 from stagewise.model.specs import LayerSpec, TiedLayerSpec
 from stagewise.streams import Streams
+from stagewise.torch_private import own_buffers
 from stagewise.values.tree import flatten
 
 
@@ -77,6 +79,22 @@ class Blueprint:
     def loss(self) -> Layer | None:
         module = self.loss_fn if isinstance(self.loss_fn, nn.Module) else None
         return None if self.loss_fn is None else Layer(len(self.entries), "the loss", self.loss_fn, module)
+
+    @contextlib.contextmanager
+    def lent(self, layer: Layer, device: torch.device) -> Iterator[None]:
+        """Put a layer on the device for a while. Its buffers come back as the objects that `given` knows."""
+        tables = [own_buffers(part) for part in layer.module.modules()] if layer.module is not None else []
+        buffers = [dict(table) for table in tables]
+        homes = [(weight, weight.data) for weight in layer.module.parameters()] if layer.module is not None else []
+        try:
+            if layer.module is not None:
+                layer.module.to(device)
+            yield
+        finally:
+            for table, original in zip(tables, buffers, strict=True):
+                table.update(original)
+            for weight, data in homes:
+                weight.data = data
 
     def named_ties(self, index: int, module: Any) -> dict[str, nn.Parameter]:
         """The weights that a tied layer shares with unlike modules of its key. Like ones share everything."""

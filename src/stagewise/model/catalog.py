@@ -4,16 +4,19 @@ A tensor is known by the layer and name of its first use, never by a rank or a p
 anything keyed by it means the same on any split.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from stagewise.errors import ConfigError
 from stagewise.model.blueprint import Blueprint
 from stagewise.model.chunk import Layer
 from stagewise.model.specs import TiedLayerSpec
+from stagewise.plan.profile import SharedWeight
 
 
 class Key(NamedTuple):
@@ -48,6 +51,14 @@ class Entry:
     @property
     def key(self) -> Key:
         return Key(self.first.layer, self.first.name)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.first.dtype.removeprefix("torch."))
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.first.shape) * self.dtype.itemsize
 
     @property
     def stages(self) -> tuple[int, ...]:
@@ -110,3 +121,8 @@ class Catalog:
 
     def layers_with_parameters(self) -> set[int]:
         return {use.layer for entry in self.parameters for use in entry.uses}
+
+    def shared_weights(self) -> Iterator[SharedWeight]:
+        for entry in (*self.parameters, *self.buffers):
+            if len(layers := tuple(sorted({use.layer for use in entry.uses}))) > 1:
+                yield SharedWeight(layers, entry.bytes, entry.first.trains)

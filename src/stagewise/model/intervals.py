@@ -1,7 +1,6 @@
 """DeepSpeed's rule for which layers to checkpoint: a stage's layers in blocks of a fixed size."""
 
-import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from stagewise.config import Pipeline
 from stagewise.config.section import Section
@@ -22,10 +21,12 @@ def method_of(module: PipelineModule, settings: Pipeline) -> Method:
     return Method.REENTRANT if module.activation_checkpoint_func is None else Method.CUSTOM
 
 
-def blocks_by_interval(module: PipelineModule, settings: Pipeline) -> list[tuple[Block, ...]]:
-    """Each chunk's checkpointed blocks."""
+def blocks_by_interval(
+    module: PipelineModule, settings: Pipeline, with_parameters: Collection[int]
+) -> Callable[[int, int], tuple[Block, ...]]:
+    """A function that gives the checkpointed blocks of a chunk from `start` to `stop`."""
     interval, method = interval_of(module, settings), method_of(module, settings)
-    listed, with_parameters = module.checkpointable_layers, module._catalog.layers_with_parameters()
+    listed = module.checkpointable_layers
     if listed is not None and (
         isinstance(listed, str) or not isinstance(listed, Collection) or not all(isinstance(x, str) for x in listed)
     ):
@@ -41,4 +42,4 @@ def blocks_by_interval(module: PipelineModule, settings: Pipeline) -> list[tuple
         starts = range(start, stop, interval) if interval else ()
         return tuple(filter(qualifies, (Block(first, min(first + interval, stop), method) for first in starts)))
 
-    return [blocks(start, stop) for start, stop in itertools.pairwise(module.parts)]
+    return blocks

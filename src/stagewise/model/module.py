@@ -3,7 +3,7 @@
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +13,15 @@ from torch import Tensor, nn
 
 from stagewise.cluster.grid import PipelineParallelGrid
 from stagewise.cluster.joining import init_distributed
+from stagewise.config.section import Section
 from stagewise.errors import ConfigError, PipelineError
 from stagewise.model.blueprint import Blueprint, seed_everything
 from stagewise.model.catalog import Catalog, Entry, describe_uses
 from stagewise.model.chunk import Chunk, Context, Layer
-from stagewise.model.partition import Bounds, choose_bounds
+from stagewise.model.partition import choose_bounds
 from stagewise.model.specs import TiedLayerSpec
-from stagewise.plan.layout import Layout
+from stagewise.plan.balance import Bounds
+from stagewise.plan.layout import PLACEMENTS, Layout
 from stagewise.streams import Streams
 from stagewise.topology import PipeDataParallelTopology, ProcessTopology
 
@@ -41,6 +43,10 @@ class PipelineModule(nn.Module):
         activation_checkpoint_func: Callable[..., Any] | None = None,
         checkpointable_layers: Sequence[str] | None = None,
         dynamic_shape: bool = False,  # shapes may always change
+        *,
+        placement: str | None = None,
+        chunks_per_stage: int | None = None,
+        example: Any = None,
     ) -> None:
         super().__init__()
         init_distributed()
@@ -51,6 +57,7 @@ class PipelineModule(nn.Module):
         self.checkpointable_layers = checkpointable_layers
         self.tied_modules = nn.ModuleDict()
         self._running: list[tuple[Sequence[Layer], Context]] = []
+        self._is_placed, self._example = False, example
         self.loss_fn = loss_fn
 
         cluster = self._grid.cluster
@@ -63,25 +70,39 @@ class PipelineModule(nn.Module):
                 blueprint = Blueprint(
                     layers, loss_fn, self._streams, (seed_fn or seed_everything) if seed_layers else None
                 )
-                layout = Layout(self.num_stages)
+                is_auto = isinstance(partition_method, str) and partition_method.strip().lower() == "auto"
+                self._wanted_layout = placement, chunks = _check_layout(placement, chunks_per_stage, is_auto)
+                layout = Layout(
+                    self.num_stages, placement or "line", chunks or (1 if placement in (None, "line") else 2)
+                )
             self._blueprint: Blueprint | None = blueprint
             self._layer_names = blueprint.names
             cluster.require_agreement(
-                {"the number of layers": str(len(blueprint.names)), "seed_layers": str(seed_layers)}
+                {
+                    "the number of layers": str(len(blueprint.names)),
+                    "seed_layers": str(seed_layers),
+                    "placement and chunks_per_stage": str(self._wanted_layout),
+                    'whether partition_method is "auto"': str(is_auto),
+                }
             )
             with cluster.together("PipelineModule"):
                 if len(blueprint.names) < layout.chunks:
+                    parts = "stages" if layout.chunks_per_stage == 1 else "chunks"
                     raise ConfigError(
-                        f"{len(blueprint.names)} layers cannot fill {layout.chunks} stages. Use fewer stages, or "
+                        f"{len(blueprint.names)} layers cannot fill {layout.chunks} {parts}. Use fewer {parts}, or "
                         "split the model into more layers."
                     )
-                bounds = choose_bounds(partition_method, blueprint.names, layout.chunks, blueprint.count_parameters)
-            self._place(blueprint, layout, bounds)
+                if not is_auto:
+                    bounds = choose_bounds(partition_method, blueprint.names, layout.chunks, blueprint.count_parameters)
+            if not is_auto:
+                self._place(layout, bounds)
 
-    def _place(self, blueprint: Blueprint, layout: Layout, bounds: Bounds) -> None:
-        cluster = self._grid.cluster
+    def _place(self, layout: Layout, bounds: Bounds) -> None:
+        cluster, blueprint = self._grid.cluster, self._blueprint
+        if blueprint is None:
+            raise PipelineError("The layers are already placed.")
         cluster.require_agreement({"the cuts": str(list(bounds[1:-1]))})
-        self._layout, self.parts = layout, list(bounds)
+        self._layout, self.parts, self._is_placed = layout, list(bounds), True
         with cluster.together("PipelineModule"):
             ranges = {chunk: range(bounds[chunk], bounds[chunk + 1]) for chunk in layout.chunks_of(self.stage_id)}
             self._layers = {layer.index: layer for layer in blueprint.build(itertools.chain(*ranges.values()))}
@@ -95,13 +116,12 @@ class PipelineModule(nn.Module):
         """Called by `initialize`. Until then, the user may add adapters to the layers, or set another loss."""
         if self._blueprint is not None:
             self._take_stock(self._blueprint)
-            self._blueprint = None  # so that the other stages' layers can be freed
+            self._blueprint = self._example = None  # so that the other stages' layers can be freed
 
     def _take_stock(self, blueprint: Blueprint) -> None:
         cluster = self._grid.cluster
         with cluster.together("PipelineModule"):
             blueprint.set_loss(self.loss_fn)
-            self._has_loss = self.loss_fn is not None
             self._loss = blueprint.loss() if self._layout.stage_of[-1] == self.stage_id else None
             self._layers.pop(self.parts[-1], None)
             self._modules.pop("loss_fn", None)
@@ -135,14 +155,36 @@ class PipelineModule(nn.Module):
         if self._running:
             layers, context = self._running[-1]
             return context.run(layers, value)
+        self._require_placement()
         if self._layout.chunks_per_stage > 1:
             raise PipelineError("This stage's layers do not follow one another. Use engine.eval_batch().")
         for function in self.forward_funcs:
             value = function(value)
         return value
 
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        self._require_placement()
+        return super().named_parameters(*args, **kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_placement()
+        return super().state_dict(*args, **kwargs)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_placement()  # a cast would otherwise be lost without a word
+        return super()._apply(*args, **kwargs)
+
+    def _require_placement(self) -> None:
+        if not self._is_placed:
+            raise ConfigError(
+                'With partition_method="auto", the layers are placed by initialize(), so this rank has no parameters '
+                "before then. Name the optimizer in the config, or pass initialize() a function that makes it, as "
+                "in optimizer=lambda parameters: torch.optim.AdamW(parameters)."
+            )
+
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile each of this stage's layers on its own, since the engine works between them."""
+        self._require_placement()
         for layer in self._layers.values():
             if layer.module is not None:
                 layer.module.compile(*args, **kwargs)
@@ -162,6 +204,10 @@ class PipelineModule(nn.Module):
         return self._grid
 
     # What the engine asks of a model. A model that is more than a list of layers answers in its own way.
+
+    @property
+    def _has_loss(self) -> bool:
+        return self.loss_fn is not None
 
     def _split_item(self, item: Any) -> tuple[Any, Any]:
         """An item from the data as (inputs, labels)."""
@@ -196,6 +242,15 @@ class _Part:
             return self.module(carried)
         finally:
             self.module._running.pop()
+
+
+def _check_layout(placement: str | None, chunks: int | None, is_auto: bool) -> tuple[str | None, int | None]:
+    arguments = Section({"placement": placement, "chunks_per_stage": chunks})
+    placement = arguments.one_of("placement", "", PLACEMENTS) or None
+    chunks = arguments.integer("chunks_per_stage", None, minimum=1)
+    if (chunks or 1) > 1 and (placement == "line" or (placement is None and not is_auto)):
+        raise ConfigError(f'A line has one chunk on each stage, not {chunks}. Pass placement="loop" or "v".')
+    return placement, chunks
 
 
 def _plain_topology(num_stages: int | None) -> ProcessTopology:

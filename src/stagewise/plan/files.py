@@ -42,7 +42,9 @@ def plan_from_data(data: dict[str, Any]) -> Plan:
     prediction = None
     if found := data["prediction"]:
         busy, peaks = tuple(map(float, found["busy_seconds"])), tuple(map(_whole, found["peak_bytes"]))
-        prediction = Prediction(float(found["seconds"]), busy, peaks) if len(busy) == len(peaks) == layout.stages else None
+        prediction = (
+            Prediction(float(found["seconds"]), busy, peaks) if len(busy) == len(peaks) == layout.stages else None
+        )
     bounds = tuple(map(_whole, data["bounds"]))
     return Plan(layout, bounds, str(data["schedule"]), _whole(data["micro_batches"]), programs, prediction)
 

@@ -1,7 +1,7 @@
 """What was measured about a model and the machines, as plain numbers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from stagewise.plan.costs import Link
@@ -78,3 +78,16 @@ class Profile:
     batch_bytes: int = 0  # one micro-batch of data, where the device is the host
     header_bytes: int = 0  # likewise
     bucket_bytes: int = 0  # the most that summing gradients over ranks takes beside them
+
+    def covering(self, other: "Profile") -> "Profile":
+        """With sizes that hold for both profiles' micro-batches."""
+
+        def larger(own: LayerCost, theirs: LayerCost) -> LayerCost:
+            return own._replace(bytes=LayerBytes(*map(max, own.bytes, theirs.bytes)))
+
+        return replace(
+            self,
+            layers=tuple(map(larger, self.layers, other.layers)),
+            loss=self.loss and other.loss and larger(self.loss, other.loss),
+            batch_bytes=max(self.batch_bytes, other.batch_bytes),
+        )

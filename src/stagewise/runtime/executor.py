@@ -13,7 +13,7 @@ from stagewise.cluster.grid import PipelineParallelGrid
 from stagewise.data.feed import MicroBatch
 from stagewise.errors import PipelineError
 from stagewise.model.chunk import Chunk, Layer, title_of
-from stagewise.plan.actions import RECEIVES, Action, Kind, Message, Program, message_of
+from stagewise.plan.actions import RECEIVES, Action, Kind, Message, Program, message_of, with_kind
 from stagewise.plan.layout import Layout
 from stagewise.runtime.boundary import Inlet, propagate
 from stagewise.runtime.buffers import BufferHistory, Snapshot
@@ -59,12 +59,14 @@ class Executor:
         self._grid, self._layout, self._chunks, self._loss, self._runner = grid, layout, chunks, loss, runner
         self._last = layout.chunks - 1
         self._flights: dict[tuple[int, int], _Flight] = {}
+        self._deferring: set[tuple[int, int]] = set()
         self._histories: dict[int, BufferHistory] = {}
 
     def run(self, program: Program, step: Step) -> None:
         """Without gradient mode this is an evaluation, and nothing is kept for a backward pass."""
         cluster, stage_of = self._grid.cluster, self._layout.stage_of
         self._runner.start_step()
+        self._deferring = with_kind(program, Kind.WEIGHTS)
         self.wire.expect(Counter(stage_of[message_of(action).source] for action in program if action.kind in RECEIVES))
         backlog = None if torch.is_grad_enabled() else _EVALUATION_BACKLOG
         if torch.is_grad_enabled():
@@ -101,6 +103,10 @@ class Executor:
                     self._flights[action.chunk, action.micro_batch].run.recompute_last_block()
                 case Kind.BACKWARD:
                     self._backward(action)
+                case Kind.WEIGHTS:
+                    flight = self._flights.pop((action.chunk, action.micro_batch))
+                    with self._histories[action.chunk].as_of(flight.buffers):
+                        flight.run.compute_weight_gradients()
         except Exception as error:
             cluster = self._grid.cluster
             where = title_of(runner.layers or self._chunks[action.chunk].layers)
@@ -128,7 +134,9 @@ class Executor:
             labels = step.batches[number].labels if chunk == self._last else None
 
         place = number * self._grid.data_parallel_size + self._grid.data_parallel_id
-        flight = _Flight(Pass(self._runner, (*step.key, place), labels, blocks), inlet)
+        flight = _Flight(
+            Pass(self._runner, (*step.key, place), labels, blocks, (chunk, number) in self._deferring), inlet
+        )
         history = self._histories.get(chunk)
         if history:
             history.before_forward()
@@ -171,12 +179,14 @@ class Executor:
         _, chunk, number, _ = action
         flight = self._flights.pop((chunk, number))
         gradients = () if chunk == self._last else self.wire.take(Message(chunk, number, True))[0].build()
-        with self._histories[chunk].as_of(flight.buffers):
+        with self._histories[chunk].as_of(flight.buffers), flight.run.going_backward(self._layers_of(chunk)):
             if flight.loss is not None:
                 flight.loss.backward()
             elif flight.roots:
                 propagate(flight.roots, gradients)
         del gradients
+        if flight.run.deferred is not None:
+            self._flights[chunk, number] = _Flight(flight.run, buffers=flight.buffers)
         if chunk > 0:
             dense = (
                 gradient if gradient is None or not gradient.is_sparse else gradient.to_dense()

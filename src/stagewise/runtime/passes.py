@@ -4,7 +4,7 @@ import contextlib
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from stagewise.model.chunk import Layer, title_of
 from stagewise.plan.actions import Block, Method
 from stagewise.runtime.boundary import stand_ins
 from stagewise.runtime.buffers import Stateful
+from stagewise.runtime.products import Deferred, Kept, Products
 from stagewise.runtime.recompute import Frame
 from stagewise.runtime.reentrant import reenter, through_user_function
 from stagewise.runtime.replay import KeptInputs, Replay, Scene, SharedCopies, Witness
@@ -22,6 +23,9 @@ from stagewise.streams import Streams
 from stagewise.values import plain
 from stagewise.values.strides import overlapping
 from stagewise.values.tree import Flat, flatten, map_tensors
+
+Key = tuple[int | str, ...]  # of a pass's random streams
+_MakeProducts = Callable[[], Products]
 
 
 class Runner:
@@ -33,13 +37,16 @@ class Runner:
         self.streams, self.device, self.user_function = streams, device, user_function
         self.layers: Sequence[Layer] = ()  # those at work, for error messages
         self.in_forward = False
+        self.is_lockstep = False  # whether other ranks run the same layers, which may then hold collectives
         self._steps = 0
         self._witnessed: set[tuple[Layer, ...]] = set()
         self._warned: set[str] | None = set() if warns else None
         self._stateful: dict[tuple[Layer, ...], Stateful] = {}
+        self._parameters: dict[tuple[Layer, ...], list[Tensor]] = {}
 
     def start_step(self) -> None:
         self._stateful.clear()
+        self._parameters.clear()
         self._steps += 1
         if self._steps.bit_count() == 1:  # ever more rarely, since it stalls a GPU
             self._witnessed.clear()
@@ -60,6 +67,14 @@ class Runner:
             self._stateful[key] = Stateful.of(layers)
         return self._stateful[key]
 
+    def parameters_of(self, layers: Sequence[Layer]) -> list[Tensor]:
+        key = tuple(layers)
+        if key not in self._parameters:
+            self._parameters[key] = [
+                p for layer in layers if layer.module is not None for p in layer.module.parameters()
+            ]
+        return self._parameters[key]
+
     def note(self, layers: Sequence[Layer], _gradients: object = None) -> None:
         self.layers = layers
 
@@ -68,18 +83,27 @@ class Runner:
             self._warned.add(text)
             warnings.warn(text, stacklevel=2)
 
-    def call(self, layers: Sequence[Layer], key: tuple[int | str, ...], arguments: tuple[Any, Any]) -> Any:
+    def call(
+        self, layers: Sequence[Layer], key: Key, products: _MakeProducts | None, arguments: tuple[Any, Any]
+    ) -> Any:
         args, kwargs = arguments
         for layer in layers:
             self.layers = (layer,)
             self.streams.start(*key, layer.index)
-            args, kwargs = (layer.function(*args, **kwargs),), {}
+            if products is None:
+                value = layer.function(*args, **kwargs)
+            else:
+                with products():
+                    value = layer.function(*args, **kwargs)
+            args, kwargs = (value,), {}
         return args[0]
 
-    def call_again(self, layers: Sequence[Layer], key: tuple[int | str, ...], arguments: tuple[Any, Any]) -> Any:
+    def call_again(
+        self, layers: Sequence[Layer], key: Key, products: _MakeProducts | None, arguments: tuple[Any, Any]
+    ) -> Any:
         # A later layer that takes a gradient inside its forward gets here in the midst of its own draws.
         with self.streams.borrowed() if self.in_forward else contextlib.nullcontext():
-            return self.call(layers, key, arguments)
+            return self.call(layers, key, products, arguments)
 
     def refuse_inner_gradient(self) -> None:
         if self.in_forward:
@@ -90,7 +114,10 @@ class Runner:
 
 
 class Pass:
-    def __init__(self, runner: Runner, key: tuple[int | str, ...], labels: Any, blocks: Sequence[Block] = ()) -> None:
+    def __init__(
+        self, runner: Runner, key: Key, labels: Any, blocks: Sequence[Block] = (), deferring: bool = False
+    ) -> None:
+        self.deferred = Deferred() if deferring else None
         self._runner, self._key, self._labels = runner, key, labels
         self._blocks = {block.start: block for block in blocks}
         self._shared: SharedCopies = {}
@@ -110,7 +137,7 @@ class Pass:
             if block:
                 value = self._checkpoint(group, block.method, (args, kwargs))
             else:
-                value = self._runner.call(group, self._key, (args, kwargs))
+                value = self._runner.call(group, self._key, self._products(), (args, kwargs))
             self._name_in_backward(group, args, value)
             args, kwargs = (value,), {}
         return args[0]
@@ -122,6 +149,26 @@ class Pass:
     def recompute_last_block(self) -> None:
         if self._last_frame is not None and (frame := self._last_frame()):
             frame.refill()
+
+    @contextlib.contextmanager
+    def going_backward(self, layers: Sequence[Layer]) -> Iterator[None]:
+        if self.deferred is not None:
+            self.deferred.is_open = True
+        yield
+        if self.deferred is not None:
+            self.deferred.close(self._runner.parameters_of(layers))
+
+    def compute_weight_gradients(self) -> None:
+        if self.deferred is not None:
+            self.deferred.deliver()
+
+    def _products(
+        self, kept: Kept | None = None, frame: Callable[[], Frame | None] = lambda: None, is_replay: bool = False
+    ) -> _MakeProducts | None:
+        deferred = self.deferred
+        if deferred is None and kept is None:
+            return None
+        return lambda: Products(deferred, kept, frame(), is_replay)
 
     def _name_in_backward(self, layers: Sequence[Layer], args: tuple[Any, ...], value: Any) -> None:
         if type(value) is Tensor:
@@ -136,22 +183,23 @@ class Pass:
     def _checkpoint(self, layers: Sequence[Layer], method: Method, arguments: tuple[Any, Any]) -> Any:
         runner, inputs = self._runner, flatten(arguments)
         runner.layers = layers
-        call = functools.partial(runner.call, layers, self._key)
-        if reason := _why_unchecked(layers, method, inputs):
+        call = functools.partial(runner.call, layers, self._key, None)
+        if reason := why_unchecked(layers, method, inputs):
             runner.warn_once(f"{title_of(layers)} runs without activation checkpointing: {reason}")
-            return call(arguments)
+            return runner.call(layers, self._key, self._products(), arguments)
         if method in (Method.REENTRANT, Method.CUSTOM) and overlapping(inputs.tensors):
             method = Method.FULL  # only the layers' own graph knows that a write to one reaches the other
         if method is Method.CUSTOM and runner.user_function is not None:
             own_way = functools.partial(self._checkpoint, layers, Method.FULL)
             return through_user_function(runner.user_function, call, own_way, inputs, Scene(runner.state_of(layers)))
 
-        again = functools.partial(runner.call_again, layers, self._key)
+        frame, kept = Frame(), Kept() if method is Method.CHEAP else None
+        reference = weakref.ref(frame)  # the frame holds its replay
+        again = functools.partial(runner.call_again, layers, self._key, self._products(kept, reference, is_replay=True))
         replay = Replay(again, KeptInputs(inputs, self._shared), Scene(runner.state_of(layers)), runner.witness(layers))
         if method is Method.REENTRANT:
             arguments = inputs.build(stand_ins(inputs.tensors))
-        frame = Frame(replay)
-        value = frame.run(functools.partial(call, arguments))
+        value = frame.run(functools.partial(runner.call, layers, self._key, self._products(kept, reference), arguments))
         outputs = flatten(value)
         replay.inputs.settle(inputs, outputs, self._shared)
         if replay.inputs.has_written_through_alias(inputs):
@@ -159,15 +207,17 @@ class Pass:
                 f"{title_of(layers)} runs without activation checkpointing: it writes into aliased inputs."
             )
             return value
-        frame.empty()
+        frame.empty(replay)
+        if kept is not None:
+            kept.prune(frame.saved())
         # Tensors that are hidden in an object, or are views of one another, cannot be cut from their graph.
         if method is Method.REENTRANT and _first_opaque(outputs) is None and not overlapping(outputs.tensors):
             return reenter(inputs, outputs, replay, runner.refuse_inner_gradient)
-        self._last_frame = weakref.ref(frame)
+        self._last_frame = reference
         return value
 
 
-def _why_unchecked(layers: Sequence[Layer], method: Method, inputs: Flat) -> str | None:
+def why_unchecked(layers: Sequence[Layer], method: Method, inputs: Flat) -> str | None:
     if (opaque := _first_opaque(inputs)) is not None:
         return f"its input holds a {type(opaque).__name__}, which a second pass might not find as the first did."
     if (

@@ -39,8 +39,9 @@ class _Place:
 
 
 class Frame:
-    def __init__(self, replay: Replay) -> None:
-        self._replay: Replay | None = replay
+    def __init__(self) -> None:
+        self._replay: Replay | None = None
+        self._is_refilling = False
         self._places: list[tuple[weakref.ref[_Place], int, torch.Size, torch.dtype]] = []
         self._found: list[Tensor] = []
         self._telling: list[int] = []  # results on the way to the loss: a kernel's spare outputs may hold anything
@@ -49,12 +50,13 @@ class Frame:
         with torch.autograd.graph.saved_tensors_hooks(self._save, _load):
             return call()
 
-    def empty(self) -> None:
+    def empty(self, replay: Replay) -> None:
         """Not until the block has ended, so that a layer can take gradients inside its own forward."""
-        if self._replay is not None and self._replay.witness is not None:
+        self._replay = replay
+        if replay.witness is not None:
             live = {index: place.tensor for index in self._telling if (place := self._places[index][0]())}
             self._telling = list(live)
-            self._replay.witness.record(tensor for tensor in live.values() if tensor is not None)
+            replay.witness.record(tensor for tensor in live.values() if tensor is not None)
         for reference, version, _, _ in self._places:
             if (place := reference()) and place.tensor is not None:
                 place.spoiled = torch_private.version(place.tensor) != version
@@ -69,18 +71,18 @@ class Frame:
 
     def refill(self) -> None:
         replay, self._replay = self._replay, None
-        while self._places and self._places[-1][0]() is None:
-            self._places.pop()
+        del self._places[self.saved() :]
         if replay is None or not self._places:
             return
+        self._is_refilling = True
         try:
             with torch.autograd.graph.saved_tensors_hooks(self._find, lambda tensor: tensor):
                 replay(Inlet())
         except Exception:
             # TorchScript, or a layer's own handler, may have turned Refilled into something else.
-            if self.missing():
+            if self._missing():
                 raise
-        if self.missing():
+        if self._missing():
             raise PipelineError(_NOT_REPEATABLE.format(f"it saved {len(self._found)} of {len(self._places)} tensors"))
         for (reference, _, shape, dtype), tensor in zip(self._places, self._found, strict=True):
             if (tensor.shape, tensor.dtype) != (shape, dtype):
@@ -92,15 +94,23 @@ class Frame:
             replay.witness.compare(self._found[index] for index in self._telling)
         self._places, self._found = [], []
 
-    def missing(self) -> int:
+    def saved(self) -> int:
+        """How many tensors the first pass has saved, up to the last that is still needed."""
+        return next((len(self._places) - back for back, place in enumerate(reversed(self._places)) if place[0]()), 0)
+
+    def ends_with(self, saves: int) -> bool:
+        """Whether a second pass is under way that is over once it has saved so many more tensors."""
+        return self._is_refilling and self._missing() <= saves
+
+    def _missing(self) -> int:
         """How many tensors the second pass has yet to save."""
         return len(self._places) - len(self._found)
 
     def _find(self, tensor: Tensor) -> Tensor:
         tensor = tensor.detach()
-        if self.missing():
+        if self._missing():
             self._found.append(tensor)
-        if not self.missing():
+        if not self._missing():
             raise Refilled
         return tensor
 

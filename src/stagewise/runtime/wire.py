@@ -82,6 +82,14 @@ class Wire:
         manifest.write(flat.tensors, front[start:], device_part)
         self._parcels[key] = _Parcel(front, device_part)
 
+    def payload_bytes(self, flat: Flat) -> int:
+        """What a message takes on this rank's device, beside its header."""
+        manifest, others = self._codec.describe(flat)
+        if self._cluster.device.type != "cpu":
+            return manifest.device_bytes
+        size = aligned(_PREAMBLE.size + len(manifest.text) + len(others)) + manifest.host_bytes
+        return size if size > HEADER_BYTES else 0
+
     def _device_buffer(self, manifest: Manifest) -> Tensor | None:
         has_any = any(not slot.form.on_host for slot in manifest.slots)
         return _bytes(manifest.device_bytes, self._cluster.device) if has_any else None

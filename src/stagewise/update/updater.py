@@ -38,7 +38,7 @@ class Updater:
         self._held = [entry for entry in catalog.parameters if grid.stage_id in entry.stages]
         self._places = {entry.key: place for place, entry in enumerate(catalog.parameters)}
         trained = [entry for entry in catalog.parameters if entry.first.trains] or catalog.parameters
-        dtypes = {getattr(torch, entry.first.dtype.removeprefix("torch.")).to_real() for entry in trained}
+        dtypes = {entry.dtype.to_real() for entry in trained}
         self._norm_dtype = functools.reduce(torch.promote_types, dtypes or {torch.float32})
 
         tied: dict[tuple[int, tuple[int, ...]], list[Entry]] = {}

@@ -59,7 +59,13 @@ class Options:
                     beneath = way.saved - min(way.saved_output, piece.saved_input)
                     highest = max(way.peak, beneath + peak)
                     found.append(
-                        _Way(way.seconds + seconds, beneath + piece.saved, highest, piece.saved_output, way.blocks + blocks)
+                        _Way(
+                            way.seconds + seconds,
+                            beneath + piece.saved,
+                            highest,
+                            piece.saved_output,
+                            way.blocks + blocks,
+                        )
                     )
         found.sort(key=lambda way: (bool(way.blocks), way.seconds))
         useful = {id(way) for need in _NEEDS for way in _staircase(found, need)}

@@ -73,7 +73,9 @@ class Screen:
         """While micro-batches are in flight, and in the optimizer step."""
         if parts not in self._standing:
             own, end = self._estimator.holdings(parts), len(self._estimator.profile.layers)
-            message = max((self._estimator.messages(edge)[0] for part in parts for edge in part if 0 < edge < end), default=0)
+            message = max(
+                (self._estimator.messages(edge)[0] for part in parts for edge in part if 0 < edge < end), default=0
+            )
             self._standing[parts] = sum(own) - own.update + message, sum(own)
         return self._standing[parts]
 

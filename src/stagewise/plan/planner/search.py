@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stagewise.errors import ConfigError
 from stagewise.plan.actions import Block, Kind, Method, Program, with_blocks
 from stagewise.plan.balance import Bounds
 from stagewise.plan.costs import UnitCosts
@@ -73,7 +74,11 @@ class _Search:
         frugal = fixed is not None and bool(fixed(0, len(profile.layers)))
         layouts = [layout for layout in request.layouts if request.bounds or layout.chunks <= self.cutter.most_chunks()]
         if not layouts:
-            raise ValueError(f"the model can be cut into {self.cutter.most_chunks()} parts at most")
+            raise ConfigError(
+                f"The model can be cut into {self.cutter.most_chunks()} parts at most, too few for "
+                f"{request.layouts[0].chunks}: the other layers' outputs, or the labels, cannot cross to another "
+                "stage. Return dense tensors and plain values."
+            )
         self.variants = [variant for layout in layouts for variant in variants_of(layout, request.schedule, frugal)]
         self.sample = functools.cache(self._sample)
         self.computations = functools.cache(lambda variant: variant.computations(self.count))
@@ -94,7 +99,9 @@ class _Search:
     def _sample(self, variant: Variant) -> tuple[int, tuple[Program, ...], list[np.ndarray]]:
         """Enough micro-batches to reach the steady state: their count, their order and the stages' fullest moments."""
         layout = variant.layout
-        count = self.count if variant.schedule == "gpipe" else min(self.count, (2 + variant.depth // 2) * layout.stages + 8)
+        count = (
+            self.count if variant.schedule == "gpipe" else min(self.count, (2 + variant.depth // 2) * layout.stages + 8)
+        )
         programs = variant.computations(count)
         return count, programs, [moments_of(program, layout.chunks_of(stage)) for stage, program in enumerate(programs)]
 
@@ -114,7 +121,9 @@ class _Search:
             overflow = max(verdict.bytes / budget - 1, 0.0)
             return min(verdict.seconds / fair_share, 20) ** 6 + (1e9 * (overflow + overflow**2) if overflow else 0)
 
-        bounds = self.request.bounds or self.cutter.improve(self.cutter.balanced(seconds, layout.chunks), layout, burden)
+        bounds = self.request.bounds or self.cutter.improve(
+            self.cutter.balanced(seconds, layout.chunks), layout, burden
+        )
         candidate = _Candidate(variant, bounds)
         verdicts = list(self._verdicts(candidate, budget))
         if (overflow := max(verdict.bytes for verdict in verdicts) - budget) > 0:
@@ -154,7 +163,7 @@ class _Search:
             self.tried[candidate] = plan.prediction.seconds * self._doubt(candidate.variant, plan.programs), plan
 
     def _build(self, candidate: _Candidate, verdicts: list[Verdict], timed: bool) -> Plan | None:
-        """Simulate in full. Unless `timed`, the messages' order owes nothing to measured times, and nor does the peak."""
+        """Simulate in full. Unless `timed`, neither the messages' order nor the peak depends on measured times."""
         (variant, bounds), budget = candidate, self.request.budget
         layout = variant.layout
         if timed and max(verdict.bytes for verdict in verdicts) > 1.1 * budget:

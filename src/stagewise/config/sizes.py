@@ -1,0 +1,29 @@
+"""Amounts of memory, as people write them."""
+
+import re
+from fractions import Fraction
+from typing import Literal
+
+from stagewise.config.section import Section, as_float
+
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(i?)b|b|bytes)?", re.IGNORECASE | re.ASCII)
+
+
+def parse_size(text: str) -> int | None:
+    """GiB counts in 1024s and GB in 1000s. A bare "G" could be either, and is not read."""
+    if not (match := _SIZE.fullmatch(text.strip())):
+        return None
+    number, prefix, binary = match.groups()
+    return int(Fraction(number) * ((1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1))
+
+
+def read_budget(section: Section, key: str) -> int | Literal["auto"] | None:
+    if not section.has(key):
+        return None
+    value = section.values[key]
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    size = parse_size(value) if isinstance(value, str) else as_float(value)
+    if size is None or not 1 <= size < 2**63:
+        raise section.wrong(key, 'a number of bytes, a size such as "20GiB" or "500MB", or "auto"')
+    return int(size)

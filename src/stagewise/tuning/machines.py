@@ -1,0 +1,113 @@
+"""Measure what does not depend on the layers: the links, the optimizer and the free memory."""
+
+import contextlib
+import functools
+import os
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagewise.cluster.grid import PipelineParallelGrid
+from stagewise.plan.costs import Link
+from stagewise.plan.profile import OptimizerCost
+from stagewise.runtime.wire import Wire
+from stagewise.tuning.meters import MemoryMeter, Stopwatch
+from stagewise.values.tree import flatten
+
+_PROBE_BYTES = 1 << 16, 1 << 22  # a link is tried with the largest message, held within these
+_TRIPS = 7, 3  # of an empty message and of a large one
+_PROBE_SHAPE, _PROBE_PARAMETERS = (256, 256), 8
+
+
+def measure_links(grid: PipelineParallelGrid, wire: Wire, message_bytes: int) -> dict[tuple[int, int], Link]:
+    """Called by all ranks. Each link between neighbours, and from the last stage to the first, at its worst."""
+    stages, cluster = grid.pipe_parallel_size, grid.cluster
+    size = min(max(message_bytes, _PROBE_BYTES[0]), _PROBE_BYTES[1])
+    # Every other link first, so that all ranks are at work at once.
+    pairs = [(stage, stage + 1) for stage in sorted(range(stages - 1), key=lambda stage: stage % 2)]
+    pairs += [(0, stages - 1)] * (stages > 2)
+    own = []
+    for low, high in (pair for pair in pairs if grid.stage_id in pair):
+        cluster.begin(f"the profiling of the link from stage {low} to stage {high}")
+        trip = functools.partial(_round_trips, wire, low + high - grid.stage_id, grid.stage_id == low, cluster.device)
+        (empty, overhead), (large, _) = trip(0, _TRIPS[0]), trip(size, _TRIPS[1])
+        if grid.stage_id == low:
+            own.append([low, high, max(empty - 2 * overhead, 0.0), max(large - empty, 0.0) / size, overhead])
+    links: dict[tuple[int, int], Link] = {}
+    for low, high, *figures in (row for rows in cluster.exchange(own) for row in rows):
+        links[low, high] = Link(*map(max, figures, links.get((low, high), Link())))
+    return links
+
+
+def _round_trips(
+    wire: Wire, peer: int, leads: bool, device: torch.device, size: int, trips: int
+) -> tuple[float, float]:
+    """The seconds of one way, and those that sending takes from the host."""
+    message = flatten((torch.zeros(size, dtype=torch.uint8, device=device), None))
+    wire.expect({peer: trips + 1})
+    whole, sending = [], []
+    for _ in range(trips + 1):
+        watch = Stopwatch(device)
+        for is_mine in (leads, not leads):
+            if is_mine:
+                start = time.perf_counter()
+                wire.put("probe", message)
+                wire.send("probe", peer)
+                sending.append(time.perf_counter() - start)
+            else:
+                wire.receive("probe", peer)
+                wire.take("probe")
+        watch.lap("trip")
+        whole.append(watch.seconds["trip"] / 2)
+    wire.finish()
+    return statistics.median(whole[1:]), statistics.median(sending[1:])
+
+
+def measure_optimizer(make: Callable[[list[Any]], Any], device: torch.device) -> OptimizerCost:
+    """Step one of the same kind on parameters of its own. One that does not allow it is taken for Adam."""
+    parameters = [nn.Parameter(torch.ones(_PROBE_SHAPE, device=device)) for _ in range(_PROBE_PARAMETERS)]
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    memory, size = MemoryMeter(device), parameters[0].nbytes
+    try:
+        with memory.running():
+            optimizer = make(parameters)
+            optimizer.step()
+            memory.lap("first")
+            optimizer.step()
+            memory.lap("second")
+            optimizer = None
+        optimizer = make(parameters)
+        optimizer.step()
+        watch = Stopwatch(device)
+        optimizer.step()
+        watch.lap("step")
+    except Exception:
+        return OptimizerCost()
+    total, state = size * _PROBE_PARAMETERS, memory.usage["second"].end
+    temporaries = memory.usage["second"].peak - state
+    # One that goes through the parameters in turn needs a few times the largest, however many there are.
+    at_once = temporaries >= 0.9 * total
+    return OptimizerCost(
+        state / total, at_once * temporaries / total, (not at_once) * temporaries / size, watch.seconds["step"] / total
+    )
+
+
+def free_bytes(device: torch.device, sharers: int, held: int) -> int:
+    """What this rank could hold in tensors, of which it holds `held` already. `sharers` ranks use the device."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] // sharers + torch.cuda.memory_reserved(device)
+    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError):
+        free = 1024 * int(re.findall(r"MemAvailable:\s+(\d+)", Path("/proc/meminfo").read_text())[0])
+    with contextlib.suppress(OSError, ValueError):  # a container's limit; "max" if it has none
+        limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in ("memory.max", "memory.current"))
+        cache = re.findall(r"^inactive_file (\d+)", Path("/sys/fs/cgroup/memory.stat").read_text(), re.MULTILINE)
+        free = min(free, limit - used + sum(map(int, cache)))
+    return free // sharers + held

@@ -1,0 +1,68 @@
+"""Measure time or memory over the laps of one run."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from stagewise import torch_private
+
+_LABEL = "stagewise lap"
+
+
+class Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self.seconds: dict[str, float] = {}
+        self._device, self._last = device, time.perf_counter()
+
+    def lap(self, name: str) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        now = time.perf_counter()
+        self.seconds[name], self._last = now - self._last, now
+
+
+class Usage(NamedTuple):
+    """Bytes above the level at which the meter started."""
+
+    peak: int
+    end: int
+
+
+class MemoryMeter:
+    """Reads the allocator, so it also sees what a kernel takes for itself, which can be more than its result."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.usage: dict[str, Usage] = {}
+        self._device, self._base = device, 0
+        self._names: list[str] = []
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        if self._device.type == "cuda":
+            self._base = torch.cuda.memory_allocated(self._device)
+            torch.cuda.reset_peak_memory_stats(self._device)
+            yield
+            return
+        # The CPU's allocator keeps no statistics, but it reports to the profiler.
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            yield
+        names, level, peak = iter(self._names), 0, 0
+        for event in torch_private.allocations_and_labels(profile):
+            if isinstance(event, int):
+                level += event
+                peak = max(peak, level)
+            elif event == _LABEL:
+                self.usage[next(names)], peak = Usage(peak, level), level
+
+    def lap(self, name: str) -> None:
+        if self._device.type == "cuda":
+            peak, end = torch.cuda.max_memory_allocated(self._device), torch.cuda.memory_allocated(self._device)
+            self.usage[name] = Usage(peak - self._base, end - self._base)
+            torch.cuda.reset_peak_memory_stats(self._device)
+        else:
+            self._names.append(name)
+            with torch.autograd.profiler.record_function(_LABEL):
+                pass

@@ -1,0 +1,272 @@
+"""Get the engine its plan, from a file, a named schedule or the planner, and again if the data outgrows it."""
+
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from stagewise import torch_private
+from stagewise.config import Settings
+from stagewise.data.feed import MicroBatch
+from stagewise.errors import ConfigError
+from stagewise.model.intervals import blocks_by_interval
+from stagewise.model.module import PipelineModule
+from stagewise.plan.actions import Block
+from stagewise.plan.files import load_plan, plan_from_data, plan_to_data
+from stagewise.plan.plan import Plan, unmeasured_plan
+from stagewise.plan.planner import NothingFits, Request, choose_plan
+from stagewise.plan.profile import OptimizerCost, Profile
+from stagewise.runtime.wire import HEADER_BYTES, Wire
+from stagewise.text import format_bytes
+from stagewise.tuning.layouts import layouts_for
+from stagewise.tuning.machines import free_bytes, measure_links, measure_optimizer
+from stagewise.tuning.profiling import Example, Profiler
+from stagewise.tuning.shapes import KnownShapes, shapes_of
+from stagewise.tuning.trials import backward_call_seconds
+from stagewise.update.optimizers import build_optimizer
+from stagewise.values.tree import flatten
+
+_MOST_PROFILES = 12  # data that keeps growing gets warnings from then on
+_SHARE_OF_FREE = 0.9
+
+
+class Planning:
+    """All ranks make every call, and all get the same plan."""
+
+    plan: Plan
+
+    def __init__(self, module: PipelineModule, settings: Settings) -> None:
+        self._module, self._settings = module, settings
+        self._grid, self._cluster = module.mpu(), module.mpu().cluster
+        self._count = settings.batch.micro_batches
+        self._profile: Profile | None = None
+        self._profiles = 0
+        self._shapes = KnownShapes()
+        self._optimizer: OptimizerCost | None = None
+        self._has_warned = False
+        with self._cluster.together("initialize"):
+            self._layouts = layouts_for(module, settings.pipeline.schedule)
+        budget = settings.pipeline.memory_budget
+        self.budget = self._free_memory() if budget == "auto" else budget
+
+    def place(self, example: Example | None, optimizer: Any) -> None:
+        """Make sure that the layers are placed. `optimizer` is what the user gave."""
+        module, saved = self._module, self._settings.pipeline.plan
+        if module._blueprint is not None and not module._is_placed:
+            module._blueprint.set_loss(module.loss_fn)
+        if saved is not None:
+            self.plan = self._from_rank_zero(lambda: self._saved_plan(saved))
+        elif not module._is_placed:
+            with self._cluster.together("initialize"):
+                if example is None:
+                    raise ConfigError(
+                        'partition_method="auto" measures the layers on one micro-batch. Pass PipelineModule '
+                        "example=(inputs, labels), or initialize() training_data."
+                    )
+            # A function may name the placed parameters, so it cannot be tried yet. It is taken for Adam until then.
+            is_known = optimizer is None or hasattr(optimizer, "param_groups")
+            self._measure_optimizer(optimizer if is_known else torch.optim.AdamW([{"params": []}]))
+            self._measure(example)
+            self._choose(may_refuse=is_known)
+            self._optimizer = self._optimizer if is_known else None
+        if not module._is_placed:
+            module._place(self.plan.layout, self.plan.bounds)
+        module._settle()
+        self._layouts = [module._layout]
+
+    def settle(self, example: Example | None, optimizer: Any) -> None:
+        """Make the plan final, now that there is an optimizer."""
+        if self._settings.pipeline.plan is not None:
+            return
+        if self._optimizer is None and (self.budget is not None or self._profile is not None):
+            self._measure_optimizer(optimizer)
+            if self._profile is None and all(self._cluster.exchange(example is not None)):
+                self._measure(example)
+            if self._profile is not None:
+                self._choose(may_refuse=True)
+        if self._profile is None:
+            self._follow_schedule()
+
+    def prepare(self, batches: Sequence[MicroBatch], has_own_labels: bool, count: int) -> None:
+        """Make sure that the plan serves a step on these micro-batches."""
+        if count != self._count:
+            self._change_count(count)
+        while self.budget is not None and not self._has_warned:
+            shapes = [shapes_of((batch.inputs.tensors, batch.labels)) for batch in batches]
+            own = self._shapes.largest_unknown(shapes) if self._grid.stage_id == 0 else None
+            rows = self._cluster.meet("train_batch", -1 if own is None else own, torch_private.is_profiling())
+            if all(number < 0 for number, _ in rows):
+                break
+            number = max(rows[self._grid.pp_group[0]][0], 0)
+            if self._settings.pipeline.plan is not None and not self._profiles:
+                self._profiles += 1  # the first step shows what the saved plan was made for
+                self._shapes.add(shapes[number] if shapes else [])
+            elif self._settings.pipeline.plan is not None or self._profiles >= _MOST_PROFILES:
+                self._warn("A micro-batch is larger than any that the plan was made for. Give the largest as example=.")
+            elif self._profile is not None and any(profiling for _, profiling in rows):
+                self._warn("A micro-batch is larger than planned for, and cannot be measured under torch's profiler.")
+            else:
+                self._grow(batches[number] if batches else None, has_own_labels)
+
+    def _grow(self, batch: MicroBatch | None, has_own_labels: bool) -> None:
+        is_first = self._profile is None
+        self._measure(batch and Example(batch.inputs.build(), batch.labels, not has_own_labels))
+        try:
+            self._choose(may_refuse=True)
+        except ConfigError as error:
+            if is_first:
+                self._profile, self._shapes = None, KnownShapes()
+                raise
+            self._choose(may_refuse=False)  # a run that is under way is worth more than its budget
+            self._warn(f"A micro-batch is larger than the example. {error}")
+        if self._cluster.rank == 0:
+            reason = "the first micro-batches" if is_first else "a larger micro-batch"
+            print(f"stagewise: planned for {reason}: {self.plan}", flush=True)
+
+    def _change_count(self, count: int) -> None:
+        if self._settings.pipeline.plan is not None:
+            raise self._cluster.everywhere(
+                ConfigError(f"The saved plan is for {self._count} micro-batches, not {count}.")
+            )
+        before, self._count = self._count, count
+        try:
+            self._follow_schedule() if self._profile is None else self._choose(may_refuse=True)
+        except ConfigError:
+            self._count = before
+            raise
+
+    def _warn(self, text: str) -> None:
+        self._has_warned = True
+        warnings.warn(f"pipeline.memory_budget may be exceeded. {text}", RuntimeWarning, stacklevel=2)
+
+    def _follow_schedule(self) -> None:
+        """With a budget but no example yet, this plan stands until the first step's data is measured."""
+        module, pipeline = self._module, self._settings.pipeline
+        ranges = zip(module.parts, module.parts[1:], strict=False)
+        blocks = [() if self.budget else self._by_interval()(start, stop) for start, stop in ranges]
+        self.plan = unmeasured_plan(module._layout, module.parts, pipeline.schedule, self._count, blocks)
+
+    def _by_interval(self) -> Callable[[int, int], tuple[Block, ...]]:
+        module = self._module
+        has_parameters = module._catalog.layers_with_parameters() if module._is_placed else self._with_parameters
+        return blocks_by_interval(module, self._settings.pipeline, has_parameters)
+
+    def _measure(self, example: Example | None) -> None:
+        module, grid, cluster, pipeline = self._module, self._grid, self._cluster, self._settings.pipeline
+        with cluster.together("profiling"):
+            if cluster.device.type == "cpu" and torch_private.is_profiling():
+                raise ConfigError(
+                    "The layers cannot be measured under torch's profiler. Start it after the first step."
+                )
+        wire = Wire(grid)
+        recomputing = bool(
+            self.budget or pipeline.activation_checkpoint_interval or module.activation_checkpoint_interval
+        )
+        costs, catalog = Profiler(module, wire, recomputing).run(example)
+        self._with_parameters = catalog.layers_with_parameters()
+        layers, is_host = len(module._layer_names), cluster.device.type == "cpu"
+        size = sum(tensor.nbytes for tensor in flatten(example[:2]).tensors) if example and is_host else 0
+        before = self._profile
+        found = Profile(
+            layers=tuple(costs[:layers]),
+            loss=costs[layers] if costs[layers:] else None,
+            shared=tuple(catalog.shared_weights()),
+            links=before.links if before else measure_links(grid, wire, max(cost.bytes.message for cost in costs)),
+            call_seconds=backward_call_seconds(cluster.device),
+            batch_bytes=max(cluster.exchange(size)),
+            header_bytes=HEADER_BYTES * is_host,
+            bucket_bytes=2 * self._settings.reduce_bucket_bytes * (grid.data_parallel_size > 1),
+        )
+        self._profile, self._profiles = found.covering(before) if before else found, self._profiles + 1
+        if example is not None:
+            self._shapes.add(shapes_of(example[:2]))
+
+    def _measure_optimizer(self, optimizer: Any) -> None:
+        choice, device = self._settings.optimizer, self._cluster.device
+        if optimizer is None and choice is None:
+            self._optimizer = OptimizerCost(0.0, 0.0, 0.0, 0.0)
+            return
+        with self._module._streams.borrowed():
+            if optimizer is None and choice is not None:
+                cost = measure_optimizer(lambda parameters: build_optimizer(choice, parameters), device)
+            else:
+                cost = measure_optimizer(lambda parameters: _another(optimizer, parameters), device)
+        self._optimizer = OptimizerCost(*map(max, zip(*self._cluster.exchange(cost), strict=True)))
+
+    def _choose(self, may_refuse: bool) -> None:
+        module = self._module
+        request = Request(
+            layouts=self._layouts,
+            micro_batches=self._count,
+            budget=self.budget or self._free_memory(),
+            bounds=tuple(module.parts) if module._is_placed else None,
+            schedule=self._settings.pipeline.schedule,
+            blocks=None if self.budget else self._by_interval(),
+        )
+
+        def choose() -> Plan:
+            profile = dataclasses.replace(self._profile, optimizer=self._optimizer)  # type: ignore[type-var]
+            try:
+                return choose_plan(profile, request)  # type: ignore[arg-type]
+            except NothingFits as refusal:
+                if self.budget and may_refuse:
+                    raise ConfigError(_explain(refusal, self.budget)) from None
+                return refusal.leanest
+
+        self._cluster.begin("the planner")
+        self.plan = self._from_rank_zero(choose)
+
+    def _from_rank_zero(self, make: Callable[[], Plan]) -> Plan:
+        data = None
+        with self._cluster.together("planning"):
+            if self._cluster.rank == 0:
+                data = plan_to_data(make())
+        return plan_from_data(self._cluster.share(data))
+
+    def _saved_plan(self, source: Any) -> Plan:
+        plan, module = source if isinstance(source, Plan) else load_plan(source), self._module
+        facts = [
+            ("stages", plan.layout.stages, module.num_stages),
+            ("layers", plan.bounds[-1], len(module._layer_names)),
+            ("micro-batches", plan.micro_batches, self._count),
+        ]
+        for name, planned, found in facts:
+            if planned != found:
+                raise ConfigError(f"'pipeline.plan' is for {planned} {name}, but this job has {found}. Make a new one.")
+        if module._is_placed and (plan.layout.stage_of, list(plan.bounds)) != (module._layout.stage_of, module.parts):
+            raise ConfigError(
+                f"'pipeline.plan' cuts before layers {list(plan.bounds[1:-1])} on a {plan.layout.placement}, but the "
+                'model is placed otherwise. Pass partition_method="auto", so that the plan places it.'
+            )
+        if self.budget and plan.prediction and max(plan.prediction.peak_bytes) > self.budget:
+            needed = format_bytes(max(plan.prediction.peak_bytes))
+            raise ConfigError(f"'pipeline.plan' needs {needed}, more than 'pipeline.memory_budget'. Drop one of them.")
+        return plan
+
+    def _free_memory(self) -> int:
+        cluster, module = self._cluster, self._module
+        held = sum(parameter.nbytes for parameter in module.parameters()) if module._is_placed else 0
+        return int(_SHARE_OF_FREE * min(cluster.exchange(free_bytes(cluster.device, cluster.sharers, held))))
+
+
+def _another(optimizer: Any, parameters: list[Any]) -> Any:
+    """An optimizer of the same class, with the settings of its first group."""
+    accepted = inspect.signature(type(optimizer)).parameters
+    settings = {key: value for key, value in optimizer.param_groups[0].items() if key in accepted and key != "params"}
+    return type(optimizer)(parameters, **settings)
+
+
+def _explain(refusal: NothingFits, budget: int) -> str:
+    own, plan = refusal.holdings, refusal.leanest
+    passing = refusal.least - own.weights - own.gradients - own.optimizer
+    parts = {"weights": own.weights, "gradients": own.gradients, "optimizer state": own.optimizer}
+    listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
+    return (
+        f"No plan fits 'pipeline.memory_budget', which is {format_bytes(budget)}. The least that would fit is "
+        f"{refusal.least} bytes ({format_bytes(refusal.least)}). Stage {refusal.stage}, with layers "
+        f"{plan.layers_of(refusal.stage)}, then holds {listed}, and activations, messages and temporaries "
+        f"{format_bytes(max(passing, 0))}. Raise the budget, use more stages, or make the micro-batches smaller."
+    )

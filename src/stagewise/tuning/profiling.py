@@ -1,0 +1,196 @@
+"""Profile a whole model on one example, with no rank ever holding more than its own layers, or one at a time."""
+
+import contextlib
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from stagewise.errors import PipelineError
+from stagewise.model.blueprint import Blueprint
+from stagewise.model.catalog import Catalog, Use, describe_uses
+from stagewise.model.chunk import Layer
+from stagewise.model.module import PipelineModule
+from stagewise.model.specs import LayerSpec
+from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes
+from stagewise.runtime.passes import Runner
+from stagewise.runtime.wire import Wire
+from stagewise.tuning.signatures import signature
+from stagewise.tuning.trials import Trials, detached, untouched
+from stagewise.values.parcel import CannotCross
+from stagewise.values.tree import Flat, flatten, map_tensors
+
+
+class Example(NamedTuple):
+    inputs: Any
+    labels: Any
+    labels_travel: bool
+
+
+class _Visit(NamedTuple):
+    layer: int
+    kind: str
+    message: int | None  # None if the output cannot cross
+    gradient_message: int
+
+
+class Profiler:
+    def __init__(self, module: PipelineModule, wire: Wire, recomputing: bool) -> None:
+        self._module, self._wire, self._recomputing = module, wire, recomputing
+        self._grid, self._cluster = module.mpu(), module.mpu().cluster
+        self._runner = Runner(module._streams, self._cluster.device, None, warns=False)
+        # A layer may hold a collective, so ranks with the same layers must run them equally often.
+        self._runner.is_lockstep = self._cluster.size > module.num_stages
+        self._count = len(module._layer_names)
+        self._visits: list[_Visit] = []
+        self._kinds: set[str] = set()
+        self._costs: dict[str, LayerCost] = {}
+
+    def run(self, example: Example | None) -> tuple[list[LayerCost], Catalog]:
+        """Called by all ranks. The last cost is the loss's, if there is one. Placed stages need only their part of
+        the example."""
+        module = self._module
+        with module._streams.borrowed(), torch.enable_grad():
+            if module._blueprint is not None and not module._is_placed and example is not None:
+                catalog = self._walk_alone(module._blueprint, example)
+            else:
+                self._walk_in_turn(example)
+                catalog = module._catalog
+        return _with_weights(self._pooled(), catalog), catalog
+
+    def _walk_alone(self, blueprint: Blueprint, example: Example) -> Catalog:
+        """Before placement: every rank takes the example through all layers, and they share out the measuring."""
+        device, teams = self._cluster.device, math.ceil(self._module.num_stages / 2)
+        value, labels = detached(_to(device, example.inputs)), _to(device, example.labels)
+        carried_labels = example.labels if example.labels_travel else None
+        uses: list[Use] = []
+        twins: dict[str, tuple[Flat, _Visit, list[Use]]] = {}
+        for index in range(self._count + (blueprint.loss_fn is not None)):
+            arguments = self._arguments(index, value, labels)
+            entry = blueprint.entries[index] if index < self._count else None
+            recipe = signature(entry, arguments) if type(entry) is LayerSpec and not blueprint.given else None
+            if recipe in twins:  # not even built
+                value, visit, own = twins[recipe]
+                self._visits.append(visit._replace(layer=index))
+                uses += [use._replace(layer=index, marks=[f"{index} {use.marks[0]}"]) for use in own]
+                continue
+            layer = blueprint.build([index])[0] if entry is not None else blueprint.loss()
+            if layer is None:
+                break
+            own = list(describe_uses([layer], blueprint, stage=index))
+            uses += own
+            with blueprint.lent(layer, device):
+                value, kind = self._visit(layer, arguments, carried_labels)
+                if kind and (len(self._kinds) - self._grid.stage_id) % teams == 0:
+                    self._measure(layer, arguments, kind)
+            if recipe:
+                twins[recipe] = value, self._visits[-1], own
+        return Catalog(uses)
+
+    def _walk_in_turn(self, example: Example | None) -> None:
+        """After placement: the example goes down the pipeline, and then all stages measure at once."""
+        module, wire, device = self._module, self._wire, self._cluster.device
+        layout, stage_of = module._layout, module._layout.stage_of
+        sources = [stage_of[chunk - 1] for chunk in module._chunks if chunk and stage_of[chunk - 1] != module.stage_id]
+        wire.expect({stage: sources.count(stage) for stage in sources})
+        pending = []
+        for chunk, part in module._chunks.items():
+            if chunk == 0 and example is not None:
+                value, labels = detached(_to(device, example.inputs)), example.labels if example.labels_travel else None
+            else:
+                if stage_of[chunk - 1] != module.stage_id:
+                    wire.receive(chunk, stage_of[chunk - 1])
+                flat, manifest = wire.take(chunk)
+                carried, labels = flat.build(
+                    list(map(torch.Tensor.requires_grad_, flat.tensors, manifest.requires_grad))
+                )
+                value = detached(carried)
+            is_last = chunk == layout.chunks - 1
+            if is_last:
+                labels = _to(device, example.labels if example and not example.labels_travel else labels)
+            for layer in (*part.layers, *([module._loss] if is_last and module._loss else [])):
+                arguments = self._arguments(layer.index, value, labels)
+                value, kind = self._visit(layer, arguments, labels)
+                pending += [(layer, arguments, kind)] if kind else []
+            if not is_last:
+                with self._naming(part.layers[-1]):
+                    wire.put(chunk + 1, flatten((value.build(), labels)))
+                if stage_of[chunk + 1] != module.stage_id:
+                    wire.send(chunk + 1, stage_of[chunk + 1])
+        wire.finish()
+        while pending:
+            self._measure(*pending.pop())
+
+    def _arguments(self, index: int, value: Flat, labels: Any) -> Flat:
+        return flatten(((value.build(),) if index < self._count else (value.build(), labels), {}))
+
+    def _visit(self, layer: Layer, arguments: Flat, labels: Any) -> tuple[Flat, str | None]:
+        """The layer's output, and its kind if that is new."""
+        kind = signature(layer.function, arguments)
+        with self._naming(layer), untouched(layer):
+            output = Trials(self._runner, layer, arguments).output()
+        gradients = flatten([tensor.detach() for tensor in output.tensors if tensor.requires_grad])
+        try:
+            sizes = self._wire.payload_bytes(flatten((output.build(), labels))), self._wire.payload_bytes(gradients)
+            self._visits.append(_Visit(layer.index, kind, *sizes))
+        except CannotCross:
+            self._visits.append(_Visit(layer.index, kind, None, 0))
+        is_new = kind not in self._kinds
+        self._kinds.add(kind)
+        return output, kind if is_new else None
+
+    def _measure(self, layer: Layer, arguments: Flat, kind: str) -> None:
+        with self._naming(layer), untouched(layer):
+            self._costs[kind] = Trials(self._runner, layer, arguments).measure(self._recomputing)
+
+    @contextlib.contextmanager
+    def _naming(self, layer: Layer) -> Iterator[None]:
+        self._cluster.begin(f"the profiling of {layer.title}")
+        try:
+            yield
+        except Exception as error:
+            name = self._cluster.names[self._cluster.rank]
+            raise PipelineError(
+                f"{name}: {layer.title} failed on the example micro-batch: {type(error).__name__}: {error}"
+            ) from error
+
+    def _pooled(self) -> list[LayerCost]:
+        """All ranks' findings: the mean of their times, and the largest of their sizes."""
+        reports = self._cluster.exchange([self._visits, self._costs])
+        by_kind: dict[str, list[Any]] = {}
+        by_layer: dict[int, list[_Visit]] = {}
+        for visits, costs in reports:
+            for kind, cost in costs.items():
+                by_kind.setdefault(kind, []).append(cost)
+            for visit in visits:
+                by_layer.setdefault(visit[0], []).append(_Visit(*visit))
+        pooled = []
+        for _, visits in sorted(by_layer.items()):
+            found = [cost for kind in sorted({visit.kind for visit in visits}) for cost in by_kind.get(kind, ())]
+            times, sizes, _, can_recompute = zip(*found, strict=True)
+            largest = LayerBytes(*map(max, zip(*sizes, strict=True)))._replace(
+                message=max(visit.message or 0 for visit in visits),
+                gradient_message=max(visit.gradient_message for visit in visits),
+            )
+            can_cut = all(visit.message is not None for visit in visits)
+            mean = LayerTimes(*map(statistics.fmean, zip(*times, strict=True)))
+            pooled.append(LayerCost(mean, largest, can_cut, all(can_recompute)))
+        return pooled
+
+
+def _with_weights(costs: Sequence[LayerCost], catalog: Catalog) -> list[LayerCost]:
+    sizes = [cost.bytes for cost in costs]
+    for entry in (*catalog.parameters, *catalog.buffers):
+        own, size, trains = sizes[entry.first.layer], entry.bytes, entry.first.trains
+        sizes[entry.first.layer] = own._replace(
+            weights=own.weights + size,
+            trainable=own.trainable + size * trains,
+            largest_trainable=max(own.largest_trainable, size * trains),
+        )
+    return [cost._replace(bytes=own) for cost, own in zip(costs, sizes, strict=True)]
+
+
+def _to(device: torch.device, value: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.to(device), value)

@@ -1,0 +1,214 @@
+"""Measure one layer, by running it through the executor's own code in each way that a plan may ask for."""
+
+import contextlib
+import statistics
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stagewise.averages import reporting_to
+from stagewise.model.chunk import Layer
+from stagewise.plan.actions import Block, Method
+from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes
+from stagewise.runtime.boundary import Inlet
+from stagewise.runtime.buffers import LayerState, Stateful
+from stagewise.runtime.passes import Pass, Runner, why_unchecked
+from stagewise.tuning.meters import MemoryMeter, Stopwatch
+from stagewise.values.strides import faithful_copy, is_ordinary
+from stagewise.values.tree import Flat, flatten
+
+_ROUNDS = range(3, 15)
+_ENOUGH_SECONDS = 0.03  # a quick layer gets more rounds, until they add up to this
+
+
+class Way(NamedTuple):
+    method: Method | None = None
+    deferring: bool = False
+
+
+PLAIN, DEFERRING, FULL, CHEAP = Way(), Way(deferring=True), Way(Method.FULL), Way(Method.CHEAP)
+
+
+def detached(value: Any) -> Flat:
+    """With no graph, but each tensor still says whether it needs a gradient."""
+    flat = flatten(value)
+    return flat._replace(tensors=[tensor.detach().requires_grad_(tensor.requires_grad) for tensor in flat.tensors])
+
+
+@contextlib.contextmanager
+def untouched(layer: Layer) -> Iterator[None]:
+    """Whatever runs inside leaves the layer's weights, gradients and buffers as they were."""
+    parameters = list(layer.module.parameters()) if layer.module is not None else []
+    # Some forward passes change weights, as Embedding's does with max_norm.
+    values = [p.detach().to("cpu", copy=True) if is_ordinary(p) else None for p in parameters]
+    gradients = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    try:
+        with LayerState(Stateful.of([layer])).restored(), reporting_to(None), torch.enable_grad():
+            yield
+    finally:
+        for parameter, value, gradient in zip(parameters, values, gradients, strict=True):
+            parameter.grad = gradient
+            if value is not None:
+                parameter.data.copy_(value)
+
+
+class Trials:
+    """`arguments` are the (args, kwargs) of the layer's call."""
+
+    def __init__(self, runner: Runner, layer: Layer, arguments: Flat) -> None:
+        self._runner, self._layer, self._arguments = runner, layer, arguments
+        self._gradients: list[Tensor] | None = None
+        self._sizes: dict[str, int] = {}
+        self._has_products = False
+
+    def output(self) -> Flat:
+        args, kwargs = self._fresh_arguments(Inlet())[0]
+        return detached(Pass(self._runner, ("profile",), None).run([self._layer], *args, **kwargs))
+
+    def measure(self, recomputing: bool) -> LayerCost:
+        device = self._runner.device
+        self._run(DEFERRING, lambda name: None)  # warms the kernels up, and leaves gradients to add to
+        can_recompute = why_unchecked([self._layer], Method.FULL, self._arguments) is None
+        ways = [PLAIN, *[DEFERRING] * self._has_products, *[FULL, CHEAP] * (recomputing and can_recompute)]
+
+        memory = MemoryMeter(device)
+        with memory.running():
+            for way in reversed(ways):
+                memory.lap(f"{way} start")
+                self._run(way, lambda name, way=way: memory.lap(f"{way} {name}"))  # type: ignore[misc]
+        sizes = self._bytes(memory, ways)
+        if CHEAP in ways and not sizes.input < sizes.cheap_saved < sizes.saved:
+            ways.remove(CHEAP)
+
+        rounds: dict[Way, list[dict[str, float]]] = {way: [] for way in ways}
+        spent = 0.0
+        for done in range(_ROUNDS.stop):
+            if done >= _ROUNDS.start and (spent > _ENOUGH_SECONDS or self._runner.is_lockstep):
+                break
+            for way in ways:
+                watch = Stopwatch(device)
+                self._run(way, watch.lap)
+                rounds[way].append(watch.seconds)
+                spent += sum(watch.seconds.values())
+        return LayerCost(self._times(rounds), sizes, can_recompute=can_recompute)
+
+    def _fresh_arguments(self, inlet: Inlet) -> tuple[Any, list[Tensor]]:
+        originals = self._arguments.tensors
+        copies = inlet.admit(list(map(faithful_copy, originals)), [tensor.requires_grad for tensor in originals])
+        return self._arguments.build(copies), copies
+
+    def _run(self, way: Way, lap: Callable[[str], None]) -> None:
+        layer, inlet = self._layer, Inlet()
+        (args, kwargs), copies = self._fresh_arguments(inlet)
+        inputs = _Storages(copies)
+        blocks = [Block(layer.index, layer.index + 1, way.method)] if way.method else []
+        run = Pass(self._runner, ("profile",), None, blocks, way.deferring)
+        lap("ready")
+        value = run.run([layer], *args, **kwargs)
+        lap("forward")
+        results = flatten(value).tensors
+        outputs = _Storages(results)
+        seeds: list[Tensor] = []
+        roots = [tensor for tensor in results if tensor.requires_grad]
+        root = _Seed.apply(seeds, *roots) if roots else None
+        if self._gradients is None:
+            self._gradients = [torch.randn_like(tensor.detach()) / tensor.numel() ** 0.5 for tensor in roots]
+        run.end_forward()
+        del args, kwargs, copies, value, results, roots
+        lap("kept")
+        if way == PLAIN:
+            self._sizes = {"input": inputs.all, "output": outputs.all}
+            self._sizes |= {"saved_input": inputs.alive(), "saved_output": outputs.alive()}
+        if way.method:
+            run.recompute_last_block()
+            return lap("replay")
+        seeds += [gradient.clone() for gradient in self._gradients]
+        lap("seeded")
+        with run.going_backward([layer]):
+            if root is not None:
+                root.backward(root.detach())
+        inlet.gradients.clear()
+        self._has_products |= bool(run.deferred)
+        del root
+        lap("backward")
+        run.compute_weight_gradients()
+        return lap("weights")
+
+    def _bytes(self, memory: MemoryMeter, ways: Sequence[Way]) -> LayerBytes:
+        def usage(way: Way, name: str) -> tuple[int, int]:
+            way = way if way in ways else PLAIN
+            base, found = memory.usage[f"{way} start"].end, memory.usage[f"{way} {name}"]
+            return max(found.peak - base, 0), max(found.end - base, 0)
+
+        return LayerBytes(
+            **self._sizes,
+            saved=usage(PLAIN, "kept")[1],
+            cheap_saved=usage(CHEAP, "kept")[1],
+            forward_peak=usage(PLAIN, "forward")[0],
+            backward_peak=usage(PLAIN, "backward")[0],
+            deferring_peak=usage(DEFERRING, "backward")[0],
+            deferred=usage(DEFERRING, "backward")[1],
+            weights_peak=usage(DEFERRING, "weights")[0],
+        )
+
+    @staticmethod
+    def _times(rounds: dict[Way, list[dict[str, float]]]) -> LayerTimes:
+        def seconds(way: Way, name: str) -> float:
+            return statistics.median(laps.get(name, laps["forward"]) for laps in rounds.get(way) or rounds[PLAIN])
+
+        forward = seconds(PLAIN, "forward")
+        return LayerTimes(
+            forward=forward,
+            backward=seconds(PLAIN, "backward"),
+            deferring_forward=seconds(DEFERRING, "forward"),
+            input_gradient=seconds(DEFERRING, "backward"),
+            weight_gradient=seconds(DEFERRING, "weights"),
+            # Noise must not make recomputation look free.
+            full_forward=max(seconds(FULL, "forward"), forward),
+            full_replay=seconds(FULL, "replay"),
+            cheap_forward=max(seconds(CHEAP, "forward"), forward),
+            cheap_replay=seconds(CHEAP, "replay"),
+        )
+
+
+class _Storages:
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        storages = {tensor.untyped_storage() for tensor in tensors if is_ordinary(tensor)}
+        self._watched = [(weakref.ref(storage), storage.nbytes()) for storage in storages]
+        self.all = sum(size for _, size in self._watched)
+
+    def alive(self) -> int:
+        return sum(size for reference, size in self._watched if reference() is not None)
+
+
+class _Seed(torch.autograd.Function):
+    """Hands the outputs their gradients and lets go of them, as the next layer's backward pass would."""
+
+    @staticmethod
+    def forward(ctx: Any, seeds: list[Tensor], *outputs: Tensor) -> Tensor:
+        ctx.seeds = seeds
+        return torch.empty(0, device=outputs[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, _gradient: Tensor) -> tuple[Tensor | None, ...]:
+        seeds = tuple(ctx.seeds)
+        ctx.seeds.clear()
+        return None, *seeds
+
+
+def backward_call_seconds(device: torch.device) -> float:
+    """What a trial's backward pass takes for a layer that does nothing."""
+    seconds = []
+    for _ in _ROUNDS:
+        with torch.enable_grad():
+            root = _Seed.apply([torch.ones(1, device=device)], *Inlet().admit([torch.ones(1, device=device)], [True]))
+        watch = Stopwatch(device)
+        root.backward(root.detach())
+        watch.lap("backward")
+        seconds.append(watch.seconds["backward"])
+    return statistics.median(seconds)
