@@ -1,7 +1,5 @@
 """Values that are averaged over a step's micro-batches and replicas: the loss and the metrics."""
 
-import contextlib
-from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from numbers import Real
@@ -25,8 +23,10 @@ class Tally:
         self.counts: list[Tensor | float] = []
 
     def add(self, value: Mean | Tensor | float, what: str) -> None:
-        total, count = (value.total, value.count) if isinstance(value, Mean) else (value, 1)
-        total, count = _scalar(total, what), _scalar(count, f"the count of {what}")
+        if isinstance(value, Mean):
+            total, count = _scalar(value.total, what), _scalar(value.count, f"the count of {what}")
+        else:
+            total, count = _scalar(value, what), 1.0
         self.totals.append(total)
         self.counts.append(count)
 
@@ -36,7 +36,7 @@ class Tally:
 
 def _scalar(value: object, what: str) -> Tensor | float:
     if isinstance(value, Tensor) and value.numel() == 1:
-        return value.detach().clone()  # the caller may go on to change it
+        return float(value.detach()) if value.is_cpu else value.detach().clone()  # the caller may go on to change it
     if isinstance(value, Real):
         return float(value)
     found = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
@@ -58,10 +58,12 @@ def report(name: str, value: Mean | Tensor | float) -> None:
         tallies.setdefault(str(name), Tally()).add(value, f"the metric {name!r}")
 
 
-@contextlib.contextmanager
-def reporting_to(tallies: dict[str, Tally] | None) -> Iterator[None]:
-    token = _metrics.set(tallies)
-    try:
-        yield
-    finally:
-        _metrics.reset(token)
+class reporting_to:  # a class, as a generator would cost each micro-batch more
+    def __init__(self, tallies: dict[str, Tally] | None) -> None:
+        self._tallies = tallies
+
+    def __enter__(self) -> None:
+        self._token = _metrics.set(self._tallies)
+
+    def __exit__(self, *_: object) -> None:
+        _metrics.reset(self._token)

@@ -7,20 +7,18 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from stagewise.averages import reporting_to
 from stagewise.config import Settings
 from stagewise.config.section import Section
 from stagewise.data.feed import Feed
 from stagewise.errors import ConfigError, PipelineError
 from stagewise.model.module import PipelineModule
-from stagewise.plan.actions import Program
 from stagewise.plan.plan import Plan, evaluation
 from stagewise.runtime.buffers import BufferWatch
 from stagewise.runtime.evaluation import Evaluation
 from stagewise.runtime.executor import Executor, Step
 from stagewise.runtime.gather import gather_state
 from stagewise.runtime.losses import Losses
-from stagewise.runtime.passes import Runner
+from stagewise.runtime.runner import Runner
 from stagewise.tuning.planning import Planning
 from stagewise.update.updater import Updater
 
@@ -77,7 +75,9 @@ class PipelineEngine(nn.Module):
             batches, has_own_labels = self._feed.fetch("train_batch", self.data_iterator, self.micro_batches)
             self._planning.prepare(batches, has_own_labels, self.micro_batches)
             losses = Losses(self.grid, self.micro_batches)
-            step = Step((self.global_steps,), batches, has_own_labels, lambda _, loss: losses.share(loss()))
+            step = Step(
+                (self.global_steps,), losses.metrics, batches, has_own_labels, lambda _, loss: losses.share(loss())
+            )
             self._updater.clear_gradients(self.optimizer)
             try:
                 with self.module._streams.borrowed():
@@ -89,7 +89,7 @@ class PipelineEngine(nn.Module):
 
     def _train(self, step: Step, losses: Losses) -> Tensor:
         buffers = BufferWatch(self.module)
-        self._run(self.plan.programs[self.stage_id], step, losses)
+        self._executor.run(self.plan.programs[self.stage_id], step, self.plan.bundle)
         buffers.refuse_shared_changes()
         self._cluster.begin("the optimizer step")
         outcome = losses.settle()
@@ -107,10 +107,6 @@ class PipelineEngine(nn.Module):
         self.global_samples += self.train_batch_size()
         self._evaluations = 0
         return outcome.loss
-
-    def _run(self, program: Program, step: Step, losses: Losses) -> None:
-        with reporting_to(losses.metrics):
-            self._executor.run(program, step)
 
     def _print_progress(self, loss: Tensor) -> None:
         every = self._settings.steps_per_print
@@ -143,7 +139,7 @@ class PipelineEngine(nn.Module):
             self._evaluations += 1
             program = evaluation(self.plan.layout, count)[self.stage_id]
             with self.module._streams.borrowed():
-                self._run(program, Step(key, batches, has_own_labels, results.conclude), losses)
+                self._executor.run(program, Step(key, losses.metrics, batches, has_own_labels, results.conclude))
             outcome = losses.settle()
             self.metrics = outcome.metrics
 

@@ -8,6 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+_GOLDEN = 0x9E3779B97F4A7C15  # an odd step that moves all bits, so that neighbouring branches are unrelated
+_64_BITS = 2**64 - 1
+
 
 class Streams:
     """Drives torch's generators, and Python's and NumPy's too, since a layer may draw from any of them."""
@@ -19,14 +22,22 @@ class Streams:
             torch.cuda.init()
             self.generators.append(torch.cuda.default_generators[device.index])
 
-    def start(self, *key: int | str) -> None:
+    def number(self, *key: int | str) -> int:
         # Hashed, because the CPU generator reads only the low 32 bits of a seed.
-        number = int.from_bytes(hashlib.blake2b(repr((self.seed, key)).encode(), digest_size=8).digest())
+        return int.from_bytes(hashlib.blake2b(repr((self.seed, key)).encode(), digest_size=8).digest())
+
+    def start(self, *key: int | str) -> None:
+        self.start_branch(self.number(*key), 0)
+
+    def start_branch(self, number: int, branch: int, *, torch_only: bool = False) -> None:
+        """Start one of the streams under a key's `number`. This runs for every layer call, so it must be quick."""
+        number = (number + branch * _GOLDEN) & _64_BITS
         for generator in self.generators:
             generator.manual_seed(number)
-        # Other bits for each: these generators share one algorithm, and equal seeds would give equal draws.
-        random.seed(number)
-        np.random.seed(number >> 32)
+        if not torch_only:
+            # Other bits for each: these generators share one algorithm, and equal seeds would give equal draws.
+            random.seed(number)
+            np.random.seed(number >> 32)
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:

@@ -69,3 +69,16 @@ def allocations_and_labels(profile: Any) -> list[int | str]:
     """A finished profile in order: the bytes of each allocation (negative for a release), and other events' names."""
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     return [event.nbytes() if event.name() == "[memory]" else event.name() for event in events]
+
+
+def has_call_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def run_backward(roots: tuple[Any, ...], gradients: tuple[Tensor, ...]) -> None:
+    """`torch.autograd.backward` without its checks in Python, which the engine repeats."""
+    torch.autograd.graph._engine_run_backward(
+        roots, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True
+    )

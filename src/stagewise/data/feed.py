@@ -91,8 +91,10 @@ class Feed:
             item = None if iterator is None else next(iterator)
             inputs, labels = self._module._split_item(self.batch_fn(item) if self.batch_fn else item)
             flat = flatten(inputs if self._grid.stage_id == 0 else None)
-            kept = [_keep(tensor).requires_grad_(tensor.requires_grad) for tensor in flat.tensors]
-            return MicroBatch(flat._replace(tensors=kept), map_tensors(_keep, labels))
+            kept = [
+                _keep(tensor).requires_grad_() if tensor.requires_grad else _keep(tensor) for tensor in flat.tensors
+            ]
+            return MicroBatch(Flat(flat.structure, kept, flat.others), map_tensors(_keep, labels))
         except StopIteration:
             raise
         except Exception as error:

@@ -107,3 +107,10 @@ def with_blocks(program: Program, blocks: Mapping[int, tuple[Block, ...]], early
             result.append(Action(Kind.RECOMPUTE, chunk, micro_batch))
         result.append(Action(kind, chunk, micro_batch, blocks[chunk]) if kind is Kind.FORWARD else action)
     return tuple(result)
+
+
+def bundled(program: Program, size: int) -> Program:
+    """Let each action stand for `size` micro-batches in a row."""
+    if size == 1:
+        return program
+    return tuple(action._replace(micro_batch=action.micro_batch * size + i) for action in program for i in range(size))

@@ -12,7 +12,7 @@ from stagewise.plan.simulator import UnsoundPlan, simulate
 _OPTIONAL = (Kind.RECOMPUTE, Kind.WEIGHTS)
 
 
-def check(programs: Sequence[Program], layout: Layout, bounds: Sequence[int], count: int) -> None:
+def check(programs: Sequence[Program], layout: Layout, bounds: Sequence[int], count: int, bundle: int = 1) -> None:
     """Raise UnsoundPlan unless the step ends on unbuffered links and sums its gradients as a plain loop does."""
     if len(programs) != layout.stages or len(bounds) != layout.chunks + 1 or bounds[0] != 0:
         raise UnsoundPlan("The plan's programs and cuts do not match its layout.")
@@ -21,6 +21,7 @@ def check(programs: Sequence[Program], layout: Layout, bounds: Sequence[int], co
     for stage, program in enumerate(programs):
         _check_once(program, layout, stage, count)
         _check_order(program)
+        _check_bundles(program, bundle)
         for action in program:
             edges = [bounds[action.chunk], *(edge for block in action.blocks for edge in block[:2])]
             edges.append(bounds[action.chunk + 1])
@@ -58,3 +59,10 @@ def _check_order(program: Program) -> None:
             chains.append([at.get((Kind.WEIGHTS, chunk, number - 1), 0), chains[0][-1]])
         if any(chain != sorted(chain) for chain in chains):
             raise UnsoundPlan(f"Chunk {chunk} takes micro-batch {number} out of order.")
+
+
+def _check_bundles(program: Program, bundle: int) -> None:
+    """A send is held until its envelope is full, so nothing may come between those that share one."""
+    for (kind, chunk), run in itertools.groupby(program, key=lambda action: action[:2]):
+        if kind in SENDS and (bundle < 1 or len(list(run)) % bundle):
+            raise UnsoundPlan(f"Chunk {chunk} does not send its messages {bundle} at a time.")

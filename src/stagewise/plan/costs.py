@@ -27,6 +27,7 @@ class Link(NamedTuple):
     latency: float = 0.0
     seconds_per_byte: float = 0.0
     overhead: float = 0.0  # what a message takes from the host at each end
+    envelope: float = 0.0  # the part of that which messages in one envelope share
 
 
 class Costs(Protocol):

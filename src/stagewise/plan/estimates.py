@@ -199,7 +199,11 @@ class Estimator:
 class ProfiledCosts:
     """The simulator's costs for one way of placing the model."""
 
-    def __init__(self, estimator: Estimator, layout: Layout, bounds: Sequence[int]) -> None:
+    def __init__(self, estimator: Estimator, layout: Layout, bounds: Sequence[int], bundle: int = 1) -> None:
+        self._links = {
+            pair: link._replace(overhead=link.overhead - link.envelope * (1 - 1 / bundle))
+            for pair, link in estimator.profile.links.items()
+        }
         self._estimator, self._layout, self._bounds = estimator, layout, bounds
         self.holdings = [estimator.holdings(layout.ranges_of(stage, bounds)) for stage in range(layout.stages)]
         self._messages = [estimator.messages(boundary) for boundary in bounds[1:-1]]
@@ -211,7 +215,7 @@ class ProfiledCosts:
         return self._messages[cut][is_gradient]
 
     def link(self, stage: int, other: int) -> Link:
-        return self._estimator.profile.links.get((stage, other) if stage < other else (other, stage), _FREE)
+        return self._links.get((stage, other) if stage < other else (other, stage), _FREE)
 
     def resting_bytes(self, stage: int) -> int:
         own = self.holdings[stage]

@@ -25,6 +25,7 @@ def plan_to_data(plan: Plan) -> dict[str, Any]:
         "bounds": plan.bounds,
         "schedule": plan.schedule,
         "micro_batches": plan.micro_batches,
+        "bundle": plan.bundle,
         "prediction": plan.prediction and plan.prediction._asdict(),
         "programs": plan.programs,
     }
@@ -46,7 +47,8 @@ def plan_from_data(data: dict[str, Any]) -> Plan:
             Prediction(float(found["seconds"]), busy, peaks) if len(busy) == len(peaks) == layout.stages else None
         )
     bounds = tuple(map(_whole, data["bounds"]))
-    return Plan(layout, bounds, str(data["schedule"]), _whole(data["micro_batches"]), programs, prediction)
+    count, bundle = _whole(data["micro_batches"]), _whole(data["bundle"])
+    return Plan(layout, bounds, str(data["schedule"]), count, programs, prediction, bundle)
 
 
 def _whole(value: Any) -> int:
@@ -75,7 +77,7 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
         if data["stagewise_plan"] != FORMAT:
             raise ValueError(f"it has format {data['stagewise_plan']!r}, and this release reads format {FORMAT}")
         plan = plan_from_data(data)
-        check(plan.programs, plan.layout, plan.bounds, plan.micro_batches)
+        check(plan.programs, plan.layout, plan.bounds, plan.micro_batches, plan.bundle)
     except OSError as error:
         raise ConfigError(f"'pipeline.plan' is {os.fspath(path)!r}, which cannot be read: {error.strerror}.") from None
     except (ValueError, TypeError, LookupError, RecursionError) as error:

@@ -40,6 +40,7 @@ class Plan:
     micro_batches: int
     programs: tuple[Program, ...]  # by stage
     prediction: Prediction | None = None  # where the model was profiled
+    bundle: int = 1  # so many messages in a row share one envelope of headers
 
     def __repr__(self) -> str:
         rows = [["stage", "layers", "recomputed", *(["memory", "busy"] if self.prediction else [])]]

@@ -4,12 +4,15 @@ Leaves would not do. A layer may not write into one, it would keep its data aliv
 the backward pass, and its `.grad` is a copy with other strides.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
+
+from stagewise.torch_private import run_backward
 
 Gradients = Sequence[Tensor | None]
 
@@ -25,10 +28,10 @@ class Inlet:
 
     def admit(self, tensors: Sequence[Tensor], requires_grad: Sequence[bool]) -> list[Tensor]:
         """`tensors` have no graph."""
+        if not any(requires_grad) or not torch.is_grad_enabled():
+            return list(tensors)
         wanted = select(tensors, requires_grad)
         self.gradients += [None] * len(wanted)
-        if not wanted or not torch.is_grad_enabled():
-            return list(tensors)
         return merge(tensors, requires_grad, _Admit.apply(self.gradients, mark(), wanted))
 
 
@@ -44,12 +47,11 @@ def propagate(roots: Sequence[Tensor | GradientEdge], gradients: Gradients) -> N
     """An absent gradient is not a zero: a parameter behind it must keep `grad=None`."""
     pairs = [(root, gradient) for root, gradient in zip(roots, gradients, strict=True) if gradient is not None]
     if pairs:
-        tensors, values = zip(*pairs, strict=True)
-        torch.autograd.backward(tensors, values)
+        run_backward(*zip(*pairs, strict=True))
 
 
 def select(tensors: Sequence[Tensor], flags: Sequence[bool]) -> list[Tensor]:
-    return [tensor for tensor, flag in zip(tensors, flags, strict=True) if flag]
+    return list(itertools.compress(tensors, flags))
 
 
 def merge(tensors: Sequence[Tensor], flags: Sequence[bool], replacements: Sequence[Tensor]) -> list[Tensor]:

@@ -1,14 +1,16 @@
 """Run any list of actions. Schedules differ only in their lists."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from stagewise.averages import Tally, reporting_to
 from stagewise.cluster.grid import PipelineParallelGrid
 from stagewise.data.feed import MicroBatch
 from stagewise.errors import PipelineError
@@ -17,7 +19,8 @@ from stagewise.plan.actions import RECEIVES, Action, Kind, Message, Program, mes
 from stagewise.plan.layout import Layout
 from stagewise.runtime.boundary import Inlet, propagate
 from stagewise.runtime.buffers import BufferHistory, Snapshot
-from stagewise.runtime.passes import Pass, Runner
+from stagewise.runtime.passes import Pass
+from stagewise.runtime.runner import Runner
 from stagewise.runtime.wire import Wire
 from stagewise.torch_private import version
 from stagewise.values.parcel import CannotCross
@@ -29,10 +32,11 @@ _EVALUATION_BACKLOG = 2  # no gradient comes back to say that a message was take
 @dataclass
 class Step:
     key: tuple[int | str, ...]  # of its random streams
+    metrics: dict[str, Tally]
     batches: Sequence[MicroBatch]  # as this rank read them, if it reads
     has_own_labels: bool  # the labels are in `batches`, and do not travel
-    # Given the last chunk's output and a way to compute the loss; returns the tensor to back-propagate.
-    conclude: Callable[[Any, Callable[[], Any]], Tensor | None]
+    # Given the last chunk's output and a way to compute the loss; returns what to back-propagate, and its gradient.
+    conclude: Callable[[Any, Callable[[], Any]], tuple[Tensor, Tensor] | None]
 
 
 @dataclass(slots=True)
@@ -42,8 +46,31 @@ class _Flight:
     run: Pass
     inlet: Inlet = field(default_factory=Inlet)
     roots: list[GradientEdge] = field(default_factory=list)  # edges, so that the outputs' memory can go
-    loss: Tensor | None = None
+    loss: tuple[Tensor, Tensor] | None = None
     buffers: Snapshot | None = None
+
+
+class _Script(NamedTuple):
+    """A program with all that can be worked out before it runs."""
+
+    program: Program
+    lines: list[tuple[Action, Message | None, int]]  # with its message and the stage at the other end, if it has one
+    sources: Counter[int]
+    deferring: set[tuple[int, int]]
+
+    @classmethod
+    def of(cls, program: Program, layout: Layout) -> "_Script":
+        lines: list[tuple[Action, Message | None, int]] = []
+        for action in program:
+            if action.kind in _COMPUTATIONS:
+                lines.append((action, None, -1))
+            else:
+                message = message_of(action)
+                lines.append(
+                    (action, message, layout.stage_of[message.source if action.kind in RECEIVES else message.target])
+                )
+        sources = Counter(peer for action, _, peer in lines if action.kind in RECEIVES)
+        return cls(program, lines, sources, with_kind(program, Kind.WEIGHTS))
 
 
 class Executor:
@@ -58,55 +85,45 @@ class Executor:
         self.wire = Wire(grid)
         self._grid, self._layout, self._chunks, self._loss, self._runner = grid, layout, chunks, loss, runner
         self._last = layout.chunks - 1
+        self._layers = {
+            index: (*chunk.layers, *([loss] if loss and index == self._last else [])) for index, chunk in chunks.items()
+        }
+        self._scripts = [_Script.of((), layout)] * 2  # the last evaluation's and the last step's
         self._flights: dict[tuple[int, int], _Flight] = {}
         self._deferring: set[tuple[int, int]] = set()
         self._histories: dict[int, BufferHistory] = {}
 
-    def run(self, program: Program, step: Step) -> None:
+    def run(self, program: Program, step: Step, bundle: int = 1) -> None:
         """Without gradient mode this is an evaluation, and nothing is kept for a backward pass."""
-        cluster, stage_of = self._grid.cluster, self._layout.stage_of
+        begin, wire, is_training = self._grid.cluster.begin, self.wire, torch.is_grad_enabled()
+        if self._scripts[is_training].program is not program:
+            self._scripts[is_training] = _Script.of(program, self._layout)
+        script = self._scripts[is_training]
         self._runner.start_step()
-        self._deferring = with_kind(program, Kind.WEIGHTS)
-        self.wire.expect(Counter(stage_of[message_of(action).source] for action in program if action.kind in RECEIVES))
-        backlog = None if torch.is_grad_enabled() else _EVALUATION_BACKLOG
-        if torch.is_grad_enabled():
-            self._histories = {chunk: BufferHistory(self._layers_of(chunk)) for chunk in self._chunks}
+        self._deferring = script.deferring
+        if is_training:
+            self._histories = {chunk: BufferHistory(layers) for chunk, layers in self._layers.items()}
+        wire.expect(script.sources, bundle)
         try:
-            for action in program:
-                cluster.begin(action)
-                match action.kind:
-                    case Kind.RECEIVE_INPUT | Kind.RECEIVE_GRADIENT:
-                        message = message_of(action)
-                        self.wire.receive(message, stage_of[message.source])
-                    case Kind.SEND_OUTPUT | Kind.SEND_GRADIENT:
-                        message = message_of(action)
-                        self.wire.send(message, stage_of[message.target], backlog)
-                    case _:
-                        self.wire.catch_up()
-                        self._compute(action, step)
-            self.wire.finish()
+            for action, message, peer in script.lines:
+                begin(action)
+                if message is None:
+                    wire.catch_up()
+                    self._compute(action, step)
+                elif action.kind in RECEIVES:
+                    wire.receive(message, peer)
+                else:
+                    wire.send(message, peer, None if is_training else _EVALUATION_BACKLOG)
+            wire.finish()
         finally:
             self._flights.clear()
             self._histories = {}
 
-    def _layers_of(self, chunk: int) -> Sequence[Layer]:
-        return [*self._chunks[chunk].layers, *([self._loss] if chunk == self._last and self._loss else [])]
-
     def _compute(self, action: Action, step: Step) -> None:
         runner = self._runner
-        runner.layers, runner.in_forward = (), action.kind is Kind.FORWARD
+        runner.layers, runner.in_forward = (), False
         try:
-            match action.kind:
-                case Kind.FORWARD:
-                    self._forward(action, step)
-                case Kind.RECOMPUTE:
-                    self._flights[action.chunk, action.micro_batch].run.recompute_last_block()
-                case Kind.BACKWARD:
-                    self._backward(action)
-                case Kind.WEIGHTS:
-                    flight = self._flights.pop((action.chunk, action.micro_batch))
-                    with self._histories[action.chunk].as_of(flight.buffers):
-                        flight.run.compute_weight_gradients()
+            _COMPUTATIONS[action.kind](self, action, step)
         except Exception as error:
             cluster = self._grid.cluster
             where = title_of(runner.layers or self._chunks[action.chunk].layers)
@@ -116,13 +133,19 @@ class Executor:
                 f"{action.micro_batch}: {what}"
             ) from error
 
+    def _forward_and_report(self, action: Action, step: Step) -> None:
+        self._runner.in_forward = True
+        with reporting_to(step.metrics):
+            self._forward(action, step)
+
     def _forward(self, action: Action, step: Step) -> None:
         _, chunk, number, blocks = action
         inlet = Inlet()
         aliased: list[tuple[Tensor, int]] = []
         if chunk == 0:
             inputs, labels = step.batches[number].inputs, step.batches[number].labels
-            moved = [tensor.detach().to(self._runner.device) for tensor in inputs.tensors]
+            moved = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs.tensors]
+            moved = [tensor.to(self._runner.device) for tensor in moved]
             value = inputs.build(inlet.admit(moved, [tensor.requires_grad for tensor in inputs.tensors]))
             del moved
         else:
@@ -135,13 +158,20 @@ class Executor:
 
         place = number * self._grid.data_parallel_size + self._grid.data_parallel_id
         flight = _Flight(
-            Pass(self._runner, (*step.key, place), labels, blocks, (chunk, number) in self._deferring), inlet
+            Pass(
+                self._runner,
+                self._runner.streams.number(*step.key, place),
+                labels,
+                blocks,
+                (chunk, number) in self._deferring,
+            ),
+            inlet,
         )
         history = self._histories.get(chunk)
         if history:
             history.before_forward()
         value = self._chunks[chunk](value, flight.run)
-        if any(version(tensor) != before for tensor, before in aliased):
+        if aliased and any(version(tensor) != before for tensor, before in aliased):
             self._runner.layers = ()
             raise PipelineError(
                 "it writes into a tensor that shared its memory with another before the cut, and the other no longer "
@@ -175,16 +205,14 @@ class Executor:
             ) from None
         return [get_gradient_edge(tensor) for tensor in flat.tensors if tensor.requires_grad]
 
-    def _backward(self, action: Action) -> None:
+    def _backward(self, action: Action, _step: Step) -> None:
         _, chunk, number, _ = action
         flight = self._flights.pop((chunk, number))
         gradients = () if chunk == self._last else self.wire.take(Message(chunk, number, True))[0].build()
-        with self._histories[chunk].as_of(flight.buffers), flight.run.going_backward(self._layers_of(chunk)):
-            if flight.loss is not None:
-                flight.loss.backward()
-            elif flight.roots:
-                propagate(flight.roots, gradients)
-        del gradients
+        roots, gradients = (flight.loss[:1], flight.loss[1:]) if flight.loss else (flight.roots, gradients)
+        with self._histories[chunk].as_of(flight.buffers):
+            flight.run.go_backward(self._layers[chunk], functools.partial(propagate, roots, gradients))
+        del roots, gradients
         if flight.run.deferred is not None:
             self._flights[chunk, number] = _Flight(flight.run, buffers=flight.buffers)
         if chunk > 0:
@@ -193,3 +221,19 @@ class Executor:
                 for gradient in flight.inlet.gradients
             )
             self.wire.put(Message(chunk - 1, number, True), flatten(tuple(dense)))
+
+    def _recompute(self, action: Action, _step: Step) -> None:
+        self._flights[action.chunk, action.micro_batch].run.recompute_last_block()
+
+    def _weights(self, action: Action, _step: Step) -> None:
+        flight = self._flights.pop((action.chunk, action.micro_batch))
+        with self._histories[action.chunk].as_of(flight.buffers):
+            flight.run.compute_weight_gradients()
+
+
+_COMPUTATIONS = {
+    Kind.FORWARD: Executor._forward_and_report,
+    Kind.RECOMPUTE: Executor._recompute,
+    Kind.BACKWARD: Executor._backward,
+    Kind.WEIGHTS: Executor._weights,
+}

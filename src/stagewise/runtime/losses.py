@@ -33,21 +33,21 @@ class Losses:
 
     def record(self, value: Any) -> None:
         self.tally.add(value, "the loss")
-        total = self.tally.totals[-1]
+        total = value.total if isinstance(value, Mean) else value
         self._is_double = isinstance(total, Tensor) and total.dtype is torch.float64
         if self._is_mean not in (None, isinstance(value, Mean)):
             raise TypeError("the loss must be a stagewise.Mean for every micro-batch or for none")
         self._is_mean = isinstance(value, Mean)
 
-    def share(self, value: Any) -> Tensor | None:
-        """Record a micro-batch's loss, and return its part of the step's, if that has a gradient."""
+    def share(self, value: Any) -> tuple[Tensor, Tensor] | None:
+        """Record a micro-batch's loss. Return its total, and the step's gradient with respect to that."""
         self.record(value)
         if not self._divisor:
             self._agree_on_divisor()
         total = value.total if isinstance(value, Mean) else value
         if not isinstance(total, Tensor):
             raise TypeError(f"the loss is a {type(total).__name__}, which has no gradient. Return a tensor")
-        return total / (self._divisor or 1.0) if total.requires_grad else None
+        return (total, torch.full_like(total, 1 / (self._divisor or 1.0))) if total.requires_grad else None
 
     def _agree_on_divisor(self) -> None:
         """The count of a `Mean` is known only when the step ends, and a raw total would overflow fp16.

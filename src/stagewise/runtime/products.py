@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from stagewise import torch_private
 from stagewise.errors import PipelineError
+from stagewise.runtime.boundary import propagate
 
 _Later = Callable[[], Sequence[Tensor | None]]
 
@@ -31,7 +32,7 @@ class Deferred:
 
     def __init__(self) -> None:
         self.is_open = False  # during the engine's own backward pass
-        self._queue: dict[tuple[int, ...], tuple[tuple[Tensor | None, ...], list[_Later]]] = {}
+        self._queue: dict[tuple[int, ...], tuple[tuple[Any, ...], list[_Later]]] = {}
         self._gradients: list[tuple[Tensor, int]] = []
 
     def __bool__(self) -> bool:
@@ -63,9 +64,8 @@ class Deferred:
             with torch.no_grad():
                 sums = functools.reduce(_add, (later() for later in uses))
             del uses
-            pairs = [pair for pair in zip(parameters, sums, strict=True) if pair[1] is not None]
-            torch.autograd.backward(*zip(*pairs, strict=True))  # type: ignore[arg-type]  # so that hooks fire
-            del sums, pairs
+            propagate(parameters, sums)  # through autograd, so that hooks fire
+            del sums
 
 
 def _add(first: Sequence[Tensor | None], second: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -6,15 +6,12 @@ pass must see the first one's containers and buffers.
 """
 
 import weakref
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from stagewise import torch_private
 from stagewise.errors import PipelineError
-from stagewise.runtime.boundary import Inlet
 from stagewise.runtime.replay import Replay
 
 _NOT_REPEATABLE = (
@@ -46,26 +43,30 @@ class Frame:
         self._found: list[Tensor] = []
         self._telling: list[int] = []  # results on the way to the loss: a kernel's spare outputs may hold anything
 
-    def run(self, call: Callable[[], Any]) -> Any:
-        with torch.autograd.graph.saved_tensors_hooks(self._save, _load):
-            return call()
+    def filling(self) -> torch.autograd.graph.saved_tensors_hooks:
+        """For the first pass, after which comes `empty` or `stay_full`."""
+        return torch.autograd.graph.saved_tensors_hooks(self._save, _load)
+
+    def stay_full(self) -> None:
+        for reference, *_ in self._places:
+            if (place := reference()) and place.tensor is not None:
+                place.tensor = place.tensor.detach()  # a result that its own graph holds would never be freed
 
     def empty(self, replay: Replay) -> None:
         """Not until the block has ended, so that a layer can take gradients inside its own forward."""
         self._replay = replay
         if replay.witness is not None:
-            live = {index: place.tensor for index in self._telling if (place := self._places[index][0]())}
-            self._telling = list(live)
-            replay.witness.record(tensor for tensor in live.values() if tensor is not None)
+            live = {at: place.tensor for at, entry in enumerate(self._places) if (place := entry[0]())}
+            telling = {at: tensor for at, tensor in live.items() if tensor is not None and tensor.grad_fn is not None}
+            self._telling = list(telling)
+            replay.witness.record(telling.values())
         for reference, version, _, _ in self._places:
             if (place := reference()) and place.tensor is not None:
                 place.spoiled = torch_private.version(place.tensor) != version
                 place.tensor = None
 
     def _save(self, tensor: Tensor) -> _Place:
-        place = _Place(self, tensor.detach())
-        if tensor.grad_fn is not None:
-            self._telling.append(len(self._places))
+        place = _Place(self, tensor)
         self._places.append((weakref.ref(place), torch_private.version(tensor), tensor.shape, tensor.dtype))
         return place
 
@@ -77,7 +78,7 @@ class Frame:
         self._is_refilling = True
         try:
             with torch.autograd.graph.saved_tensors_hooks(self._find, lambda tensor: tensor):
-                replay(Inlet())
+                replay()
         except Exception:
             # TorchScript, or a layer's own handler, may have turned Refilled into something else.
             if self._missing():
@@ -96,7 +97,10 @@ class Frame:
 
     def saved(self) -> int:
         """How many tensors the first pass has saved, up to the last that is still needed."""
-        return next((len(self._places) - back for back, place in enumerate(reversed(self._places)) if place[0]()), 0)
+        count = len(self._places)
+        while count and self._places[count - 1][0]() is None:
+            count -= 1
+        return count
 
     def ends_with(self, saves: int) -> bool:
         """Whether a second pass is under way that is over once it has saved so many more tensors."""
@@ -108,9 +112,10 @@ class Frame:
 
     def _find(self, tensor: Tensor) -> Tensor:
         tensor = tensor.detach()
-        if self._missing():
+        missing = self._missing()
+        if missing:
             self._found.append(tensor)
-        if not self._missing():
+        if missing <= 1:
             raise Refilled
         return tensor
 

@@ -87,8 +87,7 @@ def through_user_function(
     def block(*tensors: Tensor) -> Any:
         nonlocal has_run
         if has_run:
-            with scene.revisited():
-                outputs = run(call, tensors)
+            outputs = scene.revisit(run, call, tensors)
             results = outputs.tensors
         else:
             has_run, with_graph = True, torch.is_grad_enabled()

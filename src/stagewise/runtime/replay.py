@@ -1,15 +1,14 @@
 """Keep what a block needs in order to run again exactly as it first ran."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stagewise import torch_private
-from stagewise.averages import reporting_to
 from stagewise.errors import PipelineError
 from stagewise.runtime.boundary import Inlet
 from stagewise.runtime.buffers import LayerState, Stateful
@@ -27,80 +26,94 @@ class Scene:
         self._state = LayerState(parts) if any(parts) else None
         self._autocast = _autocast_state()
 
-    @contextlib.contextmanager
-    def revisited(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.enable_grad())
-            stack.enter_context(reporting_to(None))
-            if self._state is not None:
-                stack.enter_context(self._state.restored())
-            for state, present in zip(self._autocast, _autocast_state(), strict=True):
-                if state != present:
-                    stack.enter_context(torch.autocast(*state))
-            yield
+    def revisit(self, function: Callable[..., Any], *args: Any) -> Any:
+        present = _autocast_state()
+        with torch.enable_grad():
+            if self._state is None and self._autocast == present:
+                return function(*args)
+            with contextlib.ExitStack() as stack:
+                if self._state is not None:
+                    stack.enter_context(self._state.restored())
+                for kind, dtype, now in zip(_DEVICES, self._autocast, present, strict=True):
+                    if dtype != now:
+                        stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+                return function(*args)
 
 
-def _autocast_state() -> list[tuple[str, torch.dtype, bool]]:
-    return [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in ("cpu", "cuda")]
+_DEVICES = "cpu", "cuda"
+
+
+def _autocast_state() -> list[torch.dtype | None]:
+    return [torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in _DEVICES]
 
 
 class KeptInputs:
     """A block's inputs as they were before it ran.
 
-    Whether a block writes into an input is known only afterwards, so each is copied first. The copy
-    is let go if the block left the input alone and did not hand it on to layers that might not.
+    Whether a block that may write into an input does so is known only afterwards, so each is copied
+    first. The copy is let go if the block left the input alone, and did not hand it on to layers
+    that might not.
     """
 
-    def __init__(self, inputs: Flat, shared: SharedCopies) -> None:
+    def __init__(self, inputs: Flat, shared: SharedCopies, may_write: bool) -> None:
+        self._structure = inputs.structure
+        self._others = [other.copy() if isinstance(other, np.ndarray | bytearray) else other for other in inputs.others]
         self._requires_grad = [tensor.requires_grad for tensor in inputs.tensors]
-        self._versions = [torch_private.version(tensor) for tensor in inputs.tensors]
-        self._written = [False] * len(inputs.tensors)
-        copies = []
-        for tensor, version in zip(inputs.tensors, self._versions, strict=True):
-            known = shared.get(id(tensor))
-            copies.append(known[2] if known and known[1] == version else faithful_copy(tensor))
-        others = [other.copy() if isinstance(other, np.ndarray | bytearray) else other for other in inputs.others]
-        self._flat = Flat(inputs.structure, copies, others)
+        self._versions = list(map(torch_private.version, inputs.tensors))
+        self._written: list[int] = []
+        self._tensors = [_copy(tensor, shared) for tensor in inputs.tensors] if may_write else list(inputs.tensors)
 
-    def settle(self, inputs: Flat, outputs: Flat, shared: SharedCopies) -> None:
-        handed_on = {_memory(tensor) for tensor in outputs.tensors}
-        kept = self._flat.tensors
-        shared.clear()
+    def settle(self, inputs: Flat, outputs: Flat, shared: SharedCopies) -> bool:
+        """Return whether a second pass can be true to the first. Copies cannot repeat a write through an alias."""
+        handed_on, kept, still_shared = list(map(_memory, outputs.tensors)), self._tensors, {}
         for index, tensor in enumerate(inputs.tensors):
             if torch_private.version(tensor) != self._versions[index]:
-                self._written[index] = True
-            elif _memory(tensor) in handed_on:
-                shared[id(tensor)] = tensor, self._versions[index], kept[index]  # a mask needs one copy for all blocks
-            elif tensor.grad_fn is not None:  # any other may be a buffer, which later micro-batches change
-                kept[index] = tensor.detach()
-        self._versions = [torch_private.version(tensor) for tensor in kept]
+                self._written.append(index)
+                continue
+            is_handed_on = _memory(tensor) in handed_on
+            # One with no history may be a buffer, which later micro-batches change.
+            if tensor.grad_fn is not None and not is_handed_on:
+                kept[index] = tensor
+            elif kept[index] is tensor:
+                kept[index] = _copy(tensor, shared)
+            if is_handed_on:  # a mask needs one copy for all blocks
+                still_shared[id(tensor)] = tensor, self._versions[index], kept[index]
+        shared.clear()
+        shared |= still_shared
+        self._versions = list(map(torch_private.version, kept))
+        return not self._written or overlapping(inputs.tensors).isdisjoint(self._written)
 
-    def has_written_through_alias(self, inputs: Flat) -> bool:
-        """Separate copies could not repeat such a write."""
-        return any(self._written) and any(self._written[index] for index in overlapping(inputs.tensors))
-
-    def again(self, inlet: Inlet) -> Any:
-        """The inputs in fresh containers, as the start of a new graph."""
-        if [torch_private.version(tensor) for tensor in self._flat.tensors] != self._versions:
+    def again(self, inlet: Inlet | None) -> Any:
+        """The inputs in fresh containers. Their gradients go to `inlet`; without one, none will be asked for."""
+        tensors = self._tensors
+        if list(map(torch_private.version, tensors)) != self._versions:
             raise PipelineError("an input of this block was changed in place after the block ran, by other code")
-        tensors = [
-            faithful_copy(tensor) if written else tensor
-            for tensor, written in zip(self._flat.tensors, self._written, strict=True)
-        ]
-        return self._flat.build(inlet.admit(tensors, self._requires_grad))
+        if inlet is not None or self._written or [tensor.requires_grad for tensor in tensors] != self._requires_grad:
+            fresh = [faithful_copy(each) if at in self._written else each.detach() for at, each in enumerate(tensors)]
+            tensors = (inlet or Inlet()).admit(fresh, self._requires_grad)
+        return Flat(self._structure, tensors, self._others).build()
+
+
+def _copy(tensor: Tensor, shared: SharedCopies) -> Tensor:
+    known = shared.get(id(tensor))
+    return known[2] if known and known[1] == torch_private.version(tensor) else faithful_copy(tensor)
 
 
 def _memory(tensor: Tensor) -> int | None:
     return torch_private.storage_address(tensor) if is_ordinary(tensor) else None
 
 
-class Replay:
-    def __init__(self, call: Callable[[Any], Any], inputs: KeptInputs, scene: Scene, witness: "Witness | None") -> None:
-        self._call, self.inputs, self._scene, self.witness = call, inputs, scene, witness
+class Replay(NamedTuple):
+    call: Callable[[Any], Any]
+    inputs: KeptInputs
+    scene: Scene
+    witness: "Witness | None"
 
-    def __call__(self, inlet: Inlet) -> Any:
-        with self._scene.revisited():
-            return self._call(self.inputs.again(inlet))
+    def __call__(self, inlet: Inlet | None = None) -> Any:
+        return self.scene.revisit(self._run, inlet)
+
+    def _run(self, inlet: Inlet | None) -> Any:
+        return self.call(self.inputs.again(inlet))
 
 
 class Witness:

@@ -2,9 +2,11 @@
 
 A message is a header of one size on the CPU, then a payload whose receive is posted only after the
 header, in the plan's order. There are no tags, and no send counts on being buffered. Small host
-tensors ride in the header.
+tensors ride in the header. Where a plan sends several messages in a row, their headers can share
+one envelope, since a small transfer costs more than its bytes.
 """
 
+import ctypes
 import struct
 from collections import deque
 from collections.abc import Hashable, Mapping
@@ -21,27 +23,33 @@ from stagewise.values.parcel import Codec, Manifest, aligned
 from stagewise.values.tree import Flat
 
 HEADER_BYTES = 8192
-# Messages taken from the receiver so far; bytes of the manifest, of the other leaves, of host and device tensors.
-_PREAMBLE = struct.Struct("<5q")
+# Bytes of the manifest, of the other leaves, and of the host's and the device's tensors.
+_SIZES = struct.Struct("<4q")
+_TAKEN = struct.Struct("<q")  # how many of the receiver's messages the sender has taken
+_PREAMBLE_BYTES = _SIZES.size + _TAKEN.size
+_Memory = ctypes.c_char * (1 << 40)  # one type for all sizes, since ctypes keeps each type that it makes
 _CPU = torch.device("cpu")
 
 
 @dataclass(slots=True)
 class _Parcel:
-    """The front is the preamble, the description and the host tensors: in the header if it fits there."""
+    """The front is the preamble, the description and the host's tensors. It rides in the header if it fits there."""
 
     front: Tensor
+    start: int  # of the front in that buffer
     device_part: Tensor | None
-    header: Tensor | None = None
-    source: int | None = None
+    is_inline: bool
     works: list[Any] = field(default_factory=list)
+    confirms: tuple["_Peer", int] | None = None
 
 
 @dataclass(slots=True)
 class _Peer:
     rank: int
-    expected: int = 0  # headers of this step that have no receive yet
-    headers: deque[tuple[Tensor, Any]] = field(default_factory=deque)
+    expected: int = 0  # envelopes of this step that have no receive yet
+    envelopes: deque[tuple[Tensor, Any]] = field(default_factory=deque)
+    opened: int = 0  # headers read from the first envelope
+    outbox: list[_Parcel] = field(default_factory=list)
     unconfirmed: deque[_Parcel] = field(default_factory=deque)
     taken: int = 0
     confirmed: int = 0
@@ -57,68 +65,72 @@ class Wire:
         self._peers = [_Peer(rank) for rank in grid.pp_group]
         self._codec = Codec()
         self._parcels: dict[Hashable, _Parcel] = {}
-        self._due: deque[tuple[Hashable, int]] = deque()  # receives whose turn has come, not yet posted
+        self._due: deque[tuple[Hashable, _Peer]] = deque()  # receives whose turn has come, not yet posted
         self._has_payloads = False
+        self._bundle = 1
 
-    def expect(self, counts: Mapping[int, int]) -> None:
-        """Start a step in which each of these stages sends so many messages."""
+    def expect(self, counts: Mapping[int, int], bundle: int = 1) -> None:
+        """Start a step in which each of these stages sends so many messages, `bundle` to an envelope."""
         self._parcels.clear()
+        self._bundle = bundle
         for stage, count in counts.items():
             peer = self._peers[stage]
-            peer.expected = count
-            for _ in range(min(count, HEADERS_AHEAD)):
-                self._post_header(peer)
-
-    def put(self, key: Hashable, flat: Flat) -> None:
-        """Copy a value into a parcel, for `send`, or for `take` on this same rank."""
-        manifest, others = self._codec.describe(flat)
-        start = aligned(_PREAMBLE.size + len(manifest.text) + len(others))
-        front = _bytes(max(start + manifest.host_bytes, HEADER_BYTES), _CPU)
-        view = front.numpy().data
-        _PREAMBLE.pack_into(view, 0, 0, len(manifest.text), len(others), manifest.host_bytes, manifest.device_bytes)
-        text = manifest.text + others
-        view[_PREAMBLE.size : _PREAMBLE.size + len(text)] = text
-        device_part = self._device_buffer(manifest)
-        manifest.write(flat.tensors, front[start:], device_part)
-        self._parcels[key] = _Parcel(front, device_part)
+            peer.expected = count // bundle
+            for _ in range(min(peer.expected, max(HEADERS_AHEAD // bundle, 1))):
+                self._await_envelope(peer)
 
     def payload_bytes(self, flat: Flat) -> int:
         """What a message takes on this rank's device, beside its header."""
         manifest, others = self._codec.describe(flat)
         if self._cluster.device.type != "cpu":
             return manifest.device_bytes
-        size = aligned(_PREAMBLE.size + len(manifest.text) + len(others)) + manifest.host_bytes
+        size = aligned(_PREAMBLE_BYTES + len(manifest.text) + len(others)) + manifest.host_bytes
         return size if size > HEADER_BYTES else 0
 
+    def put(self, key: Hashable, flat: Flat) -> None:
+        """Copy a value into a parcel, for `send`, or for `take` on this same rank."""
+        manifest, others = self._codec.describe(flat)
+        text = manifest.text + others
+        start = aligned(_PREAMBLE_BYTES + len(text))
+        size = start + manifest.host_bytes
+        front = _bytes(max(size, HEADER_BYTES), _CPU)
+        view = _view(front)
+        _SIZES.pack_into(view, 0, len(manifest.text), len(others), manifest.host_bytes, manifest.device_bytes)
+        view[_PREAMBLE_BYTES : _PREAMBLE_BYTES + len(text)] = text
+        device_part = self._device_buffer(manifest)
+        manifest.write(flat.tensors, front, start, device_part)
+        self._parcels[key] = _Parcel(front, 0, device_part, size <= HEADER_BYTES)
+
     def _device_buffer(self, manifest: Manifest) -> Tensor | None:
-        has_any = any(not slot.form.on_host for slot in manifest.slots)
-        return _bytes(manifest.device_bytes, self._cluster.device) if has_any else None
+        return _bytes(manifest.device_bytes, self._cluster.device) if manifest.has_device_part else None
 
     def send(self, key: Hashable, stage: int, most_unconfirmed: int | None = None) -> None:
         parcel, peer = self._parcels.pop(key), self._peers[stage]
         if parcel.device_part is not None:
             parcel.device_part = parcel.device_part.to(self._staging)
-        payloads = self._payloads(parcel)
-        self._has_payloads |= bool(payloads)
-        taken = peer.taken + (sum(source == stage for _, source in self._due) if self._has_payloads else 0)
-        parcel.header = parcel.front if len(parcel.front) == HEADER_BYTES else parcel.front[:HEADER_BYTES].clone()
-        struct.pack_into("<q", parcel.header.numpy().data, 0, taken)
-        # The header goes first, out of turn: it shares no link with the payloads, and the peer may be waiting.
-        parcel.works.append(dist.isend(parcel.header, peer.rank, self._cluster.control))
+        self._has_payloads |= bool(self._payloads(parcel))
+        peer.outbox.append(parcel)
+        if len(peer.outbox) < self._bundle:
+            return
+        parcels, peer.outbox = peer.outbox, []
+        taken = peer.taken + (sum(source is peer for _, source in self._due) if self._has_payloads else 0)
+        # The headers go first, out of turn: they share no link with the payloads, and the peer may be waiting.
+        parcel.works.append(dist.isend(_envelope(parcels, taken), peer.rank, self._cluster.control))
         self.catch_up()
-        parcel.works += [dist.isend(payload, peer.rank, group) for payload, group in payloads]
-        peer.unconfirmed.append(parcel)
+        for each in parcels:
+            each.works += [dist.isend(payload, peer.rank, group) for payload, group in self._payloads(each)]
+        peer.unconfirmed += parcels
         if most_unconfirmed is not None:
             self._confirm(peer, peer.confirmed + len(peer.unconfirmed) - most_unconfirmed)
 
     def _payloads(self, parcel: _Parcel) -> list[tuple[Tensor, dist.ProcessGroup]]:
-        payloads = [(parcel.front, self._host_group)] if len(parcel.front) > HEADER_BYTES else []
-        if parcel.device_part is not None and len(parcel.device_part):
+        payloads = [] if parcel.is_inline else [(parcel.front, self._host_group)]
+        if parcel.device_part is not None and parcel.device_part.numel():
             payloads.append((parcel.device_part, self._device_group))
         return payloads
 
     def receive(self, key: Hashable, stage: int) -> None:
-        self._due.append((key, stage))
+        self._due.append((key, self._peers[stage]))
 
     def catch_up(self) -> None:
         """Post the receives whose turn has come. While all fits in headers, they can wait until they are needed."""
@@ -126,24 +138,30 @@ class Wire:
             self._post_next()
 
     def _post_next(self) -> None:
-        key, stage = self._due.popleft()
-        peer = self._peers[stage]
-        header, work = peer.headers.popleft()
-        self._cluster.wait(work)
-        _, manifest_bytes, other_bytes, host_bytes, device_bytes = _PREAMBLE.unpack_from(header.numpy().data)
-        size = aligned(_PREAMBLE.size + manifest_bytes + other_bytes) + host_bytes
-        front = header if size <= HEADER_BYTES else _bytes(size, _CPU)
-        parcel = _Parcel(front, _bytes(device_bytes, self._staging) if device_bytes else None, header, stage)
+        key, peer = self._due.popleft()
+        envelope, work = peer.envelopes[0]
+        if not peer.opened:
+            self._cluster.wait(work)
+        view, start = _view(envelope), peer.opened * HEADER_BYTES
+        manifest_bytes, other_bytes, host_bytes, device_bytes = _SIZES.unpack_from(view, start)
+        size = aligned(_PREAMBLE_BYTES + manifest_bytes + other_bytes) + host_bytes
+        device_part = _bytes(device_bytes, self._staging) if device_bytes else None
+        is_inline = size <= HEADER_BYTES
+        parcel = _Parcel(*((envelope, start) if is_inline else (_bytes(size, _CPU), 0)), device_part, is_inline)
+        parcel.confirms = peer, _TAKEN.unpack_from(view, _SIZES.size)[0]
         parcel.works = [dist.irecv(payload, peer.rank, group) for payload, group in self._payloads(parcel)]
         self._has_payloads |= bool(parcel.works)
         self._parcels[key] = parcel
         peer.taken += 1
-        if peer.expected:
-            self._post_header(peer)
+        peer.opened = (peer.opened + 1) % self._bundle
+        if not peer.opened:
+            peer.envelopes.popleft()
+            if peer.expected:
+                self._await_envelope(peer)
 
-    def _post_header(self, peer: _Peer) -> None:
-        header = _bytes(HEADER_BYTES, _CPU)
-        peer.headers.append((header, dist.irecv(header, peer.rank, self._cluster.control)))
+    def _await_envelope(self, peer: _Peer) -> None:
+        envelope = _bytes(self._bundle * HEADER_BYTES, _CPU)
+        peer.envelopes.append((envelope, dist.irecv(envelope, peer.rank, self._cluster.control)))
         peer.expected -= 1
 
     def take(self, key: Hashable) -> tuple[Flat, Manifest]:
@@ -152,17 +170,15 @@ class Wire:
         parcel = self._parcels.pop(key)
         for work in parcel.works:
             self._cluster.wait(work)
-        if parcel.source is not None and parcel.header is not None:
-            self._confirm(self._peers[parcel.source], _PREAMBLE.unpack_from(parcel.header.numpy().data)[0])
-        view = parcel.front.numpy().data
-        _, manifest_bytes, other_bytes, _, _ = _PREAMBLE.unpack_from(view)
-        middle = _PREAMBLE.size + manifest_bytes
-        manifest = self._codec.manifest_from(bytes(view[_PREAMBLE.size : middle]))
-        others = self._codec.others_from(bytes(view[middle : middle + other_bytes]))
+        if parcel.confirms is not None:
+            self._confirm(*parcel.confirms)
+        view, first = _view(parcel.front), parcel.start + _PREAMBLE_BYTES
+        manifest_bytes, other_bytes, _, _ = _SIZES.unpack_from(view, parcel.start)
+        middle, end = first + manifest_bytes, first + manifest_bytes + other_bytes
+        manifest, others = self._codec.manifest_from(view[first:middle]), self._codec.others_from(view[middle:end])
         arrived = parcel.device_part
         device_part = self._device_buffer(manifest) if arrived is None else arrived.to(self._cluster.device)
-        tensors = manifest.read(parcel.front[aligned(middle + other_bytes) :], device_part)
-        return Flat(manifest.structure, tensors, others), manifest
+        return Flat(manifest.structure, manifest.read(parcel.front, aligned(end), device_part), others), manifest
 
     def _confirm(self, peer: _Peer, count: int) -> None:
         """Free the first `count` parcels sent to a peer. Gloo cannot be polled, so the peer says what it took."""
@@ -176,5 +192,21 @@ class Wire:
             self._confirm(peer, peer.confirmed + len(peer.unconfirmed))
 
 
+def _envelope(parcels: list[_Parcel], taken: int) -> Tensor:
+    if len(parcels) == 1 and parcels[0].is_inline:
+        envelope = parcels[0].front
+    else:
+        envelope = _bytes(len(parcels) * HEADER_BYTES, _CPU)
+        for index, parcel in enumerate(parcels):
+            ctypes.memmove(envelope.data_ptr() + index * HEADER_BYTES, parcel.front.data_ptr(), HEADER_BYTES)
+    _TAKEN.pack_into(_view(envelope), _SIZES.size, taken)
+    return envelope
+
+
 def _bytes(count: int, device: torch.device) -> Tensor:
     return torch.empty(count, dtype=torch.uint8, device=device)
+
+
+def _view(buffer: Tensor) -> Any:
+    """The bytes of a buffer on the host, for as long as the buffer lives."""
+    return _Memory.from_address(buffer.data_ptr())

@@ -36,9 +36,9 @@ def measure_links(grid: PipelineParallelGrid, wire: Wire, message_bytes: int) ->
     for low, high in (pair for pair in pairs if grid.stage_id in pair):
         cluster.begin(f"the profiling of the link from stage {low} to stage {high}")
         trip = functools.partial(_round_trips, wire, low + high - grid.stage_id, grid.stage_id == low, cluster.device)
-        (empty, overhead), (large, _) = trip(0, _TRIPS[0]), trip(size, _TRIPS[1])
+        (empty, overhead, envelope), (large, _, _) = trip(0, _TRIPS[0]), trip(size, _TRIPS[1])
         if grid.stage_id == low:
-            own.append([low, high, max(empty - 2 * overhead, 0.0), max(large - empty, 0.0) / size, overhead])
+            own.append([low, high, max(empty - 2 * overhead, 0.0), max(large - empty, 0.0) / size, overhead, envelope])
     links: dict[tuple[int, int], Link] = {}
     for low, high, *figures in (row for rows in cluster.exchange(own) for row in rows):
         links[low, high] = Link(*map(max, figures, links.get((low, high), Link())))
@@ -47,26 +47,28 @@ def measure_links(grid: PipelineParallelGrid, wire: Wire, message_bytes: int) ->
 
 def _round_trips(
     wire: Wire, peer: int, leads: bool, device: torch.device, size: int, trips: int
-) -> tuple[float, float]:
-    """The seconds of one way, and those that sending takes from the host."""
+) -> tuple[float, float, float]:
+    """The seconds of one way, of packing and sending, and of sending alone."""
     message = flatten((torch.zeros(size, dtype=torch.uint8, device=device), None))
     wire.expect({peer: trips + 1})
-    whole, sending = [], []
+    whole, both, sending = [], [], []
     for _ in range(trips + 1):
         watch = Stopwatch(device)
         for is_mine in (leads, not leads):
             if is_mine:
                 start = time.perf_counter()
                 wire.put("probe", message)
+                packed = time.perf_counter()
                 wire.send("probe", peer)
-                sending.append(time.perf_counter() - start)
+                both.append(time.perf_counter() - start)
+                sending.append(time.perf_counter() - packed)
             else:
                 wire.receive("probe", peer)
                 wire.take("probe")
         watch.lap("trip")
         whole.append(watch.seconds["trip"] / 2)
     wire.finish()
-    return statistics.median(whole[1:]), statistics.median(sending[1:])
+    return statistics.median(whole[1:]), statistics.median(both[1:]), statistics.median(sending[1:])
 
 
 def measure_optimizer(make: Callable[[list[Any]], Any], device: torch.device) -> OptimizerCost:

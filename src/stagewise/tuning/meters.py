@@ -1,6 +1,7 @@
 """Measure time or memory over the laps of one run."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -47,7 +48,7 @@ class MemoryMeter:
             yield
             return
         # The CPU's allocator keeps no statistics, but it reports to the profiler.
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        with _quiet_profiler(), torch.autograd.profiler.profile(profile_memory=True) as profile:
             yield
         names, level, peak = iter(self._names), 0, 0
         for event in torch_private.allocations_and_labels(profile):
@@ -66,3 +67,15 @@ class MemoryMeter:
             self._names.append(name)
             with torch.autograd.profiler.record_function(_LABEL):
                 pass
+
+
+@contextlib.contextmanager
+def _quiet_profiler() -> Iterator[None]:
+    """Left alone, the profiler prints a line each time it starts or stops."""
+    is_ours = "KINETO_LOG_LEVEL" not in os.environ
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    try:
+        yield
+    finally:
+        if is_ours:
+            del os.environ["KINETO_LOG_LEVEL"]

@@ -15,7 +15,7 @@ from stagewise.model.chunk import Layer
 from stagewise.model.module import PipelineModule
 from stagewise.model.specs import LayerSpec
 from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes
-from stagewise.runtime.passes import Runner
+from stagewise.runtime.runner import Runner
 from stagewise.runtime.wire import Wire
 from stagewise.tuning.signatures import signature
 from stagewise.tuning.trials import Trials, detached, untouched
@@ -43,6 +43,7 @@ class Profiler:
         self._runner = Runner(module._streams, self._cluster.device, None, warns=False)
         # A layer may hold a collective, so ranks with the same layers must run them equally often.
         self._runner.is_lockstep = self._cluster.size > module.num_stages
+        self._runner.is_checking = False
         self._count = len(module._layer_names)
         self._visits: list[_Visit] = []
         self._kinds: set[str] = set()
@@ -147,6 +148,7 @@ class Profiler:
 
     @contextlib.contextmanager
     def _naming(self, layer: Layer) -> Iterator[None]:
+        self._runner.forget_layers()  # or it would keep each one that is built for a moment
         self._cluster.begin(f"the profiling of {layer.title}")
         try:
             yield

@@ -1,6 +1,7 @@
 """Measure one layer, by running it through the executor's own code in each way that a plan may ask for."""
 
 import contextlib
+import functools
 import statistics
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -13,9 +14,10 @@ from stagewise.averages import reporting_to
 from stagewise.model.chunk import Layer
 from stagewise.plan.actions import Block, Method
 from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes
-from stagewise.runtime.boundary import Inlet
+from stagewise.runtime.boundary import Inlet, propagate
 from stagewise.runtime.buffers import LayerState, Stateful
-from stagewise.runtime.passes import Pass, Runner, why_unchecked
+from stagewise.runtime.passes import Pass, why_unchecked
+from stagewise.runtime.runner import Runner
 from stagewise.tuning.meters import MemoryMeter, Stopwatch
 from stagewise.values.strides import faithful_copy, is_ordinary
 from stagewise.values.tree import Flat, flatten
@@ -68,7 +70,7 @@ class Trials:
 
     def output(self) -> Flat:
         args, kwargs = self._fresh_arguments(Inlet())[0]
-        return detached(Pass(self._runner, ("profile",), None).run([self._layer], *args, **kwargs))
+        return detached(Pass(self._runner, 0, None).run([self._layer], *args, **kwargs))
 
     def measure(self, recomputing: bool) -> LayerCost:
         device = self._runner.device
@@ -107,7 +109,7 @@ class Trials:
         (args, kwargs), copies = self._fresh_arguments(inlet)
         inputs = _Storages(copies)
         blocks = [Block(layer.index, layer.index + 1, way.method)] if way.method else []
-        run = Pass(self._runner, ("profile",), None, blocks, way.deferring)
+        run = Pass(self._runner, 0, None, blocks, way.deferring)
         lap("ready")
         value = run.run([layer], *args, **kwargs)
         lap("forward")
@@ -129,9 +131,8 @@ class Trials:
             return lap("replay")
         seeds += [gradient.clone() for gradient in self._gradients]
         lap("seeded")
-        with run.going_backward([layer]):
-            if root is not None:
-                root.backward(root.detach())
+        if root is not None:
+            run.go_backward((layer,), functools.partial(propagate, [root], [root.detach()]))
         inlet.gradients.clear()
         self._has_products |= bool(run.deferred)
         del root
@@ -208,7 +209,7 @@ def backward_call_seconds(device: torch.device) -> float:
         with torch.enable_grad():
             root = _Seed.apply([torch.ones(1, device=device)], *Inlet().admit([torch.ones(1, device=device)], [True]))
         watch = Stopwatch(device)
-        root.backward(root.detach())
+        propagate([root], [root.detach()])
         watch.lap("backward")
         seconds.append(watch.seconds["backward"])
     return statistics.median(seconds)

@@ -8,6 +8,7 @@ Tensors are copied into one buffer of bytes for the host and one for the device.
 travel, and nothing that a layer does later can change a message that is still on its way.
 """
 
+import ctypes
 import json
 import math
 from functools import lru_cache
@@ -27,6 +28,8 @@ from stagewise.values.strides import (
     without_repeats,
 )
 from stagewise.values.tree import Flat, Node
+
+_QUICK_BYTES = 1 << 16  # up to here, copying takes less time than calling torch to do it
 
 
 class CannotCross(TypeError):
@@ -53,12 +56,14 @@ class _Slot(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     has_gaps: bool
+    span_bytes: int  # if its memory can be copied as it lies; otherwise 0
 
 
 class Manifest:
     """The structure of a value and the place of each tensor. Most steps use the same few over and over."""
 
-    def __init__(self, structure: Node, forms: tuple[_Form, ...]) -> None:
+    def __init__(self, structure: Node, fields: tuple[tuple[Any, ...], ...]) -> None:
+        forms = [_Form(*each) for each in fields]
         self.structure = structure
         self.requires_grad = [form.requires_grad for form in forms]
         self.aliased = [index for index, form in enumerate(forms) if form.is_aliased]
@@ -70,36 +75,45 @@ class Manifest:
             has_gaps = extent(form.shape, form.strides) > math.prod(shape)
             strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))) if has_gaps else form.strides
             offset = ends[form.on_host] // size + form.misalignment
-            self.slots.append(_Slot(form, offset, shape, strides, has_gaps))
+            self.slots.append(
+                _Slot(form, offset, shape, strides, has_gaps, 0 if has_gaps else extent(shape, strides) * size)
+            )
             ends[form.on_host] = aligned((offset + extent(shape, strides)) * size)
+        self.has_device_part = any(not form.on_host for form in forms)
         self.host_bytes, self.device_bytes = ends[True], ends[False]
         described = [[plain.encode(form.dtype), *form[1:]] for form in forms]
         self.text = json.dumps([plain.encode_structure(structure), described]).encode()
 
-    def write(self, tensors: list[Tensor], host: Tensor | None, device: Tensor | None) -> None:
+    def write(self, tensors: list[Tensor], host: Tensor, start: int, device: Tensor | None) -> None:
+        """The host's tensors begin `start` bytes into `host`."""
         for slot, tensor in zip(self.slots, tensors, strict=True):
-            source = tensor.detach()
-            target = _window(host if slot.form.on_host else device, slot, slot.shape, slot.strides)
-            target.copy_(source if slot.shape == slot.form.shape else without_repeats(source))
+            if slot.form.on_host and 0 < slot.span_bytes <= _QUICK_BYTES and not (tensor.is_conj() or tensor.is_neg()):
+                place = host.data_ptr() + start + slot.offset * slot.form.dtype.itemsize
+                ctypes.memmove(place, tensor.data_ptr(), slot.span_bytes)
+            else:
+                target = _window(slot, host, start, device, slot.shape, slot.strides)
+                target.copy_(without_repeats(tensor.detach()))
 
-    def read(self, host: Tensor | None, device: Tensor | None) -> list[Tensor]:
+    def read(self, host: Tensor, start: int, device: Tensor | None) -> list[Tensor]:
         tensors = []
         for slot in self.slots:
-            form, buffer = slot.form, host if slot.form.on_host else device
+            form = slot.form
             if slot.has_gaps:
-                packed = _window(buffer, slot, slot.shape, slot.strides)
+                packed = _window(slot, host, start, device, slot.shape, slot.strides)
                 tensors.append(empty_with(form.shape, form.strides, form.misalignment, form.dtype, packed.device))
                 without_repeats(tensors[-1]).copy_(packed)
             else:
-                tensors.append(_window(buffer, slot, form.shape, form.strides))
+                tensors.append(_window(slot, host, start, device, form.shape, form.strides))
         return tensors
 
 
-def _window(buffer: Any, slot: _Slot, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+def _window(
+    slot: _Slot, host: Tensor, start: int, device: Any, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> Tensor:
     """Not a view in autograd's eyes, so a write to one tensor does not seem to change its neighbours."""
     dtype = slot.form.dtype
-    offset = buffer.storage_offset() // dtype.itemsize + slot.offset
-    return torch.empty(0, dtype=dtype, device=buffer.device).set_(buffer.untyped_storage(), offset, shape, strides)
+    buffer, offset = (host, slot.offset + start // dtype.itemsize) if slot.form.on_host else (device, slot.offset)
+    return buffer.new_empty(0, dtype=dtype).set_(buffer.untyped_storage(), offset, shape, strides)
 
 
 def aligned(size: int) -> int:
@@ -120,7 +134,7 @@ class Codec:
             if not is_ordinary(tensor):
                 raise CannotCross(flat, tensor)
             layout = tuple(tensor.shape), tensor.stride(), misalignment(tensor)
-            forms.append(_Form(tensor.dtype, *layout, tensor.is_cpu, tensor.requires_grad, index in aliased))
+            forms.append((tensor.dtype, *layout, tensor.is_cpu, tensor.requires_grad, index in aliased))
         try:
             others = json.dumps([plain.encode(other) for other in flat.others]).encode() if flat.others else b""
         except plain.NotPlain as error:

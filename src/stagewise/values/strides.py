@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from stagewise.torch_private import storage_address
 
 ALIGNMENT = 64
+_PLAIN_TYPES = Tensor, nn.Parameter
 
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether the tensor is nothing more than strided memory."""
     return (
-        type(tensor) in (Tensor, nn.Parameter)
+        type(tensor) in _PLAIN_TYPES
         and tensor.layout is torch.strided
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
     )
@@ -33,7 +34,8 @@ def span(tensor: Tensor) -> Tensor:
 
 def misalignment(tensor: Tensor) -> int:
     """In elements."""
-    return int(tensor.storage_offset()) % max(ALIGNMENT // tensor.element_size(), 1)
+    offset = int(tensor.storage_offset())
+    return offset and offset % max(ALIGNMENT // tensor.element_size(), 1)
 
 
 def without_repeats(tensor: Tensor) -> Tensor:
@@ -51,7 +53,7 @@ def empty_with(
 
 
 def faithful_copy(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     if not is_ordinary(tensor) or (tensor.is_contiguous() and not misalignment(tensor)):
         return tensor.clone()
     copy = empty_with(tensor.shape, tensor.stride(), misalignment(tensor), tensor.dtype, tensor.device)

@@ -30,11 +30,15 @@ class Flat(NamedTuple):
 
     def build(self, tensors: Sequence[Tensor] | None = None) -> Any:
         """The value in fresh containers."""
-        return _build(self.structure, self.tensors if tensors is None else tensors, iter(self.others))
+        tensors = self.tensors if tensors is None else tensors
+        return tensors[0] if self.structure == 0 else _build(self.structure, tensors, iter(self.others))
 
     def path(self, leaf: object) -> str:
         """Where a tensor or another leaf sits, as Python would write it."""
         return next((path for path, found in _paths(self, self.structure, iter(self.others), "") if found is leaf), "")
+
+
+_TUPLES = tuple(Container(tuple, tuple(range(count)), ()) for count in range(4))  # most messages are one of these
 
 
 class _Cycle(Exception):
@@ -44,6 +48,13 @@ class _Cycle(Exception):
 def flatten(value: Any) -> Flat:
     if type(value) is Tensor:
         return Flat(0, [value], [])
+    if (
+        type(value) is tuple
+        and len(value) < len(_TUPLES)
+        and all(type(item) is Tensor for item in value)
+        and len(set(map(id, value))) == len(value)
+    ):
+        return Flat(_TUPLES[len(value)], list(value), [])
     tensors: list[Tensor] = []
     others: list[Any] = []
     try:

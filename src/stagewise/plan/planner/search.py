@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stagewise.errors import ConfigError
-from stagewise.plan.actions import Block, Kind, Method, Program, with_blocks
+from stagewise.plan.actions import Block, Kind, Method, Program, bundled, with_blocks
 from stagewise.plan.balance import Bounds
 from stagewise.plan.costs import UnitCosts
 from stagewise.plan.estimates import Estimator, Holdings, ProfiledCosts
@@ -31,6 +31,7 @@ from stagewise.plan.traffic import add_traffic
 _EFFORT = 40_000  # computations simulated in full
 _REFINED = 5  # variants whose cuts are moved
 _REFITS = 3
+_BUNDLES = 2, 3, 4, 5, 8
 # The price of a deferred pass or a further chunk that a profile of single layers does not show: colder caches.
 _DOUBT = 0.01
 
@@ -79,9 +80,14 @@ class _Search:
                 f"{request.layouts[0].chunks}: the other layers' outputs, or the labels, cannot cross to another "
                 "stage. Return dense tensors and plain values."
             )
-        self.variants = [variant for layout in layouts for variant in variants_of(layout, request.schedule, frugal)]
+        # Only messages that ride in their headers gain by sharing an envelope.
+        is_light = profile.header_bytes and any(not layer.bytes.message for layer in profile.layers[:-1])
+        bundles = [size for size in _BUNDLES if is_light and self.count % size == 0 and self.count >= 2 * size]
+        self.variants = [
+            variant for layout in layouts for variant in variants_of(layout, request.schedule, frugal, bundles)
+        ]
         self.sample = functools.cache(self._sample)
-        self.computations = functools.cache(lambda variant: variant.computations(self.count))
+        self.computations = functools.cache(lambda variant: variant.computations(self.count // variant.bundle))
         self.tried: dict[_Candidate, tuple[float, Plan | None]] = {}
 
     def run(self) -> Plan:
@@ -99,10 +105,9 @@ class _Search:
     def _sample(self, variant: Variant) -> tuple[int, tuple[Program, ...], list[np.ndarray]]:
         """Enough micro-batches to reach the steady state: their count, their order and the stages' fullest moments."""
         layout = variant.layout
-        count = (
-            self.count if variant.schedule == "gpipe" else min(self.count, (2 + variant.depth // 2) * layout.stages + 8)
-        )
-        programs = variant.computations(count)
+        enough = ((2 + variant.depth // 2) * layout.stages + 8) * variant.bundle
+        count = self.count if variant.schedule == "gpipe" else min(self.count, enough)
+        programs = tuple(bundled(program, variant.bundle) for program in variant.computations(count // variant.bundle))
         return count, programs, [moments_of(program, layout.chunks_of(stage)) for stage, program in enumerate(programs)]
 
     def _verdicts(self, candidate: _Candidate, budget: float) -> Iterator[Verdict]:
@@ -128,7 +133,7 @@ class _Search:
         verdicts = list(self._verdicts(candidate, budget))
         if (overflow := max(verdict.bytes for verdict in verdicts) - budget) > 0:
             return (overflow, 0.0), candidate
-        costs = ProfiledCosts(self.estimator, layout, bounds)
+        costs = ProfiledCosts(self.estimator, layout, bounds, variant.bundle)
         sampled = simulate(self._dressed(programs, layout, verdicts), layout, costs).seconds
         steady = (self.count - count) * max(verdict.seconds for verdict in verdicts)
         return (0.0, (sampled + steady) * self._doubt(variant, programs)), candidate
@@ -168,11 +173,14 @@ class _Search:
         layout = variant.layout
         if timed and max(verdict.bytes for verdict in verdicts) > 1.1 * budget:
             return None
-        costs = ProfiledCosts(self.estimator, layout, bounds)
+        costs = ProfiledCosts(self.estimator, layout, bounds, variant.bundle)
         order = self._dressed(self.computations(variant), layout, verdicts)
         self.effort -= sum(map(len, order))
         programs = []
-        for stage, program in enumerate(add_traffic(order, layout, costs if timed else UnitCosts())):
+        for stage, program in enumerate(
+            add_traffic(order, layout, costs if timed and variant.bundle == 1 else UnitCosts())
+        ):
+            program = bundled(program, variant.bundle)
             chunks, parts = layout.chunks_of(stage), layout.ranges_of(stage, bounds)
             verdict = verdicts[stage]
             levels = memory_levels(program, stage, layout, costs, early=False)
@@ -189,7 +197,7 @@ class _Search:
             options = {chunk: self.screen.options(part) for chunk, part in zip(chunks, parts, strict=True)}
             programs.append(spend_spare_memory(program, levels, costs, options, max(budget, *levels)))
         prediction = Prediction.of(programs, layout, costs)
-        return Plan(layout, bounds, variant.title(), self.count, tuple(programs), prediction)
+        return Plan(layout, bounds, variant.title(), self.count, tuple(programs), prediction, variant.bundle)
 
     def _refine(self, candidate: _Candidate) -> None:
         """The quick estimate evens out the work, but the waits at a step's two ends count as well."""
@@ -206,7 +214,7 @@ class _Search:
 
     def _fall_back(self) -> None:
         """Find the plan that needs least. It depends on sizes alone, so the least that it names is sure to fit."""
-        candidates = [self._leanest(variant) for variant in self.variants if variant.depth == 1]
+        candidates = [self._leanest(variant) for variant in self.variants if variant.depth == variant.bundle == 1]
         _, candidate, verdicts = min(candidates, key=lambda entry: entry[0])
         plan = self._build(candidate, verdicts, timed=False)
         self._record(candidate, plan)

@@ -1,7 +1,7 @@
 """The orders of work that the planner tries."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stagewise.plan.actions import Program
@@ -14,18 +14,21 @@ class Variant(NamedTuple):
     schedule: str
     defer: bool = True
     depth: int = 1  # on a line: forwards ahead for each later stage
+    bundle: int = 1  # micro-batches that go through the schedule as one
 
     def title(self) -> str:
         notes = ["no deferred weight gradients"] * (not self.defer) + [f"{self.depth}× the warm-up"] * (self.depth > 1)
+        notes += [f"in bundles of {self.bundle}"] * (self.bundle > 1)
         return f"{self.schedule} ({', '.join(notes)})" if notes else self.schedule
 
     def computations(self, count: int) -> tuple[Program, ...]:
+        """For `count` bundles."""
         order = SCHEDULES[self.schedule].order
         order = functools.partial(order, depth=self.depth) if self.depth > 1 else order  # type: ignore[call-arg]
         return computations(order, self.layout, count, defer=self.defer)
 
 
-def variants_of(layout: Layout, schedule: str, frugal: bool) -> Iterator[Variant]:
+def variants_of(layout: Layout, schedule: str, frugal: bool, bundles: Sequence[int]) -> Iterator[Variant]:
     """The plainest first. A schedule that the user names is left as it is.
 
     `frugal` leaves out what buys time with memory, for a user who checkpoints and has named no budget.
@@ -43,3 +46,4 @@ def variants_of(layout: Layout, schedule: str, frugal: bool) -> Iterator[Variant
         for name in ("1f1b", "zb-h1"):
             yield from (Variant(layout, name, depth=depth) for depth in (1, 2, 3))
         yield Variant(layout, "gpipe")
+        yield from (Variant(layout, "1f1b", depth=depth, bundle=size) for size in bundles for depth in (1, 2, 3))
