@@ -92,12 +92,12 @@ class PipelineEngine(nn.Module):
         self._executor.run(self.plan.programs[self.stage_id], step, self.plan.bundle)
         buffers.refuse_shared_changes()
         self._cluster.begin("the optimizer step")
-        outcome = losses.settle()
+        outcome = losses.settle(self._updater.sum_gradients(self.optimizer))
         self.metrics = outcome.metrics
         if not outcome.rescale:
             buffers.undo()
             return outcome.loss
-        if not self._updater.step(self.optimizer, outcome.rescale, self.global_steps):
+        if not self._updater.step(self.optimizer, outcome.sums, outcome.rescale, self.global_steps):
             self.skipped_steps += 1
             buffers.undo()
         elif self.lr_scheduler is not None:

@@ -82,3 +82,8 @@ def run_backward(roots: tuple[Any, ...], gradients: tuple[Tensor, ...]) -> None:
     torch.autograd.graph._engine_run_backward(
         roots, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True
     )
+
+
+def apply_directly(function: Any, *args: Any) -> Any:
+    """`function.apply` without its wrapper for `torch.func`, which takes as long as the call itself."""
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]

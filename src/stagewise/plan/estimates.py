@@ -10,7 +10,7 @@ from stagewise.plan.layout import Layout
 from stagewise.plan.profile import LayerCost, Profile
 
 _FREE = Link()
-_AGREEMENTS = 3  # small collectives in a step: the data, the loss and the norm
+_AGREEMENTS = 3  # hops of a step's small collectives: on the data, and on the loss and the norm
 
 
 class Piece(NamedTuple):

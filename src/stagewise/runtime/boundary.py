@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from stagewise.torch_private import run_backward
+from stagewise.torch_private import apply_directly, run_backward
 
 Gradients = Sequence[Tensor | None]
 
@@ -32,7 +32,7 @@ class Inlet:
             return list(tensors)
         wanted = select(tensors, requires_grad)
         self.gradients += [None] * len(wanted)
-        return merge(tensors, requires_grad, _Admit.apply(self.gradients, mark(), wanted))
+        return merge(tensors, requires_grad, apply_directly(_Admit, self.gradients, mark(), wanted))
 
 
 def stand_ins(tensors: Sequence[Tensor], make: Callable[[Tensor], Tensor] = Tensor.detach) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """What becomes of each micro-batch's result: a tensor to back-propagate, and the step's figures."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ class Outcome(NamedTuple):
     loss: Tensor
     metrics: dict[str, float]
     rescale: float  # what the gradients must be multiplied by; 0 if the step counted nothing
+    sums: list[float]
 
 
 class Losses:
@@ -65,20 +67,21 @@ class Losses:
         elif count > 0:
             self._divisor = 2.0 ** math.ceil(math.log2(count * self._places))
 
-    def settle(self) -> Outcome:
-        """Called by all ranks, which all get the same."""
+    def settle(self, to_sum: Sequence[float] = ()) -> Outcome:
+        """Called by all ranks, which all get the same. `to_sum` shares the collective."""
         grid, cluster = self._grid, self._grid.cluster
         speaks = grid.get_slice_parallel_rank() == 0  # its partners along the model axis saw the same values
         leads = speaks and grid.data_parallel_id == 0
         total, count = self.tally.sums() if speaks else (0.0, 0.0)
-        own = [total, count, self._divisor * leads, self._is_double, len(self.metrics)]
+        own = [total, count, self._divisor * leads, self._is_double, len(self.metrics), *to_sum]
         sums = cluster.all_reduce(torch.tensor(own, dtype=torch.float64, device="cpu"))
-        total, count, divisor, is_double, has_metrics = sums.tolist()
+        total, count, divisor, is_double, has_metrics, *rest = sums.tolist()
         if not 0 <= count < math.inf:
             raise cluster.everywhere(PipelineError(f"The counts of the step's Mean losses add up to {count}."))
         dtype = torch.float64 if is_double else torch.float32
         loss = torch.tensor(total / count if count else 0.0, dtype=dtype, device=cluster.device)
-        return Outcome(loss, self._average_metrics(speaks) if has_metrics else {}, divisor / count if count else 0.0)
+        metrics = self._average_metrics(speaks) if has_metrics else {}
+        return Outcome(loss, metrics, divisor / count if count else 0.0, rest)
 
     def _average_metrics(self, speaks: bool) -> dict[str, float]:
         own = {name: tally.sums() for name, tally in self.metrics.items() if speaks}

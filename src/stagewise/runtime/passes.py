@@ -40,6 +40,9 @@ class Pass:
         value = args[0] if len(args) == 1 and not kwargs else Call(args, kwargs)
         del args, kwargs
         runner, layers, position = self._runner, tuple(layers), 0
+        if not (self._blocks or runner.is_checking) and runner.traits(layers).is_torchs:
+            self._unnamed += layers
+            return runner.call(layers, self._stream, self._products(), value)
         while position < len(layers):
             block = self._blocks.get(layers[position].index)
             group = layers[position : position + (block.stop - block.start if block else 1)]

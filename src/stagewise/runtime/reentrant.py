@@ -41,7 +41,7 @@ def reenter(inputs: Flat, outputs: Flat, replay: Replay, check: Callable[[], Non
         return inlet.gradients
 
     sources = [tensor for tensor in inputs.tensors if tensor.requires_grad]
-    cut = _Reenter.apply(backward, select(outputs.tensors, needed), mark(), *sources)
+    cut = torch_private.apply_directly(_Reenter, backward, select(outputs.tensors, needed), mark(), *sources)
     return outputs.build(merge(outputs.tensors, needed, cut))
 
 

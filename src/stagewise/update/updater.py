@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from stagewise.config import Settings
 from stagewise.errors import PipelineError
 from stagewise.model.catalog import Entry, Key
 from stagewise.model.module import PipelineModule
-from stagewise.update.clipping import clip, whole_norm
+from stagewise.update.clipping import clip_factor, norm_table, whole_norm
 from stagewise.update.teams import Team
 from stagewise.values.strides import is_ordinary, without_repeats
 
@@ -28,10 +29,15 @@ class _Tie(NamedTuple):
     owner: int  # a rank
     entries: list[Entry]
 
+    @property
+    def weights(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.first.is_parameter]
+
 
 class Updater:
     def __init__(self, module: PipelineModule, settings: Settings) -> None:
         self.norm: float | None = None
+        self._gradients: dict[int, Tensor] = {}
         self._module, self._grid, self._limit = module, module.mpu(), settings.gradient_clipping
         grid, catalog = self._grid, module._catalog
         self._replicas = Team(grid.cluster, grid.teams("data"), settings.reduce_bucket_bytes)
@@ -67,37 +73,42 @@ class Updater:
             ordinary = {name: _writable(tensor) for name, tensor in buffers if is_ordinary(tensor)}
             self._replicas.copy_alike_from(self._grid.dp_group[0], ordinary)
 
-    def step(self, optimizer: Any, rescale: float, number: int) -> bool:
-        """Use up the gradients. Return whether the optimizer stepped."""
+    def sum_gradients(self, optimizer: Any) -> list[float]:
+        """Sum over replicas and ties. Return this rank's part of the table of norms, which `step` needs summed."""
         parameters = self._tensors(self._held)
         self._refuse_stray_gradients(optimizer, parameters)
         self._replicas.sum_gradients(parameters)
-        tied = [(tie, {e.key: parameters[e.key] for e in tie.entries if e.first.is_parameter}) for tie in self._ties]
-        for tie, weights in tied:
-            tie.team.sum_gradients(weights, only_on=tie.owner)
-
-        gradients = {self._places[key]: p.grad for key, p in parameters.items() if p.grad is not None}
-        if rescale != 1.0:
-            for gradient in gradients.values():
-                gradient.mul_(rescale)
+        for tie in self._ties:
+            tie.team.sum_gradients(self._tensors(tie.weights), only_on=tie.owner)
+        self._gradients = {self._places[key]: p.grad for key, p in parameters.items() if p.grad is not None}
         speaks = self._grid.data_parallel_id == 0 and self._grid.get_slice_parallel_rank() == 0
-        norm = whole_norm(self._grid.cluster, gradients if speaks else {}, len(self._places), self._norm_dtype)
+        return norm_table(self._gradients if speaks else {}, len(self._places))
+
+    def step(self, optimizer: Any, norms: Sequence[float], rescale: float, number: int) -> bool:
+        """Return whether the optimizer stepped."""
+        norm = whole_norm(norms, self._norm_dtype, self._grid.cluster.device)
+        norm = norm if norm is None or rescale == 1.0 else norm * rescale
         self.norm = 0.0 if norm is None else float(norm)
         if norm is None:
             self._warn("No parameter got a gradient in this step. Is the loss cut off from the model, or all frozen?")
         elif not math.isfinite(self.norm):
             self._warn(f"The gradient's norm is {self.norm}, so this step is skipped and the weights stay as they are.")
             return False
-        elif self._limit:
-            clip(list(gradients.values()), norm, self._limit)
+        clipped = clip_factor(norm, self._limit) if self._limit and norm is not None else None
+        if clipped is not None or rescale != 1.0:
+            factor = rescale if clipped is None else clipped * rescale
+            for gradient in self._gradients.values():
+                gradient.mul_(factor)
 
         self._module._streams.start("update", number)  # an optimizer that draws must draw alike on all replicas
         optimizer.step()
-        for tie, weights in tied:
-            tie.team.copy_from(tie.owner, [weight for weight in weights.values() if weight.requires_grad])
+        for tie in self._ties:
+            weights = self._tensors(tie.weights).values()
+            tie.team.copy_from(tie.owner, [weight for weight in weights if weight.requires_grad])
         return True
 
     def clear_gradients(self, optimizer: Any) -> None:
+        self._gradients = {}
         for parameter in (*self._tensors(self._held).values(), *self._outsiders(optimizer)):
             parameter.grad = None
 
