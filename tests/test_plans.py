@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stagewise.plan.actions import RECEIVES, SENDS, Kind, message_of
+from stagewise.plan.actions import RECEIVES, SENDS, Block, Kind, message_of
+from stagewise.plan.checks import check
 from stagewise.plan.costs import PassCost, UnitCosts
 from stagewise.plan.layout import Layout
 from stagewise.plan.memory import memory_levels
@@ -47,6 +48,26 @@ def test_each_micro_batch_goes_forward_and_back_once_and_in_order(schedule, stag
     for program in programs_of(schedule, stages, count):
         for kind in (Kind.FORWARD, Kind.BACKWARD):
             assert [action.micro_batch for action in program if action.kind is kind] == list(range(count))
+
+
+@settings(seeded, max_examples=15)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@given(st.integers(1, 16), st.integers(1, 4), st.integers(1, 64), st.booleans())
+def test_every_schedule_keeps_the_rules(schedule, stages, chunks, count, recomputes):
+    placement = SCHEDULES[schedule].placement
+    layout = Layout(stages, placement, 1 if placement == "line" else chunks)
+    blocks = [(Block(chunk, chunk + 1),) * recomputes for chunk in range(layout.chunks)]
+    plan = unmeasured_plan(layout, range(layout.chunks + 1), schedule, count, blocks)
+    simulate(plan.programs, layout, UnitCosts(), blocking=True)
+    assert_ends_agree(plan.programs, layout)
+    for chunk, stage in enumerate(layout.stage_of):
+        own = [action for action in plan.programs[stage] if action.chunk == chunk]
+        done = {kind: [action.micro_batch for action in own if action.kind is kind] for kind in Kind}
+        assert done[Kind.FORWARD] == done[Kind.BACKWARD] == list(range(count))
+        deferred = set(done[Kind.WEIGHTS])
+        summed = [n for kind, _, n, _ in own if kind is (Kind.WEIGHTS if n in deferred else Kind.BACKWARD)]
+        assert summed == list(range(count))
+    check(plan.programs, layout, plan.bounds, count)
 
 
 @seeded

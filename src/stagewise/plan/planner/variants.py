@@ -34,7 +34,7 @@ def variants_of(layout: Layout, schedule: str, frugal: bool, bundles: Sequence[i
     `frugal` leaves out what buys time with memory, for a user who checkpoints and has named no budget.
     """
     if schedule != "auto":
-        yield Variant(layout, schedule)
+        yield from [Variant(layout, schedule)] * (SCHEDULES[schedule].placement == layout.placement)
     elif layout.placement == "loop":
         yield Variant(layout, "interleaved")
     elif layout.placement == "v":

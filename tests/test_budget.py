@@ -1,0 +1,151 @@
+"""A memory budget is kept, changes no result, and is refused with the least that would fit."""
+
+import copy
+import json
+import re
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.cases import CASES
+from support.memory import peak_bytes
+from support.plain import train_plainly
+from support.ranks import on_ranks
+from support.training import assert_same, check_case, make_engine
+from torch import nn
+
+import stagewise
+
+
+def wide_model():
+    torch.manual_seed(0)
+    return [
+        nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32), nn.BatchNorm1d(32))
+        for _ in range(8)
+    ]
+
+
+def batches(count=4, rows=512):
+    generator = torch.Generator().manual_seed(1)
+    return [tuple(torch.randn(2, rows, 32, generator=generator)) for _ in range(count)]
+
+
+def planned(budget, partition="auto", **pipeline):
+    module = {"partition_method": partition, "example": batches()[0]}
+    return make_engine(wide_model(), 2, F.mse_loss, {"memory_budget": budget} | pipeline, module)
+
+
+def least_that_fits(partition):
+    with pytest.raises(stagewise.ConfigError, match=r"weights .* optimizer state .* activations") as refusal:
+        planned(1000, partition)
+    return int(re.search(r"least that would fit is (\d+) bytes", str(refusal.value))[1])
+
+
+def train_within(share, partition):
+    budget = int(share * least_that_fits(partition))
+    engine, data = planned(budget, partition), batches(8)
+    peak = peak_bytes(engine, iter(data))
+    recomputed = sum(len(action.blocks) for program in engine.plan.programs for action in program)
+    want = train_plainly(wide_model(), F.mse_loss, data, 4)[0]
+    return budget, peak, recomputed, engine.full_state_dict(), want
+
+
+@pytest.mark.parametrize("partition", ["auto", "uniform"])
+def test_more_memory_means_less_recomputation_and_the_same_weights(partition):
+    counts = []
+    for share in (1, 1.4, 20):
+        ranks = on_ranks(2, train_within, share, partition)
+        budget, _, recomputed, got, want = ranks[0]
+        assert_same(got, want)
+        assert max(rank[1] for rank in ranks) <= 1.05 * budget
+        counts.append(recomputed)
+    assert counts[0] > 0
+    assert counts[1] > 0
+    assert counts[2] == 0
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_case_under_the_planner(case):
+    check_case(case, 2, {"memory_budget": "1GiB"}, {"partition_method": "auto"})
+
+
+def plan_at_the_first_step():
+    budget = int(1.2 * least_that_fits("uniform"))
+    engine = make_engine(wide_model(), 2, F.mse_loss, {"memory_budget": budget})
+    engine.train_batch(iter(batches(rows=16)))
+    small = repr(engine.plan)
+    engine.train_batch(iter(batches()))
+    large = repr(engine.plan), max(engine.plan.prediction.peak_bytes) <= budget
+    with pytest.warns(RuntimeWarning, match="memory_budget may be exceeded"):
+        engine.train_batch(iter(batches(rows=2048)))
+    return small, *large
+
+
+def test_a_larger_micro_batch_gets_a_new_plan_or_a_warning():
+    for small, large, fits in on_ranks(2, plan_at_the_first_step):
+        assert small.count("none") == 2
+        assert large.count("none") < 2
+        assert fits
+
+
+def profile_and_look():
+    layers, example = [*wide_model(), nn.Dropout()], batches()[0]
+    before, kept, draws = (
+        copy.deepcopy(nn.Sequential(*layers).state_dict()),
+        copy.deepcopy(example),
+        torch.get_rng_state(),
+    )
+    make_engine(layers, 2, F.mse_loss, {"memory_budget": "auto"}, {"partition_method": "auto", "example": example})
+    assert_same(nn.Sequential(*layers).state_dict(), before)
+    assert all(map(torch.equal, (*example, torch.get_rng_state()), (*kept, draws)))
+    assert all(parameter.grad is None for layer in layers for parameter in layer.parameters())
+
+
+def test_profiling_leaves_no_trace():
+    on_ranks(2, profile_and_look)
+
+
+def save_and_give_back(path):
+    first = planned(int(1.3 * least_that_fits("auto")))
+    first.plan.save(path)
+    with warnings.catch_warnings(action="error"):
+        second = make_engine(wide_model(), 2, F.mse_loss, {"plan": path}, {"partition_method": "auto"})
+        second.train_batch(iter(batches()))
+    assert second.plan == first.plan
+    with pytest.raises(stagewise.ConfigError, match="is for 4 micro-batches, but this job has 5"):
+        make_engine(wide_model(), 2, F.mse_loss, {"plan": path}, {"partition_method": "auto"}, micro_batches=5)
+
+
+def refuse(path):
+    with pytest.raises(stagewise.ConfigError) as refusal:
+        make_engine(wide_model(), 2, F.mse_loss, {"plan": path}, {"partition_method": "auto"})
+    return str(refusal.value)
+
+
+def test_a_saved_plan_is_followed_and_a_damaged_one_refused(tmp_path):
+    path = tmp_path / "plan.json"
+    on_ranks(2, save_and_give_back, str(path))
+    data = json.loads(path.read_text())
+    data["programs"][0].reverse()
+    path.write_text(json.dumps(data))
+    assert all("cannot be used" in text for text in on_ranks(2, refuse, str(path)))
+
+
+def ask_too_early():
+    model = stagewise.PipelineModule(wide_model(), num_stages=2, loss_fn=F.mse_loss, partition_method="auto")
+    with pytest.raises(stagewise.ConfigError, match="placed by initialize"):
+        list(model.parameters())
+    with pytest.raises(stagewise.ConfigError, match="example="):
+        stagewise.initialize(model=model, config={"train_batch_size": 4})
+
+    def groups(_):
+        return torch.optim.SGD([{"params": [p for name, p in model.named_parameters() if "bias" in name]}], lr=0.1)
+
+    data = list(zip(*batches()[0], strict=True))
+    engine, *_ = stagewise.initialize(model=model, optimizer=groups, training_data=data, config={"train_batch_size": 4})
+    return float(engine.train_batch())
+
+
+def test_an_automatic_partition_waits_for_initialize():
+    assert on_ranks(2, ask_too_early)[0] > 0
