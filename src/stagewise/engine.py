@@ -49,15 +49,20 @@ class PipelineEngine(nn.Module):
         self._settings, self._cluster, self._planning = settings, grid.cluster, planning
         self._evaluations = 0  # since the last step
         warns = grid.data_parallel_id == 0 and grid.get_slice_parallel_rank() == 0
-        runner = Runner(module._streams, self.device, module.activation_checkpoint_func, warns)
+        runner = Runner(module, warns)
         self._executor = Executor(grid, module._layout, module._chunks, module._loss, runner)
         self._feed = Feed(module, settings.pipeline.labels == "last_stage")
         self._updater = Updater(module, settings)
         self._updater.make_copies_equal()
+        self._updater.adopt(optimizer)
 
     @property
     def plan(self) -> Plan:
         return self._planning.plan
+
+    @property
+    def loss_scale(self) -> float:
+        return self._updater.scaler.state.scale
 
     def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
         """Take one optimizer step. Every rank gets the mean loss."""
@@ -74,10 +79,16 @@ class PipelineEngine(nn.Module):
                 self.train()
             batches, has_own_labels = self._feed.fetch("train_batch", self.data_iterator, self.micro_batches)
             self._planning.prepare(batches, has_own_labels, self.micro_batches)
-            losses = Losses(self.grid, self.micro_batches)
+            losses = Losses(self.grid, self.micro_batches, self.loss_scale)
             step = Step(
-                (self.global_steps,), losses.metrics, batches, has_own_labels, lambda _, loss: losses.share(loss())
+                (self.global_steps,),
+                losses.metrics,
+                batches,
+                has_own_labels,
+                conclude=lambda _, loss: losses.share(loss()),
+                completing=self._updater.replica_sums.completing if self.is_data_parallel else None,
             )
+            self._updater.adopt(self.optimizer)
             self._updater.clear_gradients(self.optimizer)
             try:
                 with self.module._streams.borrowed():

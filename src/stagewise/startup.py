@@ -16,7 +16,7 @@ from stagewise.model.module import PipelineModule
 from stagewise.summary import summarize
 from stagewise.tuning.planning import Planning
 from stagewise.tuning.profiling import Example
-from stagewise.update.optimizers import build_optimizer
+from stagewise.update.optimizers import build_optimizer, refuse_on_shards
 from stagewise.update.schedulers import build_scheduler
 
 Config = Mapping[str, Any] | str | os.PathLike[str]
@@ -53,6 +53,7 @@ def initialize(
             if mpu not in (None, grid) or mesh_param is not None:
                 raise ConfigError("Leave 'mpu' and 'mesh_param' out: the PipelineModule's topology says who does what.")
             settings = load_settings(_the_config(args, config, config_params), grid.data_parallel_size)
+            model._precision = settings.precision
             blocks_by_interval(model, settings.pipeline, ())  # refuses bad arguments
             loader = None
             if training_data is not None:
@@ -67,6 +68,7 @@ def initialize(
         planning.place(example, optimizer)
         with cluster.together("initialize"):
             optimizer = _the_optimizer(optimizer, model, model_parameters, settings)
+            refuse_on_shards(optimizer, model._catalog)
             lr_scheduler = _the_scheduler(lr_scheduler, optimizer, settings)
         if grid.stage_id not in (0, model._layout.stage_of[-1]):
             loader = None

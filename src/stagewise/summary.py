@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from stagewise.config import Settings
+from stagewise.config import Precision, Settings
 from stagewise.model.intervals import interval_of, method_of
 from stagewise.model.module import PipelineModule
 from stagewise.plan.actions import Method
@@ -41,11 +41,17 @@ def summarize(module: PipelineModule, settings: Settings, plan: Plan, budget: in
         ["clipping", _clipping(settings)],
         ["labels", _labels(module, settings)],
     ]
+    if precision := _precision(settings.precision):
+        facts.append(["precision", precision])
+    if settings.zero_stage:
+        facts.append(["ZeRO", f"stage 1: optimizer state is dealt to {counted(replicas, 'replica')}"])
     if in_evaluation:
         facts.append(["eval mode", f"layers {', '.join(map(str, in_evaluation))} stay in it, until engine.train()"])
+    shards = f" × {grid.slice_parallel_size} shards" * (grid.slice_parallel_size > 1)
     title = (
-        f"stagewise: {counted(module.num_stages, 'stage')} × {counted(replicas, 'replica')} on {cluster.device.type} "
-        f"with {cluster.backend}, {counted(torch.get_num_threads(), 'thread')} a rank, seed {module._streams.seed}"
+        f"stagewise: {counted(module.num_stages, 'stage')} × {counted(replicas, 'replica')}{shards} "
+        f"on {cluster.device.type} with {cluster.backend}, "
+        f"{counted(torch.get_num_threads(), 'thread')} a rank, seed {module._streams.seed}"
     )
     return "\n".join([title, format_table(stages), format_table(facts)])
 
@@ -67,6 +73,18 @@ def _checkpointing(module: PipelineModule, settings: Settings, plan: Plan, budge
     }[method_of(module, settings.pipeline)]
     is_used = any(action.blocks for program in plan.programs for action in program)
     return f"{method}, in blocks of {counted(interval, 'layer')}" + ("" if is_used else ", but no block qualifies")
+
+
+def _precision(precision: Precision) -> str:
+    parts = []
+    if precision.weights:
+        inputs = {None: "; an input that is one tensor is cast", True: "; inputs are cast", False: ""}
+        parts.append(f"{precision.weights} weights, with fp32 masters and gradients{inputs[precision.auto_cast]}")
+    if precision.autocast:
+        parts.append(f"autocast to {precision.autocast}")
+    if scaling := precision.scaling:
+        parts.append(f"{'dynamic loss scale, from' if scaling.is_dynamic else 'loss scale'} {scaling.initial:g}")
+    return "; ".join(parts).replace("torch.", "")
 
 
 def _clipping(settings: Settings) -> str:

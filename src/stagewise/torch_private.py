@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 
 def version(tensor: Tensor) -> int:
@@ -86,4 +88,9 @@ def run_backward(roots: tuple[Any, ...], gradients: tuple[Tensor, ...]) -> None:
 
 def apply_directly(function: Any, *args: Any) -> Any:
     """`function.apply` without its wrapper for `torch.func`, which takes as long as the call itself."""
-    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply(*args)
+
+
+def awaited(tensor: Tensor) -> Tensor:
+    """The plain tensor behind the result of one of DTensor's collectives. It has no graph."""
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor

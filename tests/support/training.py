@@ -61,6 +61,9 @@ def make_engine(layers, stages, loss_fn, pipeline=None, module=None, *, micro_ba
         for layer in layers
     ]
     module = {"partition_method": "uniform"} | (module or {})
+    if shards := module.pop("shards", None):
+        replicas = torch.distributed.get_world_size() // stages // shards
+        module["topology"] = stagewise.PipeModelDataParallelTopology(stages, shards, replicas)
     model = stagewise.PipelineModule(layers, num_stages=stages, loss_fn=loss_fn, **module)
     config = {
         "train_micro_batch_size_per_gpu": ROWS,

@@ -12,49 +12,65 @@ import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
 
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed import DistError
+from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
-from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+from torch.distributed.elastic.rendezvous import RendezvousError
+from torch.distributed.launcher.api import elastic_launch
+from torch.distributed.run import config_from_args, parse_args
 
 from stagewise.cluster.joining import threads_per_rank
 
 _LOOPBACK = "127.0.0.1"
 
 
-def launch(python_arguments: Sequence[str], ranks: int) -> int:
-    """Run `python ARGUMENTS` once for each rank, and return the job's exit code."""
+class Template(str):
+    """An argument in which the agent replaces "${local_rank}"."""
+
+
+def launch(
+    arguments: Sequence[str], ranks: int, rendezvous: Mapping[str, str] | None = None, program: str = sys.executable
+) -> int:
+    """Run `PROGRAM ARGUMENTS` once for each of this host's ranks, and return the job's exit code.
+
+    `rendezvous` holds torchrun's options, by their names without the leading dashes.
+    """
+    options = dict(rendezvous or {})
     os.environ.setdefault("OMP_NUM_THREADS", str(threads_per_rank(ranks)))
-    if sys.platform == "linux":
-        # Gloo would look up the host's name, which on laptops and in containers often leads nowhere.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")
+    if options.get("nnodes", "1") == "1" and not options.keys() & {"rdzv-endpoint", "master-addr", "master-port"}:
+        options = _on_one_host() | options
+    options.setdefault("master-port", "29500")
     if "TORCH_LOGS" not in os.environ:
         logging.disable(logging.ERROR)  # in this process only the agent logs, and its modules set their own levels
     # The agent reads each argument as a template, in which "$$" and "${local_rank}" have a meaning.
-    escaped = [argument.replace("$", "$$") for argument in python_arguments]
+    escaped = [argument if isinstance(argument, Template) else argument.replace("$", "$$") for argument in arguments]
     with tempfile.TemporaryDirectory(prefix="stagewise-") as logs:
+        line = [f"--{name}={value}" for name, value in (options | {"nproc-per-node": ranks, "log-dir": logs}).items()]
         try:
-            elastic_launch(_on_one_host(ranks, logs), sys.executable)("-u", *escaped)
+            elastic_launch(config_from_args(parse_args([*line, "unused"]))[0], program)(*escaped)
         except ChildFailedError as error:
             return _report(error.failures)
         except SignalException as error:
             print(f"stagewise: stopped by {error.sigval.name}.", file=sys.stderr)
             return 128 + error.sigval
+        except (RendezvousError, DistError) as error:
+            print(f"stagewise: the hosts did not meet, or lost each other: {error!r}", file=sys.stderr)
+            return 1
     return 0
 
 
-def _on_one_host(ranks: int, logs: str) -> LaunchConfig:
-    return LaunchConfig(
-        min_nodes=1,
-        max_nodes=1,
-        nproc_per_node=ranks,
-        run_id=uuid.uuid4().hex,
-        rdzv_backend="c10d",
-        rdzv_endpoint=f"{_LOOPBACK}:0",  # the system picks a free port, so jobs can run side by side
-        rdzv_configs={"is_host": True},
-        local_addr=_LOOPBACK,
-        max_restarts=0,
-        logs_specs=DefaultLogsSpecs(log_dir=logs),
-    )
+def _on_one_host() -> dict[str, str]:
+    if sys.platform == "linux":
+        # Gloo would look up the host's name, which on laptops and in containers often leads nowhere.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    return {
+        "rdzv-id": uuid.uuid4().hex,
+        "rdzv-backend": "c10d",
+        "rdzv-endpoint": f"{_LOOPBACK}:0",  # the system picks a free port, so jobs can run side by side
+        "rdzv-conf": "is_host=1",
+        "local-addr": _LOOPBACK,
+    }
 
 
 def _report(failures: Mapping[int, ProcessFailure]) -> int:

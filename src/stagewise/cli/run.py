@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -10,12 +11,30 @@ from pathlib import Path
 from stagewise.cli.arguments import UsageError, positive_integer
 from stagewise.cli.launch import launch
 
-SUMMARY = "Start a training script on several ranks of this host."
+SUMMARY = "Start a training script on several ranks."
+
+_TORCHRUN_OPTIONS = {
+    "nnodes": "hosts in the job, on each of which this command runs",
+    "node-rank": "this host's number, from 0",
+    "master-addr": "the address of host 0",
+    "master-port": "a free port on host 0",
+    "rdzv-endpoint": "HOST:PORT at which the hosts meet, in place of the last three",
+    "rdzv-backend": "c10d by default with an endpoint and no --node-rank, else static",
+    "rdzv-id": "the job's name at the endpoint",
+    "rdzv-conf": "further rendezvous settings, as KEY=VALUE,...",
+    "local-addr": "this host's address, if its name does not lead to it",
+    "max-restarts": "how often to start the ranks again after a failure",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s --ranks N (SCRIPT | -m MODULE) [ARGUMENT ...]"
-    parser.add_argument("--ranks", type=positive_integer, metavar="N", help="processes to start: stages times replicas")
+    parser.usage = "%(prog)s --ranks N [OPTION ...] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    names = "--ranks", "--nproc-per-node", "--nproc_per_node"
+    parser.add_argument(*names, type=positive_integer, metavar="N", help="processes to start on this host")
+    torchrun = parser.add_argument_group("torchrun's options")
+    for name, text in _TORCHRUN_OPTIONS.items():
+        torchrun.add_argument(*{f"--{name}": 0, f"--{name.replace('-', '_')}": 0}, dest=name, metavar="X", help=text)
+    torchrun.add_argument("--standalone", action="store_true", help="one host, which is the default")
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as 'python -m' does")
     # One remainder for the script and its arguments: as two positionals, argparse would drop a "--" between them.
     parser.add_argument("line", nargs=argparse.REMAINDER, metavar="SCRIPT", help="all that follows it goes to it as is")
@@ -31,7 +50,27 @@ def execute(options: argparse.Namespace) -> int:
         _check_module(line[0])
     else:
         _check_script(line[0])
-    return launch(["-m" if options.module else "--", *line], options.ranks)
+    return launch(["-m" if options.module else "--", *line], options.ranks, _rendezvous(options))
+
+
+def _rendezvous(options: argparse.Namespace) -> dict[str, str]:
+    """Refuse what would leave the hosts waiting for each other for minutes."""
+    given = {name: value for name in _TORCHRUN_OPTIONS if (value := getattr(options, name)) is not None}
+    for name in given.keys() & {"node-rank", "master-port", "max-restarts"}:
+        if not given[name].isdecimal():
+            raise UsageError(f"--{name} must be a whole number, not {given[name]!r}.")
+    hosts = re.fullmatch(r"(?:[1-9]\d*:)?([1-9]\d*)", given.get("nnodes", "1"))
+    if not hosts:
+        raise UsageError(f"--nnodes must be a count of hosts, or MIN:MAX, not {given['nnodes']!r}.")
+    if "rdzv-endpoint" in given and "node-rank" not in given:
+        given.setdefault("rdzv-backend", "c10d")
+    is_static = given.get("rdzv-backend", "static") == "static"
+    has_place = given.keys() & {"master-addr", "rdzv-endpoint"} and ("node-rank" in given or not is_static)
+    if int(hosts[1]) > 1 and (options.standalone or not has_place):
+        raise UsageError("Several hosts need --rdzv-endpoint HOST:PORT, or else --master-addr and --node-rank.")
+    if int(given.get("node-rank", 0)) >= int(hosts[1]):
+        raise UsageError(f"--node-rank counts from 0, so it must be below --nnodes, which is {hosts[1]}.")
+    return given
 
 
 def _check_script(name: str) -> None:

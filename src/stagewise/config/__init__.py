@@ -1,6 +1,7 @@
 """A dict or a file with DeepSpeed's keys goes in; typed, frozen settings come out."""
 
 from stagewise.config.load import load_settings
+from stagewise.config.precision import Precision
 from stagewise.config.settings import SCHEDULES, Batch, Choice, Pipeline, Settings
 
-__all__ = ["SCHEDULES", "Batch", "Choice", "Pipeline", "Settings", "load_settings"]
+__all__ = ["SCHEDULES", "Batch", "Choice", "Pipeline", "Precision", "Settings", "load_settings"]

@@ -19,7 +19,6 @@ _IGNORED = (
     "comms_logger",
     "communication_data_type",
     "compile",
-    "data_types",
     "datastates",
     "disable_allgather",
     "disable_python_gc",
@@ -45,20 +44,16 @@ _IGNORED = (
 _SWITCHES = (
     ("amp", "Apex mixed precision"),
     ("autotuning", "autotuning"),
-    ("bf16", "bf16 training"),
-    ("bfloat16", "bf16 training"),
     ("curriculum_learning", "curriculum learning"),
     ("data_efficiency", "data sampling and routing"),
     ("eigenvalue", "eigenvalue-guided quantization"),
     ("elasticity", "elastic batch sizes"),
     ("expert_parallel", "expert parallelism"),
-    ("fp16", "fp16 training"),
     ("hybrid_engine", "the hybrid engine"),
     ("nebula", "Nebula checkpoints"),
     ("progressive_layer_drop", "progressive layer dropping"),
     ("quantize_training", "quantized training"),
     ("sparse_gradients", "sparse gradient reduction"),
-    ("torch_autocast", "autocast"),
 )
 
 _MONITORS = ("csv_monitor", "tensorboard")
@@ -75,7 +70,6 @@ FOREIGN_KEYS = (
     "sparse_attention",
     "tensor_parallel",
     "weight_quantization",
-    "zero_optimization",
 )
 
 
@@ -84,7 +78,6 @@ def refuse_missing_features(config: Section) -> None:
         if _is_on(config, key):
             _refuse(key, feature, "Switch it off or remove it.")
     _refuse_compression(config.section("compression_training"))
-    _refuse_zero(config)
     # These have no flag: to fill the section in is to switch it on.
     for key in ("sparse_attention", "weight_quantization"):
         if config.values.get(key) is not False:
@@ -126,22 +119,6 @@ def _refuse_compression(section: Section) -> None:
     for key, value in section.values.items():
         if isinstance(value, Mapping):
             _refuse_compression(section.section(key))
-
-
-def _refuse_zero(config: Section) -> None:
-    if isinstance(flag := config.values.get("zero_optimization"), bool):  # The old spelling of stages 0 and 1.
-        if flag:
-            _refuse("zero_optimization", "ZeRO", "Switch it off or remove it.")
-        return
-    zero = config.section("zero_optimization")
-    if stage := zero.integer("stage", 0):
-        _refuse(zero.path("stage"), f"ZeRO stage {stage}", "Set it to 0.")
-    for key in ("offload_optimizer", "offload_param"):
-        if zero.section(key).text("device", "none").lower() != "none":
-            _refuse(zero.path(key), "offloading", "Remove it.")
-    for key in ("cpu_offload", "cpu_offload_param", "cpu_offload_params"):
-        if zero.flag(key, False):
-            _refuse(zero.path(key), "offloading", "Remove it.")
 
 
 def _refuse(path: str, feature: str, mend: str) -> NoReturn:

@@ -10,9 +10,11 @@ from typing import Any
 from stagewise.config.batch import BATCH_KEYS, read_batch
 from stagewise.config.files import read_file
 from stagewise.config.foreign import FOREIGN_KEYS, refuse_missing_features, unwritten_logs
+from stagewise.config.precision import PRECISION_KEYS, read_precision
 from stagewise.config.section import Section, as_float, nearest, wrong_value
 from stagewise.config.settings import SCHEDULES, Choice, Pipeline, Settings
 from stagewise.config.sizes import read_budget
+from stagewise.config.zero import read_zero_stage
 from stagewise.errors import ConfigError
 from stagewise.plan.plan import Plan
 
@@ -24,6 +26,8 @@ _TOP_KEYS = (
     "steps_per_print",
     "dataloader_drop_last",
     "pipeline",
+    "zero_optimization",
+    *PRECISION_KEYS,
 )
 _PIPELINE_KEYS = tuple(field.name for field in fields(Pipeline))
 # DeepSpeed ignores the first three as well; the others only change how it sends activations.
@@ -49,6 +53,8 @@ def load_settings(config: Mapping[str, Any] | str | os.PathLike[str], replicas: 
         pipeline=_read_pipeline(top.section("pipeline")),
         optimizer=_read_choice(top.section("optimizer"), ignored=("legacy_fusion",)),
         scheduler=_read_choice(top.section("scheduler")),
+        precision=read_precision(top),
+        zero_stage=read_zero_stage(top),
         gradient_clipping=_read_clipping(top),
         clipping_is_default=not top.has("gradient_clipping"),
         steps_per_print=_read_steps_per_print(top),

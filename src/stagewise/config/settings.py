@@ -5,6 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
+
+from stagewise.config.precision import Precision
 from stagewise.plan import schedules
 
 SCHEDULES = ("auto", *schedules.SCHEDULES)
@@ -61,6 +64,8 @@ class Settings:
     steps_per_print: int | None = None
     dataloader_drop_last: bool = False
     pipeline: Pipeline = Pipeline()
+    precision: Precision = field(default_factory=Precision)
+    zero_stage: int = 0
     reduce_bucket_bytes: int = 25 * 2**20
 
     def as_dict(self) -> dict[str, str]:
@@ -74,6 +79,11 @@ class Settings:
             "scheduler": vars(self.scheduler) if self.scheduler else {"type": None},
             "steps_per_print": self.steps_per_print,
             "dataloader_drop_last": self.dataloader_drop_last,
+            "zero_optimization": {"stage": self.zero_stage},
+            "fp16": {"enabled": self.precision.weights is torch.float16, "loss_scale": self.precision.scaling},
+            "bf16": {"enabled": self.precision.weights is torch.bfloat16},
+            "torch_autocast": {"dtype": self.precision.autocast},
+            "data_types": {"buffer_dtype": self.precision.buffers},
             "pipeline": vars(self.pipeline) | {"plan": self.pipeline.plan is not None},  # rank 0 alone reads it
         }
         return dict(sorted(_flatten(tree, "")))

@@ -14,9 +14,12 @@ from torch import Tensor, nn
 
 from stagewise.errors import ConfigError
 from stagewise.model.blueprint import Blueprint
+from stagewise.model.casting import gradient_dtype
 from stagewise.model.chunk import Layer
+from stagewise.model.sharding import TIE_ADVICE
 from stagewise.model.specs import TiedLayerSpec
 from stagewise.plan.profile import SharedWeight
+from stagewise.values.shards import Sharding, local, sharding_of
 
 
 class Key(NamedTuple):
@@ -35,8 +38,10 @@ class Use(NamedTuple):
     stage: int
     is_parameter: bool
     trains: bool
-    shape: list[int]
+    shape: list[int]  # of this rank's shard
+    sharding: Sequence[int] | None
     dtype: str
+    gradient_dtype: str
     marks: list[str]
 
 
@@ -57,17 +62,33 @@ class Entry:
         return getattr(torch, self.first.dtype.removeprefix("torch."))
 
     @property
+    def gradient_dtype(self) -> torch.dtype:
+        return getattr(torch, self.first.gradient_dtype.removeprefix("torch."))
+
+    @property
+    def sharding(self) -> Sharding | None:
+        return Sharding(*self.first.sharding) if self.first.sharding else None
+
+    @property
+    def whole_shape(self) -> list[int]:
+        return self.sharding.whole_shape(self.first.shape) if self.sharding else self.first.shape
+
+    @property
     def bytes(self) -> int:
         return math.prod(self.first.shape) * self.dtype.itemsize
+
+    @property
+    def gradient_bytes(self) -> int:
+        return math.prod(self.first.shape) * self.gradient_dtype.itemsize * self.first.trains
 
     @property
     def stages(self) -> tuple[int, ...]:
         return tuple(sorted({use.stage for use in self.uses}))
 
 
-def describe_uses(layers: Sequence[Layer], blueprint: Blueprint, stage: int) -> Iterator[Use]:
+def describe_uses(layers: Sequence[Layer], blueprint: Blueprint, stage: int, shards: int) -> Iterator[Use]:
     given = {identity: number for number, identity in enumerate(blueprint.given)}
-    local: dict[int, int] = {}
+    numbers: dict[int, int] = {}
     for layer in layers:
         if layer.module is None:
             continue
@@ -75,15 +96,16 @@ def describe_uses(layers: Sequence[Layer], blueprint: Blueprint, stage: int) -> 
         tied = spec if isinstance(spec, TiedLayerSpec) else None
         named = blueprint.named_ties(layer.index, layer.module) if tied else {}
         for name, tensor in named_tensors(layer.module):
-            marks = [f"stage {stage} object {local.setdefault(id(tensor), len(local))}"]
+            marks = [f"stage {stage} object {numbers.setdefault(id(tensor), len(numbers))}"]
             if id(tensor) in given:
                 marks.append(f"given {given[id(tensor)]}")
             if tied:
                 marks.append(f"module {blueprint.origin(layer.index)} {name}")
                 marks += [f"tie {tied.key!r} {attribute}" for attribute, weight in named.items() if weight is tensor]
             is_parameter = isinstance(tensor, nn.Parameter)
-            shape, dtype = list(tensor.shape), str(tensor.dtype)
-            yield Use(layer.index, name, stage, is_parameter, tensor.requires_grad, shape, dtype, marks)
+            form = list(local(tensor).shape), sharding_of(tensor, shards), str(tensor.dtype)
+            summed = gradient_dtype(tensor) if is_parameter else tensor.dtype
+            yield Use(layer.index, name, stage, is_parameter, tensor.requires_grad, *form, str(summed), marks)
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -113,6 +135,11 @@ class Catalog:
         self.buffers = [entry for entry in entries if not entry.first.is_parameter]
         for entry in self.parameters:
             for use in entry.uses:
+                if use.sharding != entry.first.sharding:
+                    raise ConfigError(
+                        f"{Key(use.layer, use.name)} is tied to {entry.key}, but they are sharded differently. "
+                        + TIE_ADVICE
+                    )
                 if (use.shape, use.dtype) != (entry.first.shape, entry.first.dtype):
                     raise ConfigError(
                         f"{Key(use.layer, use.name)} ({use.shape}, {use.dtype}) is tied to {entry.key} "
@@ -125,4 +152,4 @@ class Catalog:
     def shared_weights(self) -> Iterator[SharedWeight]:
         for entry in (*self.parameters, *self.buffers):
             if len(layers := tuple(sorted({use.layer for use in entry.uses}))) > 1:
-                yield SharedWeight(layers, entry.bytes, entry.first.trains)
+                yield SharedWeight(layers, entry.bytes, entry.gradient_bytes)

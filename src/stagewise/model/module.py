@@ -13,12 +13,15 @@ from torch import Tensor, nn
 
 from stagewise.cluster.grid import PipelineParallelGrid
 from stagewise.cluster.joining import init_distributed
+from stagewise.config import Precision
 from stagewise.config.section import Section
 from stagewise.errors import ConfigError, PipelineError
 from stagewise.model.blueprint import Blueprint, seed_everything
-from stagewise.model.catalog import Catalog, Entry, describe_uses
+from stagewise.model.casting import cast_inputs, cast_layer
+from stagewise.model.catalog import Catalog, Entry, Use, describe_uses
 from stagewise.model.chunk import Chunk, Context, Layer
 from stagewise.model.partition import choose_bounds
+from stagewise.model.sharding import Sharder, replacement
 from stagewise.model.specs import TiedLayerSpec
 from stagewise.plan.balance import Bounds
 from stagewise.plan.layout import PLACEMENTS, Layout
@@ -47,6 +50,7 @@ class PipelineModule(nn.Module):
         placement: str | None = None,
         chunks_per_stage: int | None = None,
         example: Any = None,
+        tensor_parallel: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         init_distributed()
@@ -58,6 +62,7 @@ class PipelineModule(nn.Module):
         self.tied_modules = nn.ModuleDict()
         self._running: list[tuple[Sequence[Layer], Context]] = []
         self._is_placed, self._example = False, example
+        self._precision = Precision()
         self.loss_fn = loss_fn
 
         cluster = self._grid.cluster
@@ -70,6 +75,7 @@ class PipelineModule(nn.Module):
                 blueprint = Blueprint(
                     layers, loss_fn, self._streams, (seed_fn or seed_everything) if seed_layers else None
                 )
+                self._sharder = Sharder(tensor_parallel, self._grid)
                 is_auto = isinstance(partition_method, str) and partition_method.strip().lower() == "auto"
                 self._wanted_layout = placement, chunks = _check_layout(placement, chunks_per_stage, is_auto)
                 layout = Layout(
@@ -81,6 +87,7 @@ class PipelineModule(nn.Module):
                 {
                     "the number of layers": str(len(blueprint.names)),
                     "seed_layers": str(seed_layers),
+                    "tensor_parallel's patterns": str(list(self._sharder.styles)),
                     "placement and chunks_per_stage": str(self._wanted_layout),
                     'whether partition_method is "auto"': str(is_auto),
                 }
@@ -110,6 +117,10 @@ class PipelineModule(nn.Module):
             self._chunks: dict[int, Chunk] = {
                 chunk: _Part(self, [self._layers[index] for index in indices]) for chunk, indices in ranges.items()
             }
+        self._sharder.require_matches(list(self._layers.values()))
+        with cluster.together("PipelineModule"):
+            self._sharder.apply(list(self._layers.values()))
+            blueprint.given = {id(tensor): tensor for tensor in map(replacement, blueprint.given.values())}
         self._take_stock(blueprint)
 
     def _settle(self) -> None:
@@ -128,7 +139,10 @@ class PipelineModule(nn.Module):
             if self._loss is not None:
                 self._layers[self._loss.index] = self._loss
             self._register(blueprint)
-            uses = list(describe_uses(list(self._layers.values()), blueprint, self.stage_id))
+            for layer in self._layers.values():
+                cast_layer(layer, self._precision)
+            shards = self._grid.slice_parallel_size
+            uses = list(describe_uses(list(self._layers.values()), blueprint, self.stage_id, shards))
             held = {id(parameter) for parameter in self.parameters()}
             self._foreign = [
                 weakref.ref(tensor)
@@ -212,7 +226,7 @@ class PipelineModule(nn.Module):
     def _split_item(self, item: Any) -> tuple[Any, Any]:
         """An item from the data as (inputs, labels)."""
         if isinstance(item, tuple | list) and len(item) >= (2 if self._has_loss else 1):
-            return item[0], (item[1] if len(item) > 1 else None)
+            return cast_inputs(item[0], self._precision), (item[1] if len(item) > 1 else None)
         found = f"has {len(item)} parts" if isinstance(item, tuple | list) else f"is a {type(item).__name__}"
         raise TypeError(f"a micro-batch must be a pair (inputs, labels), but this one {found}")
 
@@ -223,7 +237,7 @@ class PipelineModule(nn.Module):
         """A layer's part of the whole model's state dict. A loss is part of the model only if it has weights."""
         if layer.module is None or (layer is self._loss and not list(layer.module.parameters())):
             return {}
-        return layer.module.state_dict(prefix=f"{self._prefix(layer.index)}.")
+        return layer.module.state_dict(prefix=f"{self._prefix(layer.index)}.", keep_vars=True)
 
     def _tensor(self, entry: Entry) -> Tensor:
         """This stage's copy."""
@@ -270,9 +284,9 @@ def _plain_topology(num_stages: int | None) -> ProcessTopology:
 def _check_replica(own: list[Any], first: list[Any]) -> None:
     def parameters(uses: list[Any]) -> list[str]:
         return [
-            f"{name!r} of layer {layer}, {shape} {dtype}"
-            for layer, name, _, is_parameter, _, shape, dtype, _ in uses
-            if is_parameter
+            f"{use.name!r} of layer {use.layer}, {use.shape} {use.dtype}"
+            for use in itertools.starmap(Use, uses)
+            if use.is_parameter
         ]
 
     for mine, theirs in itertools.zip_longest(parameters(own), parameters(first), fillvalue="nothing"):

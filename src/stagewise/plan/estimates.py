@@ -94,7 +94,7 @@ class Holdings(NamedTuple):
     weights: int
     optimizer: int
     gradients: int
-    data_and_headers: int
+    in_transit: int  # the data, the headers, and a bucket of gradients that is being filled
     update: int
 
 
@@ -157,9 +157,9 @@ class Estimator:
     def _summed_twice(self, start: int, stop: int) -> int:
         """Autograd holds a weight's partial gradient from its last use in a chunk to its first."""
         return sum(
-            weight.bytes
+            weight.gradient_bytes
             for weight in self.profile.shared
-            if weight.trains and sum(start <= layer < stop for layer in weight.layers) > 1
+            if sum(start <= layer < stop for layer in weight.layers) > 1
         )
 
     def messages(self, boundary: int) -> tuple[int, int]:
@@ -182,17 +182,21 @@ class Estimator:
 
         shared = [weight for weight in profile.shared if any(map(is_here, weight.layers))]
         borrowed = [weight for weight in shared if not is_here(weight.layers[0])]
-        gradients = trainable + sum(weight.bytes for weight in borrowed if weight.trains)
+        gradients = trainable + sum(weight.gradient_bytes for weight in borrowed)
         links = sum((start > 0) + (stop < end) for start, stop in ranges)
         optimizer = profile.optimizer
-        stepping = optimizer.temporaries * trainable + optimizer.temporaries_of_largest * largest
+        stepped = (
+            trainable + largest * (optimizer.sharers - 1)
+        ) / optimizer.sharers  # the most that dealing leaves one
+        stepping = optimizer.temporaries * stepped + optimizer.temporaries_of_largest * largest
         return Holdings(
             weights=sum(size.weights for size in sizes) + sum(weight.bytes for weight in borrowed),
-            optimizer=int(optimizer.state * trainable),
+            optimizer=int(optimizer.state * stepped),
             gradients=gradients,
-            data_and_headers=self._count * profile.batch_bytes * (is_here(0) or is_here(end))
+            in_transit=self._count * profile.batch_bytes * (is_here(0) or is_here(end))
+            + min(profile.bucket_bytes, gradients)
             + links * min(self._count, HEADERS_AHEAD) * profile.header_bytes,
-            update=max(int(stepping), min(profile.bucket_bytes, gradients)),
+            update=max(int(stepping), min(profile.bucket_bytes, gradients) * (optimizer.sharers > 1)),
         )
 
 
@@ -219,7 +223,7 @@ class ProfiledCosts:
 
     def resting_bytes(self, stage: int) -> int:
         own = self.holdings[stage]
-        return own.weights + own.optimizer + own.data_and_headers
+        return own.weights + own.optimizer + own.in_transit
 
     def gradient_bytes(self, chunk: int) -> int:
         stage = self._layout.stage_of[chunk]
@@ -237,4 +241,8 @@ class ProfiledCosts:
         trainable = sum(layer.bytes.trainable for part in layers for layer in part)
         slowest = max(profile.links.values(), default=_FREE, key=lambda link: link.seconds_per_byte)
         tied = 2 * (self.holdings[stage].gradients - trainable) * slowest.seconds_per_byte
-        return trainable * profile.optimizer.seconds + tied + _AGREEMENTS * (slowest.latency + 2 * slowest.overhead)
+        return (
+            trainable * profile.optimizer.seconds / profile.optimizer.sharers
+            + tied
+            + _AGREEMENTS * (slowest.latency + 2 * slowest.overhead)
+        )

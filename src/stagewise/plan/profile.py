@@ -41,7 +41,7 @@ class LayerBytes(NamedTuple):
     weights_peak: int = 0
     # Whatever the micro-batch; a tensor that several layers use counts at the first.
     weights: int = 0  # parameters and buffers
-    trainable: int = 0
+    trainable: int = 0  # as gradients, which may be wider than the weights
     largest_trainable: int = 0
 
 
@@ -55,16 +55,17 @@ class LayerCost(NamedTuple):
 class SharedWeight(NamedTuple):
     layers: tuple[int, ...]  # that use it
     bytes: int
-    trains: bool
+    gradient_bytes: int
 
 
 class OptimizerCost(NamedTuple):
-    """For each byte of trainable parameters. The defaults are Adam's, at its worst."""
+    """For each byte of gradients. The state includes master weights. The defaults are Adam's, at its worst."""
 
     state: float = 2.0
     temporaries: float = 1.0
     temporaries_of_largest: float = 2.0  # for each byte of the largest parameter
     seconds: float = 0.0
+    sharers: int = 1  # replicas among which ZeRO deals the parameters
 
 
 @dataclass(frozen=True)

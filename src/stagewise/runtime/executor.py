@@ -1,5 +1,6 @@
 """Run any list of actions. Schedules differ only in their lists."""
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +23,7 @@ from stagewise.runtime.buffers import BufferHistory, Snapshot
 from stagewise.runtime.passes import Pass
 from stagewise.runtime.runner import Runner
 from stagewise.runtime.wire import Wire
-from stagewise.torch_private import version
+from stagewise.torch_private import awaited, version
 from stagewise.values.parcel import CannotCross
 from stagewise.values.tree import flatten
 
@@ -37,6 +38,8 @@ class Step:
     has_own_labels: bool  # the labels are in `batches`, and do not travel
     # Given the last chunk's output and a way to compute the loss; returns what to back-propagate, and its gradient.
     conclude: Callable[[Any, Callable[[], Any]], tuple[Tensor, Tensor] | None]
+    # Entered for the backward work of a chunk's last micro-batch, and told whether none comes after it.
+    completing: Callable[[int, bool], contextlib.AbstractContextManager[None]] | None = None
 
 
 @dataclass(slots=True)
@@ -57,6 +60,7 @@ class _Script(NamedTuple):
     lines: list[tuple[Action, Message | None, int]]  # with its message and the stage at the other end, if it has one
     sources: Counter[int]
     deferring: set[tuple[int, int]]
+    last_micro_batch: int
 
     @classmethod
     def of(cls, program: Program, layout: Layout) -> "_Script":
@@ -70,7 +74,8 @@ class _Script(NamedTuple):
                     (action, message, layout.stage_of[message.source if action.kind in RECEIVES else message.target])
                 )
         sources = Counter(peer for action, _, peer in lines if action.kind in RECEIVES)
-        return cls(program, lines, sources, with_kind(program, Kind.WEIGHTS))
+        last = max((action.micro_batch for action in program), default=0)
+        return cls(program, lines, sources, with_kind(program, Kind.WEIGHTS), last)
 
 
 class Executor:
@@ -109,7 +114,10 @@ class Executor:
                 begin(action)
                 if message is None:
                     wire.catch_up()
-                    self._compute(action, step)
+                    if step.completing and action.micro_batch == script.last_micro_batch:
+                        self._complete(action, step, step.completing)
+                    else:
+                        self._compute(action, step)
                 elif action.kind in RECEIVES:
                     wire.receive(message, peer)
                 else:
@@ -118,6 +126,12 @@ class Executor:
         finally:
             self._flights.clear()
             self._histories = {}
+
+    def _complete(self, action: Action, step: Step, completing: Callable[[int, bool], Any]) -> None:
+        final = Kind.WEIGHTS if (action.chunk, action.micro_batch) in self._deferring else Kind.BACKWARD
+        is_backward = action.kind in (Kind.BACKWARD, Kind.WEIGHTS)
+        with completing(action.chunk, action.kind is final) if is_backward else contextlib.nullcontext():
+            self._compute(action, step)
 
     def _compute(self, action: Action, step: Step) -> None:
         runner = self._runner
@@ -217,7 +231,7 @@ class Executor:
             self._flights[chunk, number] = _Flight(flight.run, buffers=flight.buffers)
         if chunk > 0:
             dense = (
-                gradient if gradient is None or not gradient.is_sparse else gradient.to_dense()
+                None if gradient is None else gradient.to_dense() if gradient.is_sparse else awaited(gradient)
                 for gradient in flight.inlet.gradients
             )
             self.wire.put(Message(chunk - 1, number, True), flatten(tuple(dense)))

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stagewise.cluster.grid import PipelineParallelGrid
+from stagewise.model.chunk import Layer
 from stagewise.model.module import PipelineModule
 from stagewise.runtime.wire import Wire
+from stagewise.values.shards import local, sharding_of
 from stagewise.values.tree import flatten, map_tensors
 
 
@@ -23,7 +26,11 @@ class _Sparse(NamedTuple):
 
 def gather_state(module: PipelineModule, wire: Wire) -> dict[str, Any] | None:
     grid, layout = module.mpu(), module._layout
-    if 0 not in grid.pp_group:
+    if grid.data_parallel_id:
+        return None
+    if grid.get_slice_parallel_rank():
+        for layer in module._layers.values():
+            _whole_state(module, layer)
         return None
     count = module.parts[-1] + module._has_loss
     stages = [layout.stage_of[bisect.bisect_right(module.parts[1:-1], index)] for index in range(count)]
@@ -32,7 +39,7 @@ def gather_state(module: PipelineModule, wire: Wire) -> dict[str, Any] | None:
     for index, stage in enumerate(stages):
         grid.cluster.begin(f"full_state_dict, at layer {index}")
         if stage == grid.stage_id:
-            state = {name: _pack(value) for name, value in module._state_of(module._layers[index]).items()}
+            state = {name: _pack(value) for name, value in _whole_state(module, module._layers[index]).items()}
             if stage:
                 wire.put(index, flatten(state))
                 wire.send(index, 0, most_unconfirmed=0)
@@ -42,6 +49,28 @@ def gather_state(module: PipelineModule, wire: Wire) -> dict[str, Any] | None:
         if grid.stage_id == 0:
             whole |= {name: _unpack(value) for name, value in state.items()}
     return None if grid.stage_id else whole
+
+
+def _whole_state(module: PipelineModule, layer: Layer) -> dict[str, Any]:
+    state = module._state_of(layer)
+    return {
+        name: whole_tensor(value, module.mpu()) if isinstance(value, Tensor) else value for name, value in state.items()
+    }
+
+
+def whole_tensor(tensor: Tensor, grid: PipelineParallelGrid) -> Tensor:
+    """Called by the ranks along the model axis."""
+    shard, shards = local(tensor), grid.slice_parallel_size
+    if (sharding := sharding_of(tensor, shards)) is None:
+        return shard
+    dim, shard = sharding.dim, shard.movedim(sharding.dim, 0)
+    padded = shard.new_zeros(sum(span.length for span in sharding.spans(0, shards)), *shard.shape[1:])
+    padded[: len(shard)] = shard
+    whole = torch.empty(sharding.whole_shape(local(tensor).shape), dtype=shard.dtype, device="cpu")
+    for index, part in enumerate(grid.cluster.all_gather(padded, grid.get_slice_parallel_group())):
+        for start, offset, length in sharding.spans(index, shards):
+            whole.movedim(dim, 0)[start : start + length] = part[offset : offset + length]
+    return whole
 
 
 def _pack(value: Any) -> Any:

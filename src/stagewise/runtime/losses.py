@@ -23,10 +23,10 @@ class Outcome(NamedTuple):
 class Losses:
     """One step's."""
 
-    def __init__(self, grid: PipelineParallelGrid, micro_batches: int) -> None:
+    def __init__(self, grid: PipelineParallelGrid, micro_batches: int, scale: float = 1.0) -> None:
         self.tally = Tally()
         self.metrics: dict[str, Tally] = {}
-        self._grid = grid
+        self._grid, self._scale = grid, scale
         self._replicas = grid.replica_agreements
         self._places = micro_batches * grid.data_parallel_size
         self._is_mean: bool | None = None
@@ -49,7 +49,9 @@ class Losses:
         total = value.total if isinstance(value, Mean) else value
         if not isinstance(total, Tensor):
             raise TypeError(f"the loss is a {type(total).__name__}, which has no gradient. Return a tensor")
-        return (total, torch.full_like(total, 1 / (self._divisor or 1.0))) if total.requires_grad else None
+        seed = self._scale / (self._divisor or 1.0)
+        seed = math.inf if total.dtype is torch.float16 and seed > torch.finfo(torch.float16).max else seed
+        return (total, torch.full_like(total, seed)) if total.requires_grad else None
 
     def _agree_on_divisor(self) -> None:
         """The count of a `Mean` is known only when the step ends, and a raw total would overflow fp16.

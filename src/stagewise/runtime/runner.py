@@ -11,12 +11,15 @@ import torch
 from stagewise.averages import reporting_to
 from stagewise.errors import PipelineError
 from stagewise.model.chunk import Layer, title_of
+from stagewise.model.module import PipelineModule
+from stagewise.runtime.draws import ShardedDraws
 from stagewise.runtime.replay import Witness
 from stagewise.runtime.traits import Traits, traits_of
-from stagewise.streams import Streams
+from stagewise.values.shards import local, sharding_of
 
 Layers = tuple[Layer, ...]
 Around = Callable[[], contextlib.AbstractContextManager[Any]] | None  # entered for each layer's call
+_NOTHING = contextlib.nullcontext()
 
 
 class Call(NamedTuple):
@@ -27,10 +30,14 @@ class Call(NamedTuple):
 
 
 class Runner:
-    def __init__(
-        self, streams: Streams, device: torch.device, user_function: Callable[..., Any] | None, warns: bool
-    ) -> None:
-        self.streams, self.device, self.user_function = streams, device, user_function
+    def __init__(self, module: PipelineModule, warns: bool) -> None:
+        grid = module.mpu()
+        self.streams, self.device = module._streams, grid.cluster.device
+        self.user_function = module.activation_checkpoint_func
+        self._autocast = module._precision.autocast
+        self._shard, self._shards = grid.get_slice_parallel_rank(), grid.slice_parallel_size
+        self._is_bare = self._autocast is None and self._shards == 1
+        self._drawing: set[int] = set()  # layers that have been seen to draw on sharded values
         self.layers: Sequence[Layer] = ()  # those at work, for error messages
         self.in_forward = False
         self.is_lockstep = False  # whether other ranks run the same layers, which may then hold collectives
@@ -53,14 +60,24 @@ class Runner:
         for layer in layers:
             self.layers = alone = (layer,)
             self.streams.start_branch(stream, layer.index, torch_only=self.traits(alone).is_torchs)
-            if around is None:
-                value = layer.function(*value.args, **value.kwargs) if type(value) is Call else layer.function(value)
+            if around is None and self._is_bare:
+                value = _apply(layer, value)
             else:
-                with around():
-                    value = (
-                        layer.function(*value.args, **value.kwargs) if type(value) is Call else layer.function(value)
-                    )
+                with self._casting(), self._shard_draws(layer, stream), around() if around else _NOTHING:
+                    value = _apply(layer, value)
         return value
+
+    def _casting(self) -> contextlib.AbstractContextManager[Any]:
+        """For each layer on its own, so that which casts of a weight are shared does not depend on the cuts."""
+        return _NOTHING if self._autocast is None else torch.autocast(self.device.type, self._autocast)
+
+    def _shard_draws(self, layer: Layer, stream: int) -> contextlib.AbstractContextManager[Any]:
+        """Following values through a layer is slow, so one that has never drawn on a shard is seldom watched."""
+        if self._shards == 1 or not (self.is_checking or layer.index in self._drawing):
+            return _NOTHING
+        shards = [local(p) for p in self.traits((layer,)).parameters if sharding_of(p, self._shards)]
+        key = stream, layer.index, self._shard
+        return ShardedDraws(self.streams, key, shards, lambda: self._drawing.add(layer.index)) if shards else _NOTHING
 
     def call_again(self, layers: Layers, stream: int, around: Around, value: Any) -> Any:
         if not self.in_forward:
@@ -93,3 +110,7 @@ class Runner:
                 "it takes a gradient through an earlier block, which reentrant checkpointing cannot give. "
                 'Set "use_reentrant": false in the config\'s "pipeline" section'
             )
+
+
+def _apply(layer: Layer, value: Any) -> Any:
+    return layer.function(*value.args, **value.kwargs) if type(value) is Call else layer.function(value)

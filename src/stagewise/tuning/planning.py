@@ -178,7 +178,7 @@ class Planning:
             call_seconds=backward_call_seconds(cluster.device),
             batch_bytes=max(cluster.exchange(size)),
             header_bytes=HEADER_BYTES * is_host,
-            bucket_bytes=2 * self._settings.reduce_bucket_bytes * (grid.data_parallel_size > 1),
+            bucket_bytes=self._settings.reduce_bucket_bytes * (grid.data_parallel_size > 1),
         )
         self._profile, self._profiles = found.covering(before) if before else found, self._profiles + 1
         if example is not None:
@@ -194,7 +194,10 @@ class Planning:
                 cost = measure_optimizer(lambda parameters: build_optimizer(choice, parameters), device)
             else:
                 cost = measure_optimizer(lambda parameters: _another(optimizer, parameters), device)
-        self._optimizer = OptimizerCost(*map(max, zip(*self._cluster.exchange(cost), strict=True)))
+        cost = OptimizerCost(*map(max, zip(*self._cluster.exchange(cost), strict=True)))
+        masters = self._settings.precision.weights is not None
+        sharers = self._grid.data_parallel_size if self._settings.zero_stage else 1
+        self._optimizer = cost._replace(state=cost.state + masters, sharers=sharers)
 
     def _choose(self, may_refuse: bool) -> None:
         module = self._module

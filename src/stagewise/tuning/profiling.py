@@ -10,6 +10,7 @@ import torch
 
 from stagewise.errors import PipelineError
 from stagewise.model.blueprint import Blueprint
+from stagewise.model.casting import cast_layer
 from stagewise.model.catalog import Catalog, Use, describe_uses
 from stagewise.model.chunk import Layer
 from stagewise.model.module import PipelineModule
@@ -40,7 +41,7 @@ class Profiler:
     def __init__(self, module: PipelineModule, wire: Wire, recomputing: bool) -> None:
         self._module, self._wire, self._recomputing = module, wire, recomputing
         self._grid, self._cluster = module.mpu(), module.mpu().cluster
-        self._runner = Runner(module._streams, self._cluster.device, None, warns=False)
+        self._runner = Runner(module, warns=False)
         # A layer may hold a collective, so ranks with the same layers must run them equally often.
         self._runner.is_lockstep = self._cluster.size > module.num_stages
         self._runner.is_checking = False
@@ -80,7 +81,7 @@ class Profiler:
             layer = blueprint.build([index])[0] if entry is not None else blueprint.loss()
             if layer is None:
                 break
-            own = list(describe_uses([layer], blueprint, stage=index))
+            layer, own = self._as_placed(layer, blueprint)
             uses += own
             with blueprint.lent(layer, device):
                 value, kind = self._visit(layer, arguments, carried_labels)
@@ -89,6 +90,14 @@ class Profiler:
             if recipe:
                 twins[recipe] = value, self._visits[-1], own
         return Catalog(uses)
+
+    def _as_placed(self, layer: Layer, blueprint: Blueprint) -> tuple[Layer, list[Use]]:
+        """The layer in the form in which it will run, and its tensors."""
+        shards, placed = self._grid.slice_parallel_size, self._module._sharder.sharded_copy(layer)
+        cast_layer(placed, self._module._precision)
+        original, own = (describe_uses([each], blueprint, layer.index, shards) for each in (layer, placed))
+        marks = {use.name: use.marks for use in original}
+        return placed, [use._replace(marks=marks[use.name]) for use in own]
 
     def _walk_in_turn(self, example: Example | None) -> None:
         """After placement: the example goes down the pipeline, and then all stages measure at once."""
@@ -185,11 +194,11 @@ class Profiler:
 def _with_weights(costs: Sequence[LayerCost], catalog: Catalog) -> list[LayerCost]:
     sizes = [cost.bytes for cost in costs]
     for entry in (*catalog.parameters, *catalog.buffers):
-        own, size, trains = sizes[entry.first.layer], entry.bytes, entry.first.trains
+        own = sizes[entry.first.layer]
         sizes[entry.first.layer] = own._replace(
-            weights=own.weights + size,
-            trainable=own.trainable + size * trains,
-            largest_trainable=max(own.largest_trainable, size * trains),
+            weights=own.weights + entry.bytes,
+            trainable=own.trainable + entry.gradient_bytes,
+            largest_trainable=max(own.largest_trainable, entry.gradient_bytes),
         )
     return [cost._replace(bytes=own) for cost, own in zip(costs, sizes, strict=True)]
 

@@ -84,7 +84,7 @@ class Trials:
                 memory.lap(f"{way} start")
                 self._run(way, lambda name, way=way: memory.lap(f"{way} {name}"))  # type: ignore[misc]
         sizes = self._bytes(memory, ways)
-        if CHEAP in ways and not sizes.input < sizes.cheap_saved < sizes.saved:
+        if CHEAP in ways and not (sizes.input < sizes.cheap_saved < sizes.saved or self._runner.is_lockstep):
             ways.remove(CHEAP)
 
         rounds: dict[Way, list[dict[str, float]]] = {way: [] for way in ways}

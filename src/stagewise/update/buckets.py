@@ -1,7 +1,8 @@
 """Run a collective over many tensors in a few large messages."""
 
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,47 +10,81 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stagewise.cluster.cluster import Cluster
+from stagewise.model.catalog import Key
+from stagewise.values.parcel import aligned
 
 _IN_FLIGHT = 2  # one bucket is filled while another travels
 
 
-def bucketed(tensors: Sequence[Tensor], limit: int) -> Iterator[list[int]]:
-    """The tensors' indices, in lists of one dtype and at most `limit` bytes, unless one tensor is larger."""
-    open_buckets: dict[torch.dtype, tuple[list[int], int]] = {}
-    for index, tensor in enumerate(tensors):
-        indices, size = open_buckets.get(tensor.dtype, ([], 0))
-        if indices and size + tensor.nbytes > limit:
+def bucketed(kinds: Sequence[Hashable], sizes: Sequence[int], limit: int) -> Iterator[list[int]]:
+    """Indices, in lists of one kind and at most `limit` bytes, unless one item is larger."""
+    open_buckets: dict[Hashable, tuple[list[int], int]] = {}
+    for index, (kind, own) in enumerate(zip(kinds, sizes, strict=True)):
+        indices, size = open_buckets.get(kind, ([], 0))
+        if indices and size + own > limit:
             yield indices
             indices, size = [], 0
         indices.append(index)
-        open_buckets[tensor.dtype] = indices, size + tensor.nbytes
+        open_buckets[kind] = indices, size + own
     yield from (indices for indices, _ in open_buckets.values())
 
 
-def in_buckets(cluster: Cluster, tensors: Sequence[Tensor], limit: int, start: Callable[[Tensor], Any]) -> None:
-    """Replace each tensor's values with the result of the collective that `start` begins on a flat copy."""
+class Sum:
+    """Gradients on their way. The bucket takes their place, so it adds no memory once it is filled."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        terms: dict[Key, tuple[Tensor, Tensor | None]],  # each weight, and this rank's gradient
+        dtype: torch.dtype,
+        start: Callable[[Tensor], Any],
+        is_kept: bool,
+    ) -> None:
+        sizes = [aligned(weight.numel() * dtype.itemsize) // dtype.itemsize for weight, _ in terms.values()]
+        weight, only = next(iter(terms.values()))
+        if (
+            len(terms) == 1
+            and only is not None
+            and not only.is_sparse
+            and only.is_contiguous()
+            and weight.is_contiguous()
+        ):
+            flat, sums = only.view(-1), dict.fromkeys(terms, only)
+        else:
+            flat, sums = torch.zeros(sum(sizes), dtype=dtype, device=cluster.device), {}
+            for key, offset in zip(list(terms), itertools.accumulate(sizes, initial=0), strict=False):
+                weight, gradient = terms.pop(key)
+                # Fused optimizers need a gradient that lies as its weight does.
+                sums[key] = flat.as_strided(weight.shape, torch.empty_like(weight, device="meta").stride(), offset)
+                if gradient is not None:
+                    sums[key].copy_(gradient.to_dense())
+        self._cluster, self._sums = cluster, sums if is_kept else {}
+        self._work = start(flat[: sum(sizes[:-1]) + weight.numel()])
+
+    def result(self) -> dict[Key, Tensor]:
+        self._cluster.wait(self._work)
+        return self._sums
+
+
+def broadcast(cluster: Cluster, tensors: Sequence[Tensor], source: int, group: dist.ProcessGroup, limit: int) -> None:
     pending: deque[tuple[list[Tensor], Tensor, Any]] = deque()
 
     def finish() -> None:
         members, flat, work = pending.popleft()
         cluster.wait(work)
         for member, part in zip(members, flat.split([member.numel() for member in members]), strict=True):
-            if part.data_ptr() != member.data_ptr():
+            if cluster.rank != source and part.data_ptr() != member.data_ptr():
                 member.copy_(part.view(member.shape))
 
-    for indices in bucketed(tensors, limit):
-        members = [tensors[index].detach() for index in indices]
+    tensors = tensors if group.size() > 1 else ()
+    for indices in bucketed([tensor.dtype for tensor in tensors], [tensor.nbytes for tensor in tensors], limit):
+        members = [tensors[index] for index in indices]
         parts = [member.reshape(-1) for member in members]
         flat = (parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)).to(cluster.device)
         if flat.numel():
-            pending.append((members, flat, start(flat)))
+            # As bytes, since NCCL lacks some dtypes.
+            pending.append((members, flat, dist.broadcast(flat.view(torch.uint8), source, group, async_op=True)))
         if len(pending) == _IN_FLIGHT:
             finish()
     while pending:
         finish()
-
-
-def broadcast(cluster: Cluster, tensors: Sequence[Tensor], source: int, group: dist.ProcessGroup, limit: int) -> None:
-    if group.size() > 1:
-        # As bytes, since NCCL lacks some dtypes.
-        in_buckets(cluster, tensors, limit, lambda flat: dist.broadcast(flat.view(torch.uint8), source, group, True))

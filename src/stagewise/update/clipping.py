@@ -4,30 +4,35 @@ Adding up each stage's squares would round differently for each split. So every 
 parameter's norm, in model order, and takes the norm of that vector, as `clip_grad_norm_` does.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from stagewise.model.catalog import Key
 from stagewise.torch_private import norms_of
 
 
-def norm_table(gradients: Mapping[int, Tensor], count: int) -> list[float]:
-    """This rank's part of a sum over all ranks: each of the model's `count` norms, then whether there is one.
+def each_norm(gradients: Mapping[Key, Tensor]) -> dict[Key, float]:
+    values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients.values()]
+    return dict(zip(gradients, torch.stack(norms_of(values)).tolist(), strict=True)) if values else {}
 
-    `gradients` are those that this rank answers for, by their place in the model.
+
+def norm_table(norms: Mapping[Key, float], places: Mapping[Key, int]) -> list[float]:
+    """This rank's part of a sum over all ranks: the square of each of the model's norms, then whether there is one.
+
+    Shards add up as squares, and the root of one square is the very number that was squared.
     """
-    table = [0.0] * (2 * count)
-    if gradients:
-        values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients.values()]
-        for place, norm in zip(gradients, torch.stack(norms_of(values)).tolist(), strict=True):
-            table[place], table[count + place] = norm, 1.0
+    table = [0.0] * (2 * len(places))
+    for key, norm in norms.items():
+        table[places[key]], table[len(places) + places[key]] = norm * norm, 1.0
     return table
 
 
 def whole_norm(table: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor | None:
     count = len(table) // 2
-    norms = [norm for norm, is_there in zip(table[:count], table[count:], strict=True) if is_there]
+    norms = [math.sqrt(square) for square, is_there in zip(table[:count], table[count:], strict=True) if is_there]
     return torch.linalg.vector_norm(torch.tensor(norms, dtype=dtype, device=device)) if norms else None
 
 

@@ -13,9 +13,11 @@ from stagewise.config import Choice
 from stagewise.config.arguments import checked_arguments, construct
 from stagewise.config.section import Section, suggest
 from stagewise.errors import ConfigError
+from stagewise.model.catalog import Catalog
 
 # DeepSpeed's Muon is not torch's: it hands all but the matrices to Adam.
 _DEEPSPEED_ONLY = ("Lamb", "Lion", "Muon", "MuAdam", "MuAdamW", "MuSGD", "OneBitAdam", "OneBitLamb", "ZeroOneAdam")
+_MATRIX_WISE = torch.optim.Adafactor, torch.optim.Muon
 _ADAM_KEYS = ("adam_w_mode", "torch_adam", "bias_correction", "set_grad_none", "fp32_optimizer_states")
 
 
@@ -30,6 +32,15 @@ def build_optimizer(choice: Choice, parameters: list[Any]) -> Optimizer:
     else:
         arguments = checked_arguments(kind, params)
     return construct(kind, list(parameters) or [{"params": []}], arguments, params)
+
+
+def refuse_on_shards(optimizer: Any, catalog: Catalog) -> None:
+    """An optimizer is given each rank's shard as if it were a whole tensor."""
+    if isinstance(optimizer, _MATRIX_WISE) and any(entry.sharding for entry in catalog.parameters):
+        raise ConfigError(
+            f"{type(optimizer).__name__} looks at whole matrices, so under tensor parallelism it would learn something "
+            "else than in one process. Use one that treats each element alone, such as AdamW."
+        )
 
 
 def _find(name: str) -> type[Optimizer]:

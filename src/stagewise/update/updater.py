@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,17 +13,19 @@ from stagewise.config import Settings
 from stagewise.errors import PipelineError
 from stagewise.model.catalog import Entry, Key
 from stagewise.model.module import PipelineModule
-from stagewise.update.clipping import clip_factor, norm_table, whole_norm
-from stagewise.update.teams import Team
+from stagewise.update.clipping import clip_factor, each_norm, norm_table, whole_norm
+from stagewise.update.masters import Masters
+from stagewise.update.owners import deal_parameters
+from stagewise.update.replicas import ReplicaSums, take_gradients
+from stagewise.update.scaling import LossScaler
+from stagewise.update.shards import ModelAxis
+from stagewise.update.teams import Gradients, Team
+from stagewise.values.shards import is_distributed, local, sees_one_shard
 from stagewise.values.strides import is_ordinary, without_repeats
 
 
 class _Tie(NamedTuple):
-    """Weights that the same stages hold. The stage of their first use steps them, and the others copy it.
-
-    So only one stage keeps optimizer state for them, and the copies cannot drift apart, as they
-    would if two stages put them into groups with different settings.
-    """
+    """Tensors that the same stages hold."""
 
     team: Team
     owner: int  # a rank
@@ -37,31 +39,51 @@ class _Tie(NamedTuple):
 class Updater:
     def __init__(self, module: PipelineModule, settings: Settings) -> None:
         self.norm: float | None = None
-        self._gradients: dict[int, Tensor] = {}
+        self.scaler = LossScaler(settings.precision.scaling)
         self._module, self._grid, self._limit = module, module.mpu(), settings.gradient_clipping
-        grid, catalog = self._grid, module._catalog
-        self._replicas = Team(grid.cluster, grid.teams("data"), settings.reduce_bucket_bytes)
+        grid, catalog, bucket_bytes = self._grid, module._catalog, settings.reduce_bucket_bytes
         self._held = [entry for entry in catalog.parameters if grid.stage_id in entry.stages]
+        self._own = [entry for entry in self._held if entry.first.stage == grid.stage_id]
         self._places = {entry.key: place for place, entry in enumerate(catalog.parameters)}
+        trains = grid.cluster.share(
+            [entry.first.trains for entry in catalog.parameters]
+        )  # ranks that differ are told later
+        self._owners = deal_parameters(module, trains) if settings.zero_stage and grid.data_parallel_size > 1 else {}
+        self._gradients: Gradients = {}
         trained = [entry for entry in catalog.parameters if entry.first.trains] or catalog.parameters
-        dtypes = {entry.dtype.to_real() for entry in trained}
+        dtypes = {entry.gradient_dtype.to_real() for entry in trained}
         self._norm_dtype = functools.reduce(torch.promote_types, dtypes or {torch.float32})
 
+        self.masters = Masters()
+        self._has_masters = bool(self._owners or settings.precision.weights or grid.slice_parallel_size > 1)
+        self._replicas = Team(grid.cluster, grid.teams("data"), bucket_bytes)
+        self.replica_sums = ReplicaSums(self._replicas, module.parts[1:-1], self._owners.get)
+        self._model_axis = ModelAxis(grid, self._held, bucket_bytes)
+        self._ties = list(self._find_ties(bucket_bytes))
+        self._expect_sums({entry.key for entry, flag in zip(catalog.parameters, trains, strict=True) if flag})
+
+    def _find_ties(self, bucket_bytes: int) -> Iterator[_Tie]:
+        grid, catalog = self._grid, self._module._catalog
         tied: dict[tuple[int, tuple[int, ...]], list[Entry]] = {}
         for entry in (*catalog.parameters, *catalog.buffers):
             if len(entry.stages) > 1:
                 tied.setdefault((entry.first.stage, entry.stages), []).append(entry)
-        self._ties = []
         for (owner, stages), entries in tied.items():
             ranks = [[pipeline[stage] for stage in stages] for pipeline in grid.teams("pipe")]
-            team = Team(grid.cluster, ranks, settings.reduce_bucket_bytes)
+            team = Team(grid.cluster, ranks, bucket_bytes)
             if grid.stage_id in stages:
-                self._ties.append(_Tie(team, grid.pp_group[owner], entries))
+                yield _Tie(team, grid.pp_group[owner], entries)
 
-    def _tensors(self, entries: list[Entry]) -> dict[Key, Tensor]:
+    def _tensors(self, entries: Sequence[Entry]) -> dict[Key, Tensor]:
         return {entry.key: self._module._tensor(entry) for entry in entries}
 
+    def steps(self, key: Key) -> bool:
+        """Whether this rank's optimizer is one that steps the parameter."""
+        entry = self._module._catalog.parameters[self._places[key]]
+        return entry.first.stage == self._grid.stage_id and self._owners.get(key) in (None, self._grid.global_rank)
+
     def make_copies_equal(self) -> None:
+        self._model_axis.make_equal(self._tensors(self._held))
         self._replicas.copy_from(self._grid.dp_group[0], list(self._tensors(self._held).values()))
         self.share_buffers()
         for tie in self._ties:
@@ -73,42 +95,90 @@ class Updater:
             ordinary = {name: _writable(tensor) for name, tensor in buffers if is_ordinary(tensor)}
             self._replicas.copy_alike_from(self._grid.dp_group[0], ordinary)
 
+    def adopt(self, optimizer: Any) -> None:
+        if self._has_masters and optimizer is not None:
+            self.masters.adopt(optimizer, self._tensors(self._held), self.steps)
+
+    def _expect_sums(self, trained: set[Key]) -> None:
+        """Gradients that are first summed over stages or shards cannot start early."""
+        if self._grid.data_parallel_size == 1:
+            return
+        parameters = self._tensors([entry for entry in self._own if entry.key in trained and len(entry.stages) == 1])
+        sharded = self._model_axis.sharded
+        self.replica_sums.expect(
+            {key: p for key, p in parameters.items() if key in sharded or not (is_distributed(p) or sees_one_shard(p))}
+        )
+
     def sum_gradients(self, optimizer: Any) -> list[float]:
-        """Sum over replicas and ties. Return this rank's part of the table of norms, which `step` needs summed."""
+        """Sum over shards, ties and replicas. Return this rank's part of the table of norms that `step` needs."""
         parameters = self._tensors(self._held)
         self._refuse_stray_gradients(optimizer, parameters)
-        self._replicas.sum_gradients(parameters)
+        gradients = take_gradients(parameters)
+        self._model_axis.sum_partial_gradients(parameters, gradients)
         for tie in self._ties:
-            tie.team.sum_gradients(self._tensors(tie.weights), only_on=tie.owner)
-        self._gradients = {self._places[key]: p.grad for key, p in parameters.items() if p.grad is not None}
-        speaks = self._grid.data_parallel_id == 0 and self._grid.get_slice_parallel_rank() == 0
-        return norm_table(self._gradients if speaks else {}, len(self._places))
+            tie.team.sum_gradients(self._tensors(tie.weights), gradients, only_on=tie.owner)
+        if self._grid.data_parallel_size > 1:
+            own = {entry.key: parameters[entry.key] for entry in self._own}
+            gradients = self.replica_sums.finish(own, gradients)
+            self._expect_sums({key for key, p in own.items() if p.requires_grad})  # on which they have just agreed
+        self._gradients = gradients
+        for key, gradient in gradients.items():
+            if key in self.masters.stand_ins or not is_distributed(parameters[key]):
+                self.masters.stand_ins.get(key, parameters[key]).grad = gradient
+        speaks = bool(self._owners) or self._grid.data_parallel_id == 0
+        return norm_table(self._model_axis.counted_once(each_norm(gradients)) if speaks else {}, self._places)
 
     def step(self, optimizer: Any, norms: Sequence[float], rescale: float, number: int) -> bool:
         """Return whether the optimizer stepped."""
-        norm = whole_norm(norms, self._norm_dtype, self._grid.cluster.device)
+        norm, rescale = (
+            whole_norm(norms, self._norm_dtype, self._grid.cluster.device),
+            rescale / self.scaler.state.scale,
+        )
         norm = norm if norm is None or rescale == 1.0 else norm * rescale
         self.norm = 0.0 if norm is None else float(norm)
-        if norm is None:
-            self._warn("No parameter got a gradient in this step. Is the loss cut off from the model, or all frozen?")
-        elif not math.isfinite(self.norm):
-            self._warn(f"The gradient's norm is {self.norm}, so this step is skipped and the weights stay as they are.")
+        if not self._is_sound(norm, number):
             return False
         clipped = clip_factor(norm, self._limit) if self._limit and norm is not None else None
         if clipped is not None or rescale != 1.0:
             factor = rescale if clipped is None else clipped * rescale
             for gradient in self._gradients.values():
                 gradient.mul_(factor)
-
         self._module._streams.start("update", number)  # an optimizer that draws must draw alike on all replicas
         optimizer.step()
+        self._spread()
+        return True
+
+    def _is_sound(self, norm: Tensor | None, number: int) -> bool:
+        overflowed, before = not math.isfinite(self.norm or 0.0), self.scaler.state.scale
+        try:
+            self.scaler.note_step(overflowed)
+        except PipelineError as error:
+            raise self._grid.cluster.everywhere(error) from None
+        if norm is None:
+            self._warn("No parameter got a gradient in this step. Is the loss cut off from the model, or all frozen?")
+        elif overflowed and not self.scaler.settings.is_dynamic:
+            self._warn(f"The gradient's norm is {self.norm}, so step {number + 1} is skipped and the weights stay.")
+        elif overflowed and self._grid.global_rank == 0:  # a dynamic scale is found by overflowing
+            scales = f"at loss scale {before:g}, which is now {self.scaler.state.scale:g}"
+            print(f"stagewise: step {number + 1} is skipped: its gradient overflowed {scales}", flush=True)
+        return not overflowed
+
+    def _spread(self) -> None:
+        """From each stepped tensor to all its copies."""
+        own = self._tensors(self._own) if self._has_masters else {}
+        self.masters.write_back(own, self._gradients)
+        for rank in self._grid.dp_group if self._owners else ():
+            self._replicas.copy_from(
+                rank, [p for key, p in own.items() if p.requires_grad and self._owners[key] == rank]
+            )
         for tie in self._ties:
             weights = self._tensors(tie.weights).values()
             tie.team.copy_from(tie.owner, [weight for weight in weights if weight.requires_grad])
-        return True
+        self.masters.note_versions(own)
 
     def clear_gradients(self, optimizer: Any) -> None:
         self._gradients = {}
+        self.replica_sums.reset()
         for parameter in (*self._tensors(self._held).values(), *self._outsiders(optimizer)):
             parameter.grad = None
 
@@ -129,8 +199,8 @@ class Updater:
 
     def _warn(self, text: str) -> None:
         if self._grid.global_rank == 0:
-            warnings.warn(text, RuntimeWarning, stacklevel=4)
+            warnings.warn(text, RuntimeWarning, stacklevel=5)
 
 
 def _writable(tensor: Tensor) -> Tensor:
-    return without_repeats(tensor.detach())
+    return without_repeats(local(tensor))

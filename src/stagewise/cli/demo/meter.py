@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from stagewise.torch_private import TorchDispatchMode
 from stagewise.values.tree import flatten
 
 

@@ -1,0 +1,51 @@
+"""Put a layer, and the data that enters the first one, into half precision."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stagewise.config import Precision
+from stagewise.model.chunk import Layer
+from stagewise.torch_private import is_batch_norm
+from stagewise.values.shards import is_distributed
+from stagewise.values.tree import map_tensors
+
+_CASTABLE = torch.float16, torch.bfloat16, torch.float32, torch.float64  # not the formats of quantized weights
+
+
+def cast_layer(layer: Layer, precision: Precision) -> None:
+    """Tensors stay the same objects. Buffers keep their dtype, as rotary frequencies must, unless a kernel objects."""
+    if precision.weights is None or layer.module is None:
+        return
+    for parameter in layer.module.parameters():
+        if parameter.dtype in _CASTABLE:
+            _cast(parameter, precision.weights)
+            parameter.grad_dtype = torch.float32  # autograd then sums the micro-batches' gradients in fp32
+    for part in layer.module.modules():
+        dtype = precision.weights if is_batch_norm(part) else precision.buffers
+        for buffer in part.buffers(recurse=False):
+            if dtype is not None and buffer.dtype in _CASTABLE:
+                _cast(buffer, dtype)
+
+
+def gradient_dtype(parameter: Tensor) -> torch.dtype:
+    return parameter.grad_dtype or parameter.dtype
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> None:
+    if tensor.dtype is dtype:
+        return
+    tensor.grad = None
+    if is_distributed(tensor) and isinstance(tensor, nn.Parameter):  # `.data` would not reach the shard inside
+        torch.utils.swap_tensors(tensor, nn.Parameter(tensor.detach().to(dtype), tensor.requires_grad))
+    else:
+        tensor.data = tensor.data.to(dtype)
+
+
+def cast_inputs(inputs: Any, precision: Precision) -> Any:
+    """Among several inputs, some may need their precision, as a diffusion model's time does."""
+    dtype = precision.weights
+    if dtype is None or not (isinstance(inputs, Tensor) if precision.auto_cast is None else precision.auto_cast):
+        return inputs
+    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.dtype in _CASTABLE else tensor, inputs)

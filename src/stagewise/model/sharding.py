@@ -1,0 +1,159 @@
+"""Shard submodules along the model axis with DTensor, as `tensor_parallel=` says."""
+
+import copy
+import fnmatch
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from stagewise import torch_private
+from stagewise.cluster.grid import PipelineParallelGrid
+from stagewise.config.section import suggest
+from stagewise.errors import ConfigError
+from stagewise.model.chunk import Layer
+from stagewise.values.shards import is_distributed
+from stagewise.values.tree import map_tensors
+
+STYLES = ("colwise", "rowwise", "colwise_gather", "rowwise_split", "partial")
+TIE_ADVICE = 'Shard neither, or both alike: "rowwise" for an embedding and "colwise_gather" for a head.'
+_REPLACEMENT = "_stagewise_shard"
+
+
+def replacement(parameter: Any) -> Any:
+    """What has taken a parameter's place in the model. An optimizer or a list of ties may still hold the old one."""
+    return vars(parameter).get(_REPLACEMENT, parameter)
+
+
+class Sharder:
+    def __init__(self, styles: Mapping[str, Any] | None, grid: PipelineParallelGrid) -> None:
+        if styles is not None and not (isinstance(styles, Mapping) and all(isinstance(key, str) for key in styles)):
+            raise ConfigError('tensor_parallel must map patterns to styles, as in {"up": "colwise"}.')
+        self.styles, self._grid = dict(styles or {}), grid
+        for pattern, style in self.styles.items():
+            if not (style in STYLES if isinstance(style, str) else _is_torchs_style(style)):
+                raise ConfigError(
+                    f"tensor_parallel[{pattern!r}] is {style!r}, no known style. {suggest(style, STYLES)}"
+                )
+
+    def apply(self, layers: Sequence[Layer]) -> None:
+        """The ranks along the model axis call this together. They get parts of the first one's weights."""
+        done: set[nn.Module] = set()
+        for layer in layers:
+            for pattern, name, part in self._matches(layer):
+                if part in done or self._grid.slice_parallel_size == 1:
+                    continue
+                done.add(part)
+                try:
+                    self._shard(part, self.styles[pattern])
+                except (ValueError, NotImplementedError) as error:
+                    raise ConfigError(f"tensor_parallel cannot shard {name!r} of {layer.title}: {error}") from error
+        for part in (part for layer in layers if layer.module is not None for part in layer.module.modules()):
+            for name, weight in part.named_parameters(recurse=False):
+                if replacement(weight) is not weight:
+                    raise ConfigError(
+                        f"A {type(part).__name__}'s {name!r} is tied to a weight that is sharded differently. {TIE_ADVICE}"
+                    )
+
+    def sharded_copy(self, layer: Layer) -> Layer:
+        """For profiling a layer that may end up on another stage."""
+        if self._grid.slice_parallel_size > 1 and any(self._matches(layer)):
+            layer = copy.deepcopy(layer)
+            self.apply([layer])
+        return layer
+
+    def require_matches(self, layers: Sequence[Layer]) -> None:
+        """Called by all ranks."""
+        if not self.styles:
+            return
+        cluster = self._grid.cluster
+        own = [sorted({pattern for layer in layers for pattern, _, _ in self._matches(layer)}), _shardable(layers)]
+        matched, names = (
+            {item for each in column for item in each} for column in zip(*cluster.exchange(own), strict=True)
+        )
+        for pattern in self.styles.keys() - matched:
+            hint = suggest(pattern, sorted(names)[:20]) if names else "The layers have no Linear or Embedding inside."
+            text = f"tensor_parallel's pattern {pattern!r} matches no submodule that its style can shard. {hint}"
+            raise cluster.everywhere(ConfigError(text))
+
+    def _matches(self, layer: Layer) -> Iterator[tuple[str, str, nn.Module]]:
+        """The earlier of two patterns wins."""
+        for name, part in layer.module.named_modules() if layer.module is not None and self.styles else ():
+            for pattern, style in self.styles.items():
+                suits = style == "partial" or not isinstance(style, str) or isinstance(part, nn.Linear | nn.Embedding)
+                if suits and fnmatch.fnmatchcase(name, pattern):
+                    yield pattern, name, part
+
+    @functools.cached_property
+    def _mesh(self) -> DeviceMesh:
+        group = self._grid.get_slice_parallel_group()
+        # DTensor's caches take meshes of equal ranks and names for one, though an earlier model's group may be gone.
+        return DeviceMesh.from_group(
+            group, self._grid.cluster.device.type, mesh_dim_names=(f"model_{group.group_name}",)
+        )
+
+    def _shard(self, part: nn.Module, style: Any) -> None:
+        from torch.distributed.tensor.parallel import parallelize_module  # slow to import
+
+        if style == "partial":
+            for parameter in part.parameters():
+                parameter.sequence_parallel = True  # type: ignore[attr-defined]
+            return
+        slots = [(owner, *pair) for owner in part.modules() for pair in owner.named_parameters(recurse=False)]
+        parallelize_module(part, self._mesh, _named_style(style, part, self._mesh.size()))
+        for owner, name, old in slots:
+            new = getattr(owner, name).requires_grad_(old.requires_grad)
+            if replacement(old) is not old and replacement(old).placements != new.placements:
+                raise ValueError("it is tied to a weight that is sharded differently.")
+            setattr(owner, name, vars(old).setdefault(_REPLACEMENT, new))  # one for all uses of a tied weight
+        part.register_forward_hook(_plain_outputs)
+
+
+def _is_torchs_style(style: Any) -> bool:
+    from torch.distributed.tensor.parallel import ParallelStyle
+
+    return isinstance(style, ParallelStyle)
+
+
+def _named_style(style: Any, part: nn.Module, shards: int) -> Any:
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+    if style == "colwise_gather":
+        return ColwiseParallel(output_layouts=Replicate())
+    if style == "rowwise_split" or (style == "rowwise" and isinstance(part, nn.Embedding)):
+        return RowwiseParallel(input_layouts=Replicate())
+    if not isinstance(style, str):
+        return style
+    # Values between the two are plain tensors, from which DTensor cannot tell that their shards are uneven.
+    width = part.weight.shape[style == "rowwise" or isinstance(part, nn.Embedding)]  # type: ignore[index]
+    if width % shards:
+        raise ValueError(f"its {width} features cannot be split evenly {shards} ways. Pad them, or use fewer shards.")
+    return ColwiseParallel() if style == "colwise" else RowwiseParallel()
+
+
+def _shardable(layers: Sequence[Layer]) -> list[str]:
+    parts = (pair for layer in layers if layer.module is not None for pair in layer.module.named_modules())
+    return sorted({name for name, part in parts if name and isinstance(part, nn.Linear | nn.Embedding)})
+
+
+def _plain_outputs(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return output
+    return map_tensors(lambda tensor: tensor if is_distributed(tensor) else _Arrived.apply(tensor), output)
+
+
+class _Arrived(torch.autograd.Function):
+    """DTensor returns a promise of a tensor, or a view. The first cannot cross a cut; the second cannot be written."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return torch_private.awaited(tensor).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        return gradient

@@ -1,0 +1,67 @@
+"""Give the optimizer plain tensors to step: this rank's parameters alone, as local shards, in fp32.
+
+The user's optimizer is changed in place, as DeepSpeed does it, so that schedulers and groups keep working.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stagewise.model.casting import gradient_dtype
+from stagewise.model.catalog import Key
+from stagewise.model.sharding import replacement
+from stagewise.torch_private import version
+from stagewise.values.shards import is_distributed, local
+
+
+class Masters:
+    def __init__(self) -> None:
+        self.stand_ins: dict[Key, Tensor] = {}
+        self._seen: dict[Key, int] = {}  # each parameter's version when it last matched its master
+
+    def adopt(self, optimizer: Any, parameters: Mapping[Key, Tensor], steps: Callable[[Key], bool]) -> None:
+        """Before each step, since the user may add groups, thaw weights or write to them."""
+        keys = {id(parameter): key for key, parameter in parameters.items()}
+        for group in optimizer.param_groups:
+            stepped = [
+                self._stepped(optimizer, keys.get(id(each)), each, steps) for each in map(replacement, group["params"])
+            ]
+            if "param_names" in group:
+                names = zip(group["param_names"], stepped, strict=True)
+                group["param_names"] = [name for name, tensor in names if tensor is not None]
+            group["params"] = [tensor for tensor in stepped if tensor is not None]
+        for key, master in self.stand_ins.items():
+            weight = local(parameters[key])
+            if master.dtype is weight.dtype:
+                master.data = weight
+            elif self._seen.get(key) != version(parameters[key]):
+                master.data = torch.where(master.data.to(weight.dtype) == weight, master.data, weight)
+
+    def _stepped(
+        self, optimizer: Any, key: Key | None, parameter: Tensor, steps: Callable[[Key], bool]
+    ) -> Tensor | None:
+        if key is None:
+            return parameter
+        if not steps(key):
+            optimizer.state.pop(parameter, None)
+            return None
+        dtype = gradient_dtype(parameter)
+        if not (parameter.requires_grad and (is_distributed(parameter) or dtype is not parameter.dtype)):
+            return parameter
+        self.stand_ins[key] = master = nn.Parameter(local(parameter).to(dtype))
+        if parameter in optimizer.state:  # some optimizers make theirs at once
+            optimizer.state[master] = {
+                name: local(value).to(dtype) if isinstance(value, Tensor) and value.dim() else value
+                for name, value in optimizer.state.pop(parameter).items()
+            }
+        return master
+
+    def write_back(self, parameters: Mapping[Key, Tensor], changed: Collection[Key]) -> None:
+        for key, master in self.stand_ins.items():
+            if key in changed and master.dtype is not parameters[key].dtype:
+                local(parameters[key]).copy_(master.detach())
+
+    def note_versions(self, parameters: Mapping[Key, Tensor]) -> None:
+        self._seen = {key: version(parameters[key]) for key in self.stand_ins}

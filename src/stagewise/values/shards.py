@@ -1,0 +1,67 @@
+"""How a rank's part of a tensor lies in the whole, whether DTensor or the layer itself did the sharding."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from stagewise.errors import ConfigError
+
+
+class Span(NamedTuple):
+    start: int  # in the whole tensor
+    offset: int  # in the shard
+    length: int
+
+
+class Sharding(NamedTuple):
+    dim: int
+    length: int  # of the whole tensor along `dim`
+    stride: int = 1  # the whole is so many blocks, such as q, k and v, and a shard has a part of each
+
+    def spans(self, shard: int, shards: int) -> list[Span]:
+        block = self.length // self.stride
+        most = -(-block // shards)
+        start = min(shard * most, block)
+        length = min(most, block - start)
+        return [Span(each * block + start, each * length, length) for each in range(self.stride)]
+
+    def whole_shape(self, shape: Any) -> list[int]:
+        return [self.length if dim == self.dim else size for dim, size in enumerate(shape)]
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    """Whether it is a DTensor, whose module takes too long to import for a job that has none."""
+    return type(tensor) is not Tensor and hasattr(tensor, "placements")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's memory of the tensor, with no graph."""
+    plain: Any = tensor.detach()
+    return plain.to_local() if is_distributed(plain) else plain
+
+
+def sharding_of(tensor: Any, shards: int) -> Sharding | None:
+    """None for a tensor that each rank along the model axis holds whole."""
+    if shards == 1:
+        return None
+    if is_distributed(tensor):
+        placement = tensor.placements[0]
+        if len(tensor.placements) > 1 or not (placement.is_replicate() or placement.is_shard()):
+            raise ConfigError(f"A parameter is placed as {tensor.placements}. Use one Shard or Replicate.")
+        if placement.is_replicate():
+            return None
+        return Sharding(placement.dim, tensor.shape[placement.dim], getattr(placement, "split_factor", 1))
+    if not (getattr(tensor, "tensor_model_parallel", False) or getattr(tensor, "model_parallel", False)):
+        return None
+    dim, stride = getattr(tensor, "partition_dim", 0), getattr(tensor, "partition_stride", 1)
+    if not -tensor.dim() <= dim < tensor.dim() or stride < 1 or tensor.shape[dim] % stride:
+        raise ConfigError(
+            f"A parameter of shape {list(tensor.shape)} has partition_dim {dim} and partition_stride {stride}. Name "
+            "the dimension that is sharded, and a stride that divides it."
+        )
+    return Sharding(dim % tensor.dim(), tensor.shape[dim] * shards, stride)
+
+
+def sees_one_shard(parameter: Tensor) -> bool:
+    """Whether a replicated weight is applied to sharded values, so that its gradient is a sum over the model axis."""
+    return bool(getattr(parameter, "sequence_parallel", False))
