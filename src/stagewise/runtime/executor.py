@@ -159,7 +159,8 @@ class Executor:
         if chunk == 0:
             inputs, labels = step.batches[number].inputs, step.batches[number].labels
             moved = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs.tensors]
-            moved = [tensor.to(self._runner.device) for tensor in moved]
+            if self._runner.device.type != "cpu":
+                moved = [tensor.to(self._runner.device) for tensor in moved]
             value = inputs.build(inlet.admit(moved, [tensor.requires_grad for tensor in inputs.tensors]))
             del moved
         else:

@@ -11,6 +11,7 @@ import torch
 from stagewise import torch_private
 
 _LABEL = "stagewise lap"
+_PACE_SIZE = 256
 
 
 class Stopwatch:
@@ -23,6 +24,25 @@ class Stopwatch:
             torch.cuda.synchronize(self._device)
         now = time.perf_counter()
         self.seconds[name], self._last = now - self._last, now
+
+
+class Pace:
+    """Times one fixed piece of work again and again.
+
+    A shared CPU's speed drifts by a third within seconds, so layers that are timed one after another
+    can be compared only against this.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.samples: list[float] = []
+        self._matrix = torch.ones(_PACE_SIZE, _PACE_SIZE, device=device) if device.type == "cpu" else None
+
+    def sample(self) -> None:
+        if self._matrix is None:
+            return self.samples.append(1.0)
+        start = time.perf_counter()
+        self._matrix @ self._matrix
+        return self.samples.append(time.perf_counter() - start)
 
 
 class Usage(NamedTuple):

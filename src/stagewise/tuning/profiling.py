@@ -18,6 +18,7 @@ from stagewise.model.specs import LayerSpec
 from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes
 from stagewise.runtime.runner import Runner
 from stagewise.runtime.wire import Wire
+from stagewise.tuning.meters import Pace
 from stagewise.tuning.signatures import signature
 from stagewise.tuning.trials import Trials, detached, untouched
 from stagewise.values.parcel import CannotCross
@@ -49,6 +50,7 @@ class Profiler:
         self._visits: list[_Visit] = []
         self._kinds: set[str] = set()
         self._costs: dict[str, LayerCost] = {}
+        self._pace = Pace(self._cluster.device)
 
     def run(self, example: Example | None) -> tuple[list[LayerCost], Catalog]:
         """Called by all ranks. The last cost is the loss's, if there is one. Placed stages need only their part of
@@ -153,7 +155,7 @@ class Profiler:
 
     def _measure(self, layer: Layer, arguments: Flat, kind: str) -> None:
         with self._naming(layer), untouched(layer):
-            self._costs[kind] = Trials(self._runner, layer, arguments).measure(self._recomputing)
+            self._costs[kind] = Trials(self._runner, layer, arguments).measure(self._recomputing, self._pace)
 
     @contextlib.contextmanager
     def _naming(self, layer: Layer) -> Iterator[None]:
@@ -170,6 +172,8 @@ class Profiler:
     def _pooled(self) -> list[LayerCost]:
         """All ranks' findings: the mean of their times, and the largest of their sizes."""
         reports = self._cluster.exchange([self._visits, self._costs])
+        paces = self._cluster.exchange(statistics.median(self._pace.samples) if self._pace.samples else None)
+        unit = statistics.fmean(pace for pace in paces if pace is not None)
         by_kind: dict[str, list[Any]] = {}
         by_layer: dict[int, list[_Visit]] = {}
         for visits, costs in reports:
@@ -186,7 +190,7 @@ class Profiler:
                 gradient_message=max(visit.gradient_message for visit in visits),
             )
             can_cut = all(visit.message is not None for visit in visits)
-            mean = LayerTimes(*map(statistics.fmean, zip(*times, strict=True)))
+            mean = LayerTimes(*(unit * statistics.fmean(each) for each in zip(*times, strict=True)))
             pooled.append(LayerCost(mean, largest, can_cut, all(can_recompute)))
         return pooled
 

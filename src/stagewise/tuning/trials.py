@@ -18,11 +18,11 @@ from stagewise.runtime.boundary import Inlet, propagate
 from stagewise.runtime.buffers import LayerState, Stateful
 from stagewise.runtime.passes import Pass, why_unchecked
 from stagewise.runtime.runner import Runner
-from stagewise.tuning.meters import MemoryMeter, Stopwatch
+from stagewise.tuning.meters import MemoryMeter, Pace, Stopwatch
 from stagewise.values.strides import faithful_copy, is_ordinary
 from stagewise.values.tree import Flat, flatten
 
-_ROUNDS = range(3, 15)
+_ROUNDS = range(4, 15)
 _ENOUGH_SECONDS = 0.03  # a quick layer gets more rounds, until they add up to this
 
 
@@ -72,7 +72,8 @@ class Trials:
         args, kwargs = self._fresh_arguments(Inlet())[0]
         return detached(Pass(self._runner, 0, None).run([self._layer], *args, **kwargs))
 
-    def measure(self, recomputing: bool) -> LayerCost:
+    def measure(self, recomputing: bool, pace: Pace) -> LayerCost:
+        """Its times are in units of the pace."""
         device = self._runner.device
         self._run(DEFERRING, lambda name: None)  # warms the kernels up, and leaves gradients to add to
         can_recompute = why_unchecked([self._layer], Method.FULL, self._arguments) is None
@@ -88,16 +89,19 @@ class Trials:
             ways.remove(CHEAP)
 
         rounds: dict[Way, list[dict[str, float]]] = {way: [] for way in ways}
-        spent = 0.0
+        spent, first_sample = 0.0, len(pace.samples)
         for done in range(_ROUNDS.stop):
             if done >= _ROUNDS.start and (spent > _ENOUGH_SECONDS or self._runner.is_lockstep):
                 break
             for way in ways:
+                pace.sample()
                 watch = Stopwatch(device)
                 self._run(way, watch.lap)
                 rounds[way].append(watch.seconds)
                 spent += sum(watch.seconds.values())
-        return LayerCost(self._times(rounds), sizes, can_recompute=can_recompute)
+        unit = _typical(pace.samples[first_sample:])
+        times = LayerTimes(*(seconds / unit for seconds in self._times(rounds)))
+        return LayerCost(times, sizes, can_recompute=can_recompute)
 
     def _fresh_arguments(self, inlet: Inlet) -> tuple[Any, list[Tensor]]:
         originals = self._arguments.tensors
@@ -160,21 +164,27 @@ class Trials:
     @staticmethod
     def _times(rounds: dict[Way, list[dict[str, float]]]) -> LayerTimes:
         def seconds(way: Way, name: str) -> float:
-            return statistics.median(laps.get(name, laps["forward"]) for laps in rounds.get(way) or rounds[PLAIN])
+            return _typical([laps.get(name, laps["forward"]) for laps in rounds.get(way) or rounds[PLAIN]])
 
-        forward = seconds(PLAIN, "forward")
+        forward, backward = seconds(PLAIN, "forward"), seconds(PLAIN, "backward")
+        parts = seconds(DEFERRING, "backward"), seconds(DEFERRING, "weights")
+        stretch = max(backward / (sum(parts) or 1.0), 1.0)  # noise must not make a split, or recomputation, a gain
         return LayerTimes(
             forward=forward,
-            backward=seconds(PLAIN, "backward"),
+            backward=backward,
             deferring_forward=seconds(DEFERRING, "forward"),
-            input_gradient=seconds(DEFERRING, "backward"),
-            weight_gradient=seconds(DEFERRING, "weights"),
-            # Noise must not make recomputation look free.
+            input_gradient=parts[0] * stretch,
+            weight_gradient=parts[1] * stretch,
             full_forward=max(seconds(FULL, "forward"), forward),
             full_replay=seconds(FULL, "replay"),
             cheap_forward=max(seconds(CHEAP, "forward"), forward),
             cheap_replay=seconds(CHEAP, "replay"),
         )
+
+
+def _typical(seconds: Sequence[float]) -> float:
+    """The lower quartile: a run is only ever slowed by chance, by fresh pages or by another process."""
+    return sorted(seconds)[len(seconds) // 4]
 
 
 class _Storages:
