@@ -4,8 +4,9 @@ Under a given schedule, a stage's memory can peak at only a few moments, and eac
 passes in flight. So a cut can be judged without walking through the step.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,54 +51,68 @@ def moments_of(program: Program, chunks: Sequence[int]) -> np.ndarray:
 
 
 class Screen:
-    def __init__(self, estimator: Estimator, options_of: OptionsOf) -> None:
-        self._estimator, self._options_of = estimator, options_of
-        self._tables: dict[Range, tuple[list[tuple[Block, ...]], np.ndarray, np.ndarray]] = {}
-        self._standing: dict[tuple[Range, ...], tuple[int, int]] = {}
+    """Ranges whose layers cost the same share their figures, wherever they lie."""
+
+    def __init__(self, estimator: Estimator, options_of: OptionsOf, is_positional: bool) -> None:
+        """With `is_positional`, a range's options depend on more than its layers' costs."""
+        self._estimator, self._is_positional = estimator, is_positional
+        self._options = functools.cache(options_of)
+        self._kind = functools.cache(self._kind_of)
+        self._kinds: dict[Hashable, int] = {}
+        self._tables: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._judged: dict[Hashable, tuple[float, int, list[int]]] = {}
 
     def options(self, part: Range) -> list[tuple[Block, ...]]:
-        return self._table(part)[0]
+        return self._options(*part)
 
-    def _table(self, part: Range) -> tuple[list[tuple[Block, ...]], np.ndarray, np.ndarray]:
-        if part not in self._tables:
-            options, seconds, sizes = self._options_of(*part), [], []
-            for blocks in options:
+    def _kind_of(self, part: Range) -> int:
+        profile, (start, stop) = self._estimator.profile, part
+        is_special = self._is_positional or start == 0 or stop == len(profile.layers)
+        is_special |= any(start <= layer < stop for weight in profile.shared for layer in weight.layers)
+        return self._kinds.setdefault(part if is_special else profile.layers[start - 1 : stop], len(self._kinds))
+
+    def _table(self, part: Range) -> tuple[np.ndarray, np.ndarray]:
+        if (kind := self._kind(part)) not in self._tables:
+            seconds, sizes = [], []
+            for blocks in self.options(part):
                 plain, split = (self._estimator.of_range(*part, blocks, False, defers) for defers in (False, True))
                 seconds.append(plain.forward + plain.backward)
                 peaks = plain.forward_peak, plain.backward_peak, split.backward_peak, split.weights_peak
                 sizes.append((plain.kept, split.deferred, *peaks))
-            self._tables[part] = options, np.array(seconds), np.array(sizes, dtype=float)
-        return self._tables[part]
-
-    def _standing_bytes(self, parts: tuple[Range, ...]) -> tuple[int, int]:
-        """While micro-batches are in flight, and in the optimizer step."""
-        if parts not in self._standing:
-            own, end = self._estimator.holdings(parts), len(self._estimator.profile.layers)
-            message = max(
-                (self._estimator.messages(edge)[0] for part in parts for edge in part if 0 < edge < end), default=0
-            )
-            self._standing[parts] = sum(own) - own.update + message, sum(own)
-        return self._standing[parts]
+            self._tables[kind] = np.array(seconds), np.array(sizes, dtype=float)
+        return self._tables[kind]
 
     def judge(self, parts: tuple[Range, ...], moments: np.ndarray, budget: float) -> Verdict:
+        seconds, need, chosen = self.weigh(parts, moments, budget)
+        return Verdict(seconds, need, tuple(self.options(part)[at] for part, at in zip(parts, chosen, strict=True)))
+
+    def weigh(self, parts: tuple[Range, ...], moments: np.ndarray, budget: float) -> tuple[float, int, list[int]]:
+        """A verdict's seconds and bytes, and the number of each chunk's option. The caller keeps `moments` alive."""
+        key = *map(self._kind, parts), id(moments), budget
+        if key not in self._judged:
+            self._judged[key] = self._shrink(parts, moments, budget)
+        return self._judged[key]
+
+    def _shrink(self, parts: tuple[Range, ...], moments: np.ndarray, budget: float) -> tuple[float, int, list[int]]:
         """Give up time for memory, at the best rate first, until the stage fits or can shrink no more."""
         tables = [self._table(part) for part in parts]
-        standing, updating = self._standing_bytes(parts)
-        shares = [sizes @ counts for (_, _, sizes), counts in zip(tables, moments, strict=True)]
+        own, end = self._estimator.holdings(parts), len(self._estimator.profile.layers)
+        edges = (edge for part in parts for edge in part if 0 < edge < end)
+        standing = sum(own) - own.update + max((self._estimator.messages(edge)[0] for edge in edges), default=0)
+        shares = [sizes @ counts for (_, sizes), counts in zip(tables, moments, strict=True)]
         chosen = [0] * len(parts)
-        total = sum(share[0] for share in shares) + standing
-        while (need := np.max(total)) > budget:
+        total = sum((share[0] for share in shares), np.array(standing))
+        while (need := total.max()) > budget:
             best = math.inf, 0, 0
-            for lap, share in enumerate(shares):
+            for lap, (share, (seconds, _)) in enumerate(zip(shares, tables, strict=True)):
                 gain = need - np.maximum((total - share[chosen[lap]] + share).max(axis=1), budget)
-                price = tables[lap][1] - tables[lap][1][chosen[lap]]
-                rates = np.where(gain > 0, price / np.maximum(gain, 1), math.inf)
-                best = min(best, (rates.min(), lap, int(rates.argmin())))
+                rates = np.where(gain > 0, (seconds - seconds[chosen[lap]]) / np.maximum(gain, 1), math.inf)
+                option = int(rates.argmin())
+                best = min(best, (rates[option], lap, option))
             rate, lap, option = best
             if rate == math.inf:
                 break
             total = total - shares[lap][chosen[lap]] + shares[lap][option]
             chosen[lap] = option
-        picks = list(zip(tables, chosen, strict=True))
-        seconds = float(sum(table[1][option] for table, option in picks))
-        return Verdict(seconds, max(int(need), updating), tuple(table[0][option] for table, option in picks))
+        spent = sum(seconds[option] for (seconds, _), option in zip(tables, chosen, strict=True))
+        return float(spent), max(int(need), sum(own)), chosen

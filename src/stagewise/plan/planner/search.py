@@ -4,6 +4,7 @@ The effort is counted in simulated actions, not seconds, so the same profile alw
 """
 
 import functools
+import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -61,7 +62,13 @@ class _Candidate(NamedTuple):
 
 def choose_plan(profile: Profile, request: Request) -> Plan:
     """The fastest plan found within the budget."""
-    return _Search(profile, request).run()
+    was_collecting = gc.isenabled()
+    gc.disable()  # the search makes millions of tuples, and each collection would walk all of torch
+    try:
+        return _Search(profile, request).run()
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class _Search:
@@ -70,7 +77,7 @@ class _Search:
         self.estimator = Estimator(profile, self.count)
         fixed = request.blocks
         options = (lambda *part: [fixed(*part)]) if fixed else Options(profile.layers, request.longest_block)
-        self.screen = Screen(self.estimator, options)
+        self.screen = Screen(self.estimator, options, is_positional=fixed is not None)
         self.cutter = Cutter([layer.can_cut_after for layer in profile.layers])
         frugal = fixed is not None and bool(fixed(0, len(profile.layers)))
         layouts = [layout for layout in request.layouts if request.bounds or layout.chunks <= self.cutter.most_chunks()]
@@ -122,9 +129,9 @@ class _Search:
         fair_share = sum(seconds) / layout.stages or 1.0
 
         def burden(stage: int, parts: tuple[tuple[int, int], ...]) -> float:
-            verdict = self.screen.judge(parts, moments[stage], budget)
-            overflow = max(verdict.bytes / budget - 1, 0.0)
-            return min(verdict.seconds / fair_share, 20) ** 6 + (1e9 * (overflow + overflow**2) if overflow else 0)
+            spent, need, _ = self.screen.weigh(parts, moments[stage], budget)
+            overflow = max(need / budget - 1, 0.0)
+            return min(spent / fair_share, 20) ** 6 + (1e9 * (overflow + overflow**2) if overflow else 0)
 
         bounds = self.request.bounds or self.cutter.improve(
             self.cutter.balanced(seconds, layout.chunks), layout, burden
@@ -230,7 +237,7 @@ class _Search:
         scale = sum(sizes) or 1
 
         def burden(stage: int, parts: tuple[tuple[int, int], ...]) -> float:
-            return (self.screen.judge(parts, moments[stage], 0).bytes / scale) ** 12
+            return (self.screen.weigh(parts, moments[stage], 0)[1] / scale) ** 12
 
         bounds = self.request.bounds or self.cutter.improve(self.cutter.balanced(sizes, layout.chunks), layout, burden)
         verdicts = list(self._verdicts(_Candidate(variant, bounds), 0))
