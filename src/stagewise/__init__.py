@@ -5,13 +5,14 @@ from stagewise.cluster.grid import PipelineParallelGrid
 from stagewise.cluster.joining import init_distributed
 from stagewise.data.loaders import RepeatingLoader
 from stagewise.engine import PipelineEngine
-from stagewise.errors import ConfigError, EndOfData, PipelineError
+from stagewise.errors import CheckpointError, ConfigError, EndOfData, PipelineError
 from stagewise.model.module import PipelineModule
 from stagewise.model.specs import LayerSpec, TiedLayerSpec
 from stagewise.startup import initialize
 from stagewise.topology import PipeDataParallelTopology, PipeModelDataParallelTopology, ProcessTopology
 
 __all__ = [
+    "CheckpointError",
     "ConfigError",
     "EndOfData",
     "LayerSpec",

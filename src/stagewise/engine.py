@@ -1,7 +1,8 @@
 """The front that joins a model, a plan, the executor and the update."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from stagewise.config import Settings
 from stagewise.config.section import Section
 from stagewise.data.feed import Feed
-from stagewise.errors import ConfigError, PipelineError
+from stagewise.data.position import DataPosition
+from stagewise.errors import CheckpointError, ConfigError, PipelineError
 from stagewise.model.module import PipelineModule
 from stagewise.plan.plan import Plan, evaluation
 from stagewise.runtime.buffers import BufferWatch
@@ -19,12 +21,29 @@ from stagewise.runtime.executor import Executor, Step
 from stagewise.runtime.gather import gather_state
 from stagewise.runtime.losses import Losses
 from stagewise.runtime.runner import Runner
+from stagewise.storage.folder import Folder
+from stagewise.storage.loading import Loading
+from stagewise.storage.opening import open_together
+from stagewise.storage.run import Counts, Run
+from stagewise.storage.saving import Options, Saver
 from stagewise.tuning.planning import Planning
 from stagewise.update.updater import Updater
 
 
+def _kept_in(owner: str, name: str) -> Any:
+    """An attribute that scripts read and assign, and that a part of the engine holds."""
+    return property(
+        lambda self: getattr(getattr(self, owner), name), lambda self, value: setattr(getattr(self, owner), name, value)
+    )
+
+
 class PipelineEngine(nn.Module):
     """Made by `initialize`. Every rank must make the same calls to it, in the same order."""
+
+    global_steps: int = _kept_in("_counts", "steps")
+    global_samples: int = _kept_in("_counts", "samples")
+    skipped_steps: int = _kept_in("_counts", "skipped_steps")
+    data_iterator: Any = _kept_in("_data", "iterator")
 
     def __init__(
         self,
@@ -38,16 +57,15 @@ class PipelineEngine(nn.Module):
         super().__init__()
         self.module, self.optimizer, self.lr_scheduler = module, optimizer, lr_scheduler
         self.micro_batches = settings.batch.micro_batches
-        self.training_dataloader = self.data_iterator = loader
+        self.training_dataloader = loader
         self.grid = grid = module.mpu()
         self.device, self.global_rank = grid.cluster.device, grid.global_rank
         self.stage_id, self.num_stages = grid.stage_id, grid.pipe_parallel_size
         self.is_pipe_parallel, self.is_data_parallel = self.num_stages > 1, grid.data_parallel_size > 1
-        self.global_steps = self.global_samples = self.skipped_steps = 0
         self.metrics: dict[str, float] = {}
 
         self._settings, self._cluster, self._planning = settings, grid.cluster, planning
-        self._evaluations = 0  # since the last step
+        self._counts, self._data, self._saver = Counts(), DataPosition(module, loader), Saver(grid.cluster)
         warns = grid.data_parallel_id == 0 and grid.get_slice_parallel_rank() == 0
         runner = Runner(module, warns)
         self._executor = Executor(grid, module._layout, module._chunks, module._loss, runner)
@@ -77,7 +95,7 @@ class PipelineEngine(nn.Module):
                 self.data_iterator = data_iter
             if not self.module.training:
                 self.train()
-            batches, has_own_labels = self._feed.fetch("train_batch", self.data_iterator, self.micro_batches)
+            batches, has_own_labels = self._feed.fetch("train_batch", self._data.current(), self.micro_batches)
             self._planning.prepare(batches, has_own_labels, self.micro_batches)
             losses = Losses(self.grid, self.micro_batches, self.loss_scale)
             step = Step(
@@ -116,7 +134,7 @@ class PipelineEngine(nn.Module):
         self._updater.share_buffers()
         self.global_steps += 1
         self.global_samples += self.train_batch_size()
-        self._evaluations = 0
+        self._counts.evaluations = 0
         return outcome.loss
 
     def _print_progress(self, loss: Tensor) -> None:
@@ -146,8 +164,8 @@ class PipelineEngine(nn.Module):
             batches, has_own_labels = self._feed.fetch("eval_batch", data_iter, count, needs_labels=compute_loss)
             losses = Losses(self.grid, count)
             results = Evaluation(losses, compute_loss, averages)
-            key = "evaluation", self.global_steps, self._evaluations
-            self._evaluations += 1
+            key = "evaluation", self.global_steps, self._counts.evaluations
+            self._counts.evaluations += 1
             program = evaluation(self.plan.layout, count)[self.stage_id]
             with self.module._streams.borrowed():
                 self._executor.run(program, Step(key, losses.metrics, batches, has_own_labels, results.conclude))
@@ -182,9 +200,64 @@ class PipelineEngine(nn.Module):
             self._cluster.meet("full_state_dict")  # a rank that left now could cut off what it has just sent
             return state
 
+    def save_checkpoint(
+        self,
+        save_dir: str | os.PathLike[str],
+        tag: object = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+        *,
+        keep: int | None = None,
+        background: bool = False,
+    ) -> bool:
+        """Save all that a run needs to go on. `keep` removes all but the newest so many tags."""
+        with self._checkpointing("save_checkpoint") as run:
+            options = Options(bool(save_latest), bool(exclude_frozen_parameters), keep, bool(background))
+            tag = f"global_step{self.global_steps}" if tag is None else tag
+            self._saver.save(run, save_dir, tag, client_state or {}, options)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: str | os.PathLike[str],
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: None = None,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """Return the manifest's path and the client state, or (None, None) if nothing was ever saved there."""
+        with self._checkpointing("load_checkpoint") as run:
+            if custom_load_fn is not None:
+                raise CheckpointError("A pipeline takes no custom_load_fn. Change the weights after loading them.")
+            if (saved := open_together(self._cluster, Folder(load_dir), tag)) is None:
+                return None, None
+            wanted = load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
+            return str(saved.path), Loading(run, saved).load(*wanted)
+
+    def wait_for_checkpoint(self) -> None:
+        """Return once a save in the background is complete, or raise its failure."""
+        self._saver.wait()
+
+    @contextlib.contextmanager
+    def _checkpointing(self, call: str) -> Iterator[Run]:
+        with self._cluster.call(call):
+            self._cluster.meet(call)
+            self._updater.adopt(self.optimizer)
+            try:
+                self._saver.wait()
+                yield Run(self.module, self.optimizer, self.lr_scheduler, self._updater, self._counts, self._data)
+            except CheckpointError as error:
+                raise self._cluster.everywhere(error) from error.__cause__
+
     def destroy(self) -> None:
         """Free the process groups and the watchdog of this engine and its module."""
-        self._cluster.close()
+        try:
+            self._saver.wait()
+        finally:
+            self._cluster.close()
 
     def set_dataiterator(self, iterator: Iterator[Any] | None) -> None:
         self.data_iterator = iterator

@@ -5,6 +5,10 @@ class PipelineError(RuntimeError):
     """The pipeline cannot go on. The message names the rank and the cause."""
 
 
+class CheckpointError(PipelineError):
+    """A save or a load was refused or failed. Raised on every rank; the run and the earlier saves are as they were."""
+
+
 class ConfigError(ValueError):
     """A setting or an argument is wrong. The message names it and the mend."""
 

@@ -1,6 +1,7 @@
-"""Numbers and tables as people read them."""
+"""Numbers and tables as people read them, and text as they save it."""
 
-from collections.abc import Sequence
+import codecs
+from collections.abc import Iterable, Sequence
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:
@@ -27,3 +28,24 @@ def format_seconds(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def listed(names: Iterable[str], most: int = 4) -> str:
+    ordered = sorted(names)
+    return ", ".join(map(repr, ordered[:most])) + (f" and {len(ordered) - most} more" if ordered[most:] else "")
+
+
+def encoding_of(start: bytes) -> str:
+    """From a file's first four bytes."""
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if b"\0" in start[:2]:  # UTF-16 with no mark, if the first character is ASCII
+        return "utf-16-le" if start[0] else "utf-16-be"
+    return "utf-8-sig"
+
+
+def decode_text(data: bytes) -> str:
+    """With plain line ends. Raises UnicodeDecodeError."""
+    return data.decode(encoding_of(data[:4])).replace("\r\n", "\n").replace("\r", "\n")

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from stagewise.cli import demo, run
+from stagewise.cli import demo, export, run
 from stagewise.cli.arguments import Parser, UsageError
 
-_COMMANDS = {"run": run, "demo": demo}
+_COMMANDS = {"run": run, "export": export, "demo": demo}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -5,7 +5,6 @@ line: ``"enabled": False, "stage": 2`` is one string. The decoder here stops at
 such text, and at repeated keys, while it still knows the line.
 """
 
-import codecs
 import os
 import re
 import reprlib
@@ -16,6 +15,7 @@ from typing import Any
 import hjson
 
 from stagewise.errors import ConfigError
+from stagewise.text import decode_text
 
 # Far above any config, and small enough that a checkpoint passed by mistake is not parsed.
 MAX_BYTES = 2**20
@@ -68,22 +68,14 @@ def _read_bytes(name: str) -> bytes:
 
 
 def _decode(data: bytes, name: str) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:  # UTF-16 with no mark: a config's first character is ASCII.
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
     try:
-        text = data.decode(encoding)
+        text = decode_text(data)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"Config file '{name}', line {line}: not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     if "\0" in text:
         raise ConfigError(f"Config file '{name}' holds binary data, not text. Is it the right file?")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def _decoder() -> Any:

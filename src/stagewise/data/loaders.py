@@ -29,6 +29,18 @@ class RepeatingLoader:
             self._items = iter(self.loader)
             return next(self._items)
 
+    def __getattr__(self, name: str) -> Any:
+        """A loader that can save its position lends this one its methods."""
+        if name not in ("state_dict", "load_state_dict"):
+            raise AttributeError(f"'RepeatingLoader' object has no attribute {name!r}")
+        method = getattr(self.loader, name)
+
+        def load_state_dict(state: Any) -> None:
+            method(state)
+            self._items = iter(self.loader)
+
+        return method if name == "state_dict" else load_state_dict
+
 
 class TrainingLoader:
     """Deals `training_data` to the replicas in whole micro-batches, as cards are dealt.
@@ -54,7 +66,7 @@ class TrainingLoader:
         self._shuffler: Streams | None = None
         if settings.pipeline.shuffle:
             seed = settings.pipeline.shuffle_seed
-            self._shuffler = Streams(streams.seed if seed is None else seed, torch.device("cpu"))
+            self._shuffler = streams if seed is None else Streams(seed, torch.device("cpu"))
         self._peeked: list[Any] = []
         self._order: tuple[int, Any] = -1, None
         self._stream = self._check_and_open()
@@ -103,6 +115,27 @@ class TrainingLoader:
                     batch = self._collate(samples)
         self._dealt += self._replicas
         return batch
+
+    def state_dict(self) -> dict[str, int]:
+        """In samples, so that it holds for any number of replicas and any size of micro-batch."""
+        dealt = self._dealt - self._replicas * len(self._peeked)
+        epoch, position = (0, dealt) if self._stream else divmod(dealt, self._per_epoch())
+        return {"epoch": epoch, "samples": position * self._size}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        """A stream is read again from its start, up to the position."""
+        position = state["samples"] // self._size
+        if self._stream is None:
+            self._dealt, self._peeked = state["epoch"] * self._per_epoch() + min(position, self._per_epoch()), []
+            self._order = -1, None
+        elif state != self.state_dict():
+            if position < self._dealt:
+                self._stream, self._dealt = self._streamed_samples(), 0
+            with self._streams.borrowed():
+                for number in range(self._dealt, position):
+                    self._streams.start("data", number)
+                    next(self._stream, None)
+            self._dealt, self._peeked = position, []
 
     def _samples(self, number: int) -> list[Any]:
         epoch, position = divmod(number, self._per_epoch())

@@ -18,7 +18,7 @@ from stagewise.config.section import Section
 from stagewise.errors import ConfigError, PipelineError
 from stagewise.model.blueprint import Blueprint, seed_everything
 from stagewise.model.casting import cast_inputs, cast_layer
-from stagewise.model.catalog import Catalog, Entry, Use, describe_uses
+from stagewise.model.catalog import Catalog, Entry, Key, Use, describe_uses
 from stagewise.model.chunk import Chunk, Context, Layer
 from stagewise.model.partition import choose_bounds
 from stagewise.model.sharding import Sharder, replacement
@@ -233,11 +233,15 @@ class PipelineModule(nn.Module):
     def _prefix(self, index: int) -> str:
         return str(index) if index < len(self._layer_names) else "loss_fn"
 
+    def _name_of(self, key: Key) -> str:
+        """As the whole model names it."""
+        return f"{self._prefix(key.layer)}.{key.name}"
+
     def _state_of(self, layer: Layer) -> Mapping[str, Any]:
         """A layer's part of the whole model's state dict. A loss is part of the model only if it has weights."""
         if layer.module is None or (layer is self._loss and not list(layer.module.parameters())):
             return {}
-        return layer.module.state_dict(prefix=f"{self._prefix(layer.index)}.", keep_vars=True)
+        return layer.module.state_dict(prefix=self._name_of(Key(layer.index, "")), keep_vars=True)
 
     def _tensor(self, entry: Entry) -> Tensor:
         """This stage's copy."""

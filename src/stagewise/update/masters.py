@@ -19,12 +19,15 @@ from stagewise.values.shards import is_distributed, local
 class Masters:
     def __init__(self) -> None:
         self.stand_ins: dict[Key, Tensor] = {}
+        self.left_out: dict[Key, int] = {}  # the group of each parameter that another rank steps
         self._seen: dict[Key, int] = {}  # each parameter's version when it last matched its master
 
     def adopt(self, optimizer: Any, parameters: Mapping[Key, Tensor], steps: Callable[[Key], bool]) -> None:
         """Before each step, since the user may add groups, thaw weights or write to them."""
         keys = {id(parameter): key for key, parameter in parameters.items()}
-        for group in optimizer.param_groups:
+        for number, group in enumerate(optimizer.param_groups):
+            members = (keys.get(id(replacement(tensor))) for tensor in group["params"])
+            self.left_out |= {key: number for key in members if key is not None and not steps(key)}
             stepped = [
                 self._stepped(optimizer, keys.get(id(each)), each, steps) for each in map(replacement, group["params"])
             ]

@@ -48,7 +48,8 @@ class Updater:
         trains = grid.cluster.share(
             [entry.first.trains for entry in catalog.parameters]
         )  # ranks that differ are told later
-        self._owners = deal_parameters(module, trains) if settings.zero_stage and grid.data_parallel_size > 1 else {}
+        self.dealt = deal_parameters(module, trains)  # who saves each parameter, and under ZeRO who steps it
+        self._owners = self.dealt if settings.zero_stage and grid.data_parallel_size > 1 else {}
         self._gradients: Gradients = {}
         trained = [entry for entry in catalog.parameters if entry.first.trains] or catalog.parameters
         dtypes = {entry.gradient_dtype.to_real() for entry in trained}

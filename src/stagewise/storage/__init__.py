@@ -1,0 +1,1 @@
+"""Save a run, resume it on any layout, and export its weights."""

@@ -1,0 +1,95 @@
+"""What a checkpoint is taken from and restored to, and how the ranks share a failure to do so."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stagewise.cluster.cluster import Cluster
+from stagewise.data.position import DataPosition
+from stagewise.errors import CheckpointError
+from stagewise.model.catalog import Entry, Key
+from stagewise.model.chunk import Layer
+from stagewise.model.module import PipelineModule
+from stagewise.update.updater import Updater
+
+_Result = TypeVar("_Result")
+
+
+@dataclass
+class Counts:
+    steps: int = 0
+    samples: int = 0
+    skipped_steps: int = 0
+    evaluations: int = 0  # since the last step
+
+
+class Item(NamedTuple):
+    """One name in the whole model's state dict."""
+
+    name: str
+    value: Any
+    layer: Layer
+    entry: Entry | None  # None for what is no parameter or buffer, such as a module's extra state
+
+
+class Run(NamedTuple):
+    module: PipelineModule
+    optimizer: Any
+    scheduler: Any
+    updater: Updater
+    counts: Counts
+    data: DataPosition
+
+    def items(self) -> Iterator[Item]:
+        """This stage's."""
+        module, catalog = self.module, self.module._catalog
+        held = [entry for entry in (*catalog.parameters, *catalog.buffers) if module.stage_id in entry.stages]
+        entries = {module._name_of(Key(use.layer, use.name)): entry for entry in held for use in entry.uses}
+        live = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+        for layer in module._layers.values():
+            for name, value in module._state_of(layer).items():
+                yield Item(name, value, layer, entries.get(name) if id(value) in live else None)
+
+    def generators(self) -> dict[str, torch.Generator]:
+        return {
+            self.module._name_of(Key(layer.index, f"{path}.{name}".lstrip("."))): value
+            for layer in self.module._layers.values()
+            for path, part in (layer.module.named_modules() if layer.module is not None else ())
+            for name, value in vars(part).items()
+            if type(value) is torch.Generator
+        }
+
+    def stepped(self) -> dict[int, tuple[Entry, Tensor]]:
+        """The model's parameters in this rank's optimizer, by their number in its state dict."""
+        stand_ins = self.updater.masters.stand_ins
+        own = [entry for entry in self.module._catalog.parameters if self.updater.steps(entry.key)]
+        entries = {id(stand_ins.get(entry.key, self.module._tensor(entry))): entry for entry in own}
+        tensors = (tensor for group in self.optimizer.param_groups for tensor in group["params"])
+        return {number: (entries[id(each)], each) for number, each in enumerate(tensors) if id(each) in entries}
+
+    def group_numbers(self) -> dict[str, int]:
+        """For each parameter that this stage steps, on whichever replica."""
+        numbers = [number for number, group in enumerate(self.optimizer.param_groups) for _ in group["params"]]
+        found = {entry.key: numbers[index] for index, (entry, _) in self.stepped().items()}
+        own = {entry.key for entry in self.module._catalog.parameters if entry.first.stage == self.module.stage_id}
+        found |= {key: number for key, number in self.updater.masters.left_out.items() if key in own}
+        return {self.module._name_of(key): number for key, number in sorted(found.items())}
+
+
+def attempt(cluster: Cluster, function: Callable[[], _Result], group: dist.ProcessGroup | None = None) -> _Result:
+    """Run code that sends nothing. If it fails on any rank, all raise a CheckpointError, and the job can go on."""
+    result: Any = None
+    problem = cause = None
+    try:
+        result = function()
+    except Exception as error:
+        problem, cause = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}", error
+    problems = cluster.exchange(problem, group)
+    if (rank := next((rank for rank, text in enumerate(problems) if text is not None), None)) is None:
+        return result
+    where = "" if len(set(problems)) == 1 else f"{cluster.names[rank]}: "
+    raise CheckpointError(where + problems[rank]) from (None if isinstance(cause, CheckpointError) else cause)

@@ -1,0 +1,154 @@
+"""Save a run. Each rank writes its share, and rank 0 then commits them all with one rename."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from stagewise.cluster.cluster import Cluster
+from stagewise.config.section import Section
+from stagewise.errors import CheckpointError
+from stagewise.storage.folder import Folder, checked_tag, part_name
+from stagewise.storage.run import Run, attempt
+from stagewise.storage.share import Share, fingerprint
+from stagewise.storage.tensor_files import Lazy, write_tensors
+from stagewise.update.buckets import bucketed
+
+_FILE_BYTES = 2**30  # so that the ranks can share out the checking evenly
+_VISIBLE_SECONDS = 5.0  # a network file system may show a new file to other hosts a moment later
+
+
+class Options(NamedTuple):
+    is_latest: bool
+    without_frozen: bool
+    keep: int | None
+    background: bool
+
+
+class Saver:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._thread: threading.Thread | None = None
+        self._failure: Exception | None = None
+
+    def save(self, run: Run, path: Any, tag: object, client_state: Mapping[str, Any], options: Options) -> None:
+        cluster, share = self._cluster, Share(run)
+        is_latest, without_frozen, keep, background = options
+        with cluster.together("save_checkpoint"):
+            keep = Section({"keep": keep}).integer("keep", None, minimum=1)
+        folder, name = attempt(cluster, lambda: (Folder(path), checked_tag(tag)))
+        cluster.require_agreement({"the checkpoint's tag": name, "save_checkpoint's options": str(options)})
+        marks = cluster.exchange(attempt(cluster, lambda: fingerprint(client_state, "client_state")))
+
+        def collect() -> None:
+            share.collect(without_frozen)
+            if cluster.rank == 0 or marks[cluster.rank] != marks[0]:
+                share.add("client", str(cluster.rank), client_state)
+            if background:
+                share.tensors = {key: tensor.to("cpu", copy=True) for key, tensor in share.tensors.items()}
+
+        attempt(cluster, collect)
+        # A group of its own, since training goes on beside it.
+        group = cluster.group([range(cluster.size)], "gloo", "saving") if background else None
+        job = _Save(cluster, group, folder, name, share, (lambda _: None) if background else cluster.begin)
+        job.begin()
+        if background:
+            # Not a daemon, so that a script that ends waits for it.
+            self._thread = threading.Thread(target=self._finish, args=(job, is_latest, keep), name="stagewise save")
+            self._thread.start()
+        else:
+            job.finish(is_latest, keep)
+
+    def _finish(self, job: "_Save", is_latest: bool, keep: int | None) -> None:
+        try:
+            job.finish(is_latest, keep)
+        except Exception as error:
+            self._failure = error
+            if self._cluster.rank == 0:
+                print(f"stagewise: {error}", file=sys.stderr, flush=True)
+
+    def wait(self) -> None:
+        """For a save in the background. Its failure is raised here."""
+        if self._thread is not None:
+            self._thread.join()
+        failure, self._thread, self._failure = self._failure, None, None
+        if failure is not None:
+            raise failure
+
+
+class _Save:
+    def __init__(
+        self, cluster: Cluster, group: Any, folder: Folder, tag: str, share: Share, begin: Callable[[str], None]
+    ) -> None:
+        self._cluster, self._group, self._folder, self._tag, self._share = cluster, group, folder, tag, share
+        self._begin, self._name = begin, ""
+
+    def begin(self) -> None:
+        self._name = self._cluster.exchange(self._step(lambda: self._folder.begin(self._tag), only_first=True))[0]
+        self._step(self._require_shared_folder)
+
+    def finish(self, is_latest: bool, keep: int | None) -> None:
+        shares = self._cluster.exchange(self._step(self._write), self._group)
+        self._step(lambda: self._folder.commit(self._tag, self._name, _merged(shares), is_latest), only_first=True)
+        attempt(self._cluster, lambda: self._cluster.rank or self._clear_old(keep), self._group)
+
+    def _step(self, function: Callable[[], Any], only_first: bool = False) -> Any:
+        try:
+            return attempt(
+                self._cluster, lambda: None if only_first and self._cluster.rank else function(), self._group
+            )
+        except CheckpointError as error:
+            if self._cluster.rank == 0:
+                with contextlib.suppress(OSError):  # the next save will try again
+                    self._folder.tidy()
+            self._cluster.exchange(None, self._group)  # a rank that left now could end the job before that is done
+            text = (
+                f"Saving {self._folder.path / self._tag} failed, and the folder still loads as one whole step. {error}"
+            )
+            raise CheckpointError(text) from error.__cause__
+
+    def _require_shared_folder(self) -> None:
+        deadline = time.monotonic() + _VISIBLE_SECONDS
+        while not self._folder.journal(self._name).exists():
+            if time.monotonic() > deadline:
+                raise CheckpointError(
+                    f"Its {self._folder.path} is not the folder that rank 0 writes to. Give all ranks the same folder, "
+                    "on a file system that their hosts share."
+                )
+            time.sleep(0.1)
+
+    def _write(self) -> dict[str, Any]:
+        share, files = self._share, {}
+        keys, sizes = list(share.tensors), [tensor.nbytes for tensor in share.tensors.values()]
+        for number, indices in enumerate(bucketed([None] * len(keys), sizes, _FILE_BYTES)):
+            name = part_name(self._name, self._cluster.rank, number)
+            self._begin(f"save_checkpoint, writing {name}")
+            tensors = {keys[index]: Lazy.of(share.tensors.pop(keys[index])) for index in indices}
+            files[name] = write_tensors(self._folder.path / self._tag / name, tensors)._asdict()
+            for key in tensors:
+                share.records[key]["file"] = name
+        return {"files": files, "tensors": share.records, "state": share.state}
+
+    def _clear_old(self, keep: int | None) -> None:
+        try:
+            if keep is not None:
+                self._folder.keep_newest(keep, self._tag)
+            self._folder.tidy()
+        except (OSError, CheckpointError) as error:
+            print(f"stagewise: the checkpoint is saved, but older files remain: {error}", file=sys.stderr, flush=True)
+
+
+def _merged(shares: list[dict[str, Any]]) -> dict[str, Any]:
+    files, tensors = {}, dict[str, Any]()
+    state: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+    for share in shares:
+        files |= share["files"]
+        for key, record in share["tensors"].items():
+            piece = {"file": record.pop("file"), "spans": record.pop("spans")}
+            tensors.setdefault(key, record | {"pieces": []})["pieces"].append(piece)
+        for section, values in share["state"].items():
+            state[section] |= values
+    return {"saved_at": time.time_ns(), "files": files, "tensors": tensors, "state": state}

@@ -1,0 +1,49 @@
+"""The restart example, under torchrun itself: killed, then preempted, it still ends with an unbroken run's weights."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from safetensors.torch import load_file
+from support.training import assert_same
+
+from stagewise.cli import main
+
+EXAMPLE = Path(__file__).parent.parent / "examples" / "restart.py"
+
+
+def start(folder, steps):
+    torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2 --max-restarts=1"
+    command = [sys.executable, *torchrun.split(), EXAMPLE, folder, f"--steps={steps}", "--save-every=20"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def read_until(job, pattern):
+    return next(found for line in job.stdout if (found := re.search(pattern, line)))
+
+
+def weights(folder):
+    assert main(["export", str(folder), str(folder / "model.safetensors")]) == 0
+    return load_file(folder / "model.safetensors")
+
+
+def test_a_kill_and_a_preemption(tmp_path):
+    with start(tmp_path / "broken", 10**6) as job:
+        try:
+            victim = int(read_until(job, r"rank 1, process (\d+)")[1])
+            read_until(job, "^step 40")
+            os.kill(victim, signal.SIGKILL)
+            resumed = int(read_until(job, r"starts at step (\d+)")[1])
+            printed = int(read_until(job, r"^step (\d+)")[1])
+        finally:
+            job.terminate()
+            job.communicate()
+    stopped = int((tmp_path / "broken" / "latest").read_text().removeprefix("global_step"))
+    assert 20 <= resumed < printed <= stopped
+    with start(tmp_path / "unbroken", stopped) as job:
+        job.communicate()
+    assert_same(weights(tmp_path / "broken"), weights(tmp_path / "unbroken"))
