@@ -42,7 +42,7 @@ def test_defaults():
     got = load()
     assert (got.gradient_clipping, got.clipping_is_default) == (1.0, True)
     assert (got.optimizer, got.scheduler, got.steps_per_print) == (None, None, None)
-    assert dataclasses.astuple(got.pipeline) == (0, True, "auto", "first_stage", False, None, 300, 1800)
+    assert dataclasses.astuple(got.pipeline) == (0, True, "auto", None, None, "first_stage", False, None, 300, 1800)
     assert not load(gradient_clipping=1.0).clipping_is_default
     with pytest.raises(dataclasses.FrozenInstanceError):
         got.pipeline.shuffle = True
@@ -157,14 +157,11 @@ def test_a_setting_without_effect_warns(keys, message):
     [
         *(
             (key, {"enabled": True}, {"enabled": False, "other": 1})
-            for key in ("fp16", "bf16", "torch_autocast", "amp", "elasticity", "curriculum_learning", "data_efficiency")
+            for key in ("amp", "elasticity", "curriculum_learning", "data_efficiency")
         ),
         ("sparse_gradients", True, False),
         ("sparse_attention", {"mode": "fixed"}, {}),
         ("gradient_allreduce_op", "sum", "mean"),
-        ("zero_optimization", True, False),
-        ("zero_optimization", {"stage": 1}, {"stage": 0, "reduce_bucket_size": 5e8}),
-        ("zero_optimization", {"offload_param": {"device": "cpu"}}, {"offload_param": {"device": "none"}}),
         ("compression_training", {"a": {"b": {"enabled": True}}}, {"a": {"b": {"enabled": False}}}),
     ],
 )
@@ -172,6 +169,30 @@ def test_a_missing_feature_is_refused_only_when_on(key, on, off):
     assert load(**{key: off}) == load()
     with pytest.raises(ConfigError, match=f"'{key}.*does not support"):
         load(**{key: on})
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"zero_optimization": {"stage": 2}}, "shards the gradients"),
+        ({"zero_optimization": {"stage": 3}}, "shards the weights"),
+        ({"zero_optimization": {"stgae": 1}}, "Did you mean 'stage'"),
+        ({"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}, "offloading"),
+        ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "Keep one"),
+        ({"fp16": {"enable": True}}, "Did you mean 'enabled'"),
+        ({"bf16": {"enabled": "auto"}}, "'bf16.enabled'"),
+        ({"torch_autocast": {"enabled": True, "dtype": "float32"}}, "'torch_autocast.dtype'"),
+        ({"pipeline": {"memory_budget": "20G"}}, "20GiB"),
+    ],
+)
+def test_precision_zero_and_budget_refusals(keys, message):
+    with pytest.raises(ConfigError, match=message):
+        load(**keys)
+
+
+def test_precision_and_zero_when_off():
+    zero = {"stage": 0, "reduce_bucket_size": 5e8, "offload_param": {"device": "none"}}
+    assert load(fp16={"enabled": False, "loss_scale": "auto"}, bf16={"enabled": False}, zero_optimization=zero) == load()
 
 
 def test_infinity_means_never_print():

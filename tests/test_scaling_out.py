@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.cases import Case, vectors
+from support.cases import ROWS, Case, vectors
 from support.plain import train_plainly
 from support.ranks import on_fresh_ranks, on_ranks
 from support.sharded import STYLES, Gated, Mlp, language_model
@@ -217,3 +217,52 @@ def test_a_bucket_leaves_while_the_backward_pass_goes_on():
 @pytest.mark.parametrize("case", ["tied_by_sharing_a_module", "gradient_cut_off_midway"])
 def test_gradients_that_come_twice_or_never(case, mode):
     check_case(case, 1, MODES[mode] | {"schedule": "zb-v"}, {"placement": "v"}, replicas=2)
+
+
+def elements_summed(schedule):
+    engine = make_engine([nn.Linear(64, 64, bias=False) for _ in range(2)], 2, F.mse_loss, {"schedule": schedule})
+    sizes, all_reduce = [], dist.all_reduce
+
+    def watched(tensor, *args, **kwargs):
+        sizes.append(tensor.numel())
+        return all_reduce(tensor, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "all_reduce", watched)
+        engine.train_batch(iter([tuple(torch.randn(2, 4, 64))] * 4))
+    return sum(size for size in sizes if size >= 64**2)
+
+
+def test_a_deferred_gradient_is_summed_once():
+    assert on_ranks(4, elements_summed, "zb-h1") == [64**2] * 4
+
+
+class Offset(nn.Module):
+    """Autograd adopts the incoming gradient as this weight's, which is alone in its bucket for its dtype."""
+
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Parameter(torch.randn(ROWS * 8, dtype=torch.float64))
+
+    def forward(self, x):
+        return (x.double() + self.offset.view(ROWS, 8)).float()
+
+
+def offset_model():
+    return Case([nn.Linear(8, 8), Offset()])
+
+
+def test_an_early_sum_leaves_a_flowing_gradient_alone():
+    check_case(offset_model, 1, replicas=2, micro_batches=1)
+
+
+def dtypes_stepped():
+    case, batches = build(language_model, 4)
+    module = {"shards": 2, "tensor_parallel": STYLES}
+    engine = make_engine(case.layers, 1, case.loss_fn, None, module, config={"bf16": {"enabled": True}})
+    engine.train_batch(iter(batches))
+    return {p.dtype for p in engine.optimizer.param_groups[0]["params"]}, {p.dtype for p in engine.module.parameters()}
+
+
+def test_shards_in_half_precision_have_fp32_masters():
+    assert on_ranks(2, dtypes_stepped) == [({torch.float32}, {torch.bfloat16})] * 2

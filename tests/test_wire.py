@@ -102,9 +102,9 @@ def test_any_value_comes_out_of_the_codec_unchanged(value):
     flat = flatten(value)
     manifest, others = Codec().describe(flat)
     buffer = torch.empty(manifest.host_bytes, dtype=torch.uint8)
-    manifest.write(flat.tensors, buffer, None)
+    manifest.write(flat.tensors, buffer, 0, None)
 
     receiver = Codec()
     read = receiver.manifest_from(manifest.text)
-    assert_alike(Flat(read.structure, read.read(buffer.clone(), None), receiver.others_from(others)).build(), value)
+    assert_alike(Flat(read.structure, read.read(buffer.clone(), 0, None), receiver.others_from(others)).build(), value)
     assert read.requires_grad == [tensor.requires_grad for tensor in flat.tensors]

@@ -1,6 +1,7 @@
 """The process groups that one model owns, so that it may break them without harm to anyone else's."""
 
 import contextlib
+import threading
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -19,11 +20,13 @@ class Groups:
     def among(self, teams: Sequence[Sequence[int]], backend: str, purpose: str = "") -> dist.ProcessGroup | None:
         """Make a group of each team, once, and return this rank's. Every rank must ask, in the same order."""
         mine = None
-        for team in teams:
+        # If the default group is bound to a device, each rank must be left out of new gloo groups equally often.
+        rest = set(range(dist.get_world_size())).difference(*teams) if backend == "gloo" else ()
+        for team in [*teams, rest] if rest else teams:
             key = tuple(sorted(team)), backend, purpose
             if key not in self._made:
                 self._made[key] = self._make(key[0], backend)
-            mine = self._made[key] or mine
+            mine = mine if team is rest else self._made[key] or mine
         return mine
 
     @staticmethod
@@ -42,7 +45,8 @@ class Groups:
             if group is None:
                 continue
             if backend != "gloo":
-                group.abort()
+                # An abort can wait for another communicator's, so each has a thread.
+                threading.Thread(target=group.abort, daemon=True).start()
                 continue
             # A blocked gloo wait outlives abort(), but a receive that times out closes all the group's links.
             for peer in set(range(len(ranks))) - {group.rank()}:

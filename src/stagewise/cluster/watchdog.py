@@ -20,6 +20,7 @@ from stagewise.cluster.lines import Line
 
 _BEAT_SECONDS = 0.5
 _ORPHAN_SECONDS = 3.0  # a wait that lasts this long after a rank's death will never end
+_UNSEEN_WAIT_SECONDS = 15.0
 _GRACE_SECONDS = 5.0  # after a failure, for a running action to end and the error to be raised
 
 
@@ -148,7 +149,7 @@ class Watchdog:
         self._tell(report)
         if not self.waiting:
             self._busy_at = now
-        if self._died_at is not None and now - max(self._died_at, self._busy_at, self._moved) > _ORPHAN_SECONDS:
+        if self._died_at is not None and self._is_orphaned(now - max(self._died_at, self._moved), now):
             self.fail(str(self._departure))
         elif not any(other["doing"] for other in self._reports.values()):
             self._moved = now
@@ -159,6 +160,11 @@ class Watchdog:
             )
         elif self._rank == 0 and all(now - heard < self.timeout / 2 for heard in self._heard.values()):
             self._check_for_stall(now - self._moved)
+
+    def _is_orphaned(self, still_seconds: float, now: float) -> bool:
+        """A rank that waits for NCCL blocks in some later call, and so does not know that it waits."""
+        is_waiting = min(still_seconds, now - self._busy_at) > _ORPHAN_SECONDS
+        return is_waiting or (self.caller is not None and still_seconds > min(self.timeout, _UNSEEN_WAIT_SECONDS))
 
     def _check_for_stall(self, seconds: float) -> None:
         if seconds > min(self.timeout, self.stall_timeout) and not self._stall_shown:

@@ -10,6 +10,7 @@ import errno
 import os
 import re
 import secrets
+import time
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ LATEST = "latest"
 _JOURNAL = ".saving-"
 _OWN_FILE = re.compile(r"(part|draft)-([0-9a-f]{12})(-\d+-\d+\.safetensors)?")
 _MOST_TAG_BYTES = 255
+_VISIBLE_SECONDS = 5.0  # a network file system may show a new file to other hosts a moment later
 
 
 def checked_tag(tag: object) -> str:
@@ -41,6 +43,18 @@ def checked_tag(tag: object) -> str:
 
 def part_name(save: str, writer: int, number: int) -> str:
     return f"part-{save}-{writer}-{number}.safetensors"
+
+
+def await_shared(path: Path) -> None:
+    """`path` is something that rank 0 has just made."""
+    deadline = time.monotonic() + _VISIBLE_SECONDS
+    while not path.exists():
+        if time.monotonic() > deadline:
+            raise CheckpointError(
+                f"Its {path.parent} is not the folder that rank 0 writes to. Give all ranks the same folder, on a "
+                "file system that their hosts share."
+            )
+        time.sleep(0.1)
 
 
 class Folder:
@@ -123,7 +137,7 @@ class Folder:
             needless = [path for path, owner in own.items() if is_removal or owner == save]
         for path in needless:
             path.unlink()
-        with contextlib.suppress(OSError):  # it has a checkpoint in it, or files of the user's
+        if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
             folder.rmdir()
 
 

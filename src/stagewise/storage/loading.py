@@ -89,7 +89,8 @@ class Loading:
             saved = {stage[key] for stage in self._stages} - {None}
             if saved and type(own).__name__ not in saved:
                 raise CheckpointError(
-                    f"Its {key} is {listed(saved)}, not {type(own).__name__!r}. Use the same, or pass load_{flag}_states=False."
+                    f"Its {key} is {listed(saved)}, not {type(own).__name__!r}. Use the same, or pass "
+                    f"load_{flag}_states=False."
                 )
         members = run.group_numbers() if optimizer else {}
         self._origins = find_origins(members, len(run.optimizer.param_groups), groups, self._stages)
@@ -139,12 +140,10 @@ class Loading:
             whole["state"].pop(number, None)
             for slot, data in ((slot, values[name]) for slot, values in slots.items() if name in values):
                 found = saved.tensor(data)
-                is_like = found and found.shape and list(found.shape) == entry.whole_shape
-                value = (
-                    self._fill(torch.empty_like(local(tensor), dtype=found.dtype), data, entry)
-                    if is_like
-                    else saved.value(data)
-                )
+                if found and found.shape and list(found.shape) == entry.whole_shape:
+                    value = self._fill(torch.empty_like(local(tensor), dtype=found.dtype), data, entry)
+                else:
+                    value = saved.value(data)
                 whole["state"].setdefault(number, {})[slot] = value
         for group, origin in zip(whole["param_groups"], self._origins, strict=True):
             if origin is not None:

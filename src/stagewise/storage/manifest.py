@@ -43,7 +43,7 @@ class Checkpoint:
             data = json.loads(self.path.read_bytes())
             if (version := data["format_version"]) > FORMAT:
                 raise CheckpointError(
-                    f"{self.path} has format {version}, but this release reads formats up to {FORMAT}. Upgrade stagewise."
+                    f"{self.path} has format {version}, but this release reads up to {FORMAT}. Upgrade stagewise."
                 )
             if version != FORMAT or zlib.crc32(_canonical(data["content"])) != data["crc32"]:
                 raise ValueError("its checksum does not match")

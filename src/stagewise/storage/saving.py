@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 from stagewise.cluster.cluster import Cluster
 from stagewise.config.section import Section
 from stagewise.errors import CheckpointError
-from stagewise.storage.folder import Folder, checked_tag, part_name
+from stagewise.storage.folder import Folder, await_shared, checked_tag, part_name
 from stagewise.storage.run import Run, attempt
 from stagewise.storage.share import Share, fingerprint
 from stagewise.storage.tensor_files import Lazy, write_tensors
 from stagewise.update.buckets import bucketed
 
 _FILE_BYTES = 2**30  # so that the ranks can share out the checking evenly
-_VISIBLE_SECONDS = 5.0  # a network file system may show a new file to other hosts a moment later
 
 
 class Options(NamedTuple):
@@ -88,12 +87,12 @@ class _Save:
 
     def begin(self) -> None:
         self._name = self._cluster.exchange(self._step(lambda: self._folder.begin(self._tag), only_first=True))[0]
-        self._step(self._require_shared_folder)
+        self._step(lambda: await_shared(self._folder.journal(self._name)))
 
     def finish(self, is_latest: bool, keep: int | None) -> None:
         shares = self._cluster.exchange(self._step(self._write), self._group)
         self._step(lambda: self._folder.commit(self._tag, self._name, _merged(shares), is_latest), only_first=True)
-        attempt(self._cluster, lambda: self._cluster.rank or self._clear_old(keep), self._group)
+        attempt(self._cluster, lambda: None if self._cluster.rank else self._clear_old(keep), self._group)
 
     def _step(self, function: Callable[[], Any], only_first: bool = False) -> Any:
         try:
@@ -110,18 +109,8 @@ class _Save:
             )
             raise CheckpointError(text) from error.__cause__
 
-    def _require_shared_folder(self) -> None:
-        deadline = time.monotonic() + _VISIBLE_SECONDS
-        while not self._folder.journal(self._name).exists():
-            if time.monotonic() > deadline:
-                raise CheckpointError(
-                    f"Its {self._folder.path} is not the folder that rank 0 writes to. Give all ranks the same folder, "
-                    "on a file system that their hosts share."
-                )
-            time.sleep(0.1)
-
     def _write(self) -> dict[str, Any]:
-        share, files = self._share, {}
+        share, files = self._share, dict[str, Any]()
         keys, sizes = list(share.tensors), [tensor.nbytes for tensor in share.tensors.values()]
         for number, indices in enumerate(bucketed([None] * len(keys), sizes, _FILE_BYTES)):
             name = part_name(self._name, self._cluster.rank, number)
@@ -142,7 +131,7 @@ class _Save:
 
 
 def _merged(shares: list[dict[str, Any]]) -> dict[str, Any]:
-    files, tensors = {}, dict[str, Any]()
+    files, tensors = dict[str, Any](), dict[str, Any]()
     state: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     for share in shares:
         files |= share["files"]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stagewise.cluster.cluster import Cluster
 from stagewise.model.catalog import Key
+from stagewise.torch_private import is_sole_owner
 from stagewise.values.parcel import aligned
 
 _IN_FLIGHT = 2  # one bucket is filled while another travels
@@ -48,6 +49,7 @@ class Sum:
             and not only.is_sparse
             and only.is_contiguous()
             and weight.is_contiguous()
+            and is_sole_owner(only)  # autograd may have adopted a gradient that is still on its way to earlier layers
         ):
             flat, sums = only.view(-1), dict.fromkeys(terms, only)
         else:

@@ -53,8 +53,8 @@ class ReplicaSums:
         self.reset()
 
     @contextlib.contextmanager
-    def completing(self, chunk: int, is_final: bool) -> Iterator[None]:
-        """Around the backward work of a chunk's last micro-batch."""
+    def completing(self, chunk: int) -> Iterator[None]:
+        """Around a chunk's last backward work. No earlier: the hooks fire for a deferred gradient too."""
         own = [key for key in self._early if bisect.bisect_right(self._cuts, key.layer) == chunk]
         with contextlib.ExitStack() as hooks:
             for key in own:
@@ -62,8 +62,7 @@ class ReplicaSums:
                     hook = functools.partial(self._note_complete, [key])
                     hooks.enter_context(self._early[key].register_post_accumulate_grad_hook(hook))
             yield
-        if is_final:
-            self._note_complete(own)
+        self._note_complete(own)
 
     def _note_complete(self, keys: Collection[Key], _parameter: Tensor | None = None) -> None:
         self._complete.update(keys)
