@@ -6,6 +6,7 @@ from stagewise.cluster.joining import init_distributed
 from stagewise.data.loaders import RepeatingLoader
 from stagewise.engine import PipelineEngine
 from stagewise.errors import CheckpointError, ConfigError, EndOfData, PipelineError
+from stagewise.huggingface.entry import from_pretrained, split
 from stagewise.model.module import PipelineModule
 from stagewise.model.specs import LayerSpec, TiedLayerSpec
 from stagewise.startup import initialize
@@ -26,7 +27,9 @@ __all__ = [
     "ProcessTopology",
     "RepeatingLoader",
     "TiedLayerSpec",
+    "from_pretrained",
     "init_distributed",
     "initialize",
     "report",
+    "split",
 ]

@@ -1,6 +1,7 @@
 """The front that joins a model, a plan, the executor and the update."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
@@ -153,7 +154,8 @@ class PipelineEngine(nn.Module):
         num_micro_batches: int | None = None,
     ) -> Any:
         """Run micro-batches forward in evaluation mode. By default every rank gets the mean loss."""
-        with self._cluster.call("eval_batch"), torch.no_grad(), self._evaluating():
+        showing = self.module._showing_outputs() if return_logits or not compute_loss else contextlib.nullcontext()
+        with self._cluster.call("eval_batch"), torch.no_grad(), self._evaluating(), showing as shown:
             options = Section({"reduce_output": reduce_output, "num_micro_batches": num_micro_batches})
             with self._cluster.together("eval_batch"):
                 averages = options.one_of("reduce_output", "", ("avg",)) == "avg"
@@ -163,7 +165,7 @@ class PipelineEngine(nn.Module):
             )
             batches, has_own_labels = self._feed.fetch("eval_batch", data_iter, count, needs_labels=compute_loss)
             losses = Losses(self.grid, count)
-            results = Evaluation(losses, compute_loss, averages)
+            results = Evaluation(losses, compute_loss, averages, shown)
             key = "evaluation", self.global_steps, self._counts.evaluations
             self._counts.evaluations += 1
             program = evaluation(self.plan.layout, count)[self.stage_id]
@@ -196,9 +198,12 @@ class PipelineEngine(nn.Module):
         """Rank 0 gets a copy of the whole model's state on the CPU. The other ranks get None."""
         with self._cluster.call("full_state_dict"):
             self._cluster.meet("full_state_dict")
-            state = gather_state(self.module, self._executor.wire)
-            self._cluster.meet("full_state_dict")  # a rank that left now could cut off what it has just sent
-            return state
+            return gather_state(self.module, self._executor.wire)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write a split model, or its adapter, for Transformers or PEFT to load."""
+        with self._checkpointing("save_pretrained"):
+            self.module._save_pretrained(folder, functools.partial(gather_state, self.module, self._executor.wire))
 
     def save_checkpoint(
         self,

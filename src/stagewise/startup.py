@@ -44,7 +44,8 @@ def initialize(
     if not isinstance(model, PipelineModule):
         raise ConfigError(
             f"initialize(model=...) takes a PipelineModule, but got {type(model).__name__}. List the model's "
-            "layers in one, as in PipelineModule(layers, num_stages=2, loss_fn=...)."
+            "layers in one, as in PipelineModule(layers, num_stages=2, loss_fn=...). For a Hugging Face model or an "
+            "nn.Sequential, stagewise.split(model, num_stages=2) makes one."
         )
     grid = model.mpu()
     cluster = grid.cluster
@@ -53,7 +54,7 @@ def initialize(
             if mpu not in (None, grid) or mesh_param is not None:
                 raise ConfigError("Leave 'mpu' and 'mesh_param' out: the PipelineModule's topology says who does what.")
             settings = load_settings(_the_config(args, config, config_params), grid.data_parallel_size)
-            model._precision = settings.precision
+            model._set_precision(settings.precision)
             blocks_by_interval(model, settings.pipeline, ())  # refuses bad arguments
             loader = None
             if training_data is not None:

@@ -94,3 +94,39 @@ def apply_directly(function: Any, *args: Any) -> Any:
 def awaited(tensor: Tensor) -> Tensor:
     """The plain tensor behind the result of one of DTensor's collectives. It has no graph."""
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether no other tensor uses this one's memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) <= 2
+
+
+def keep_sharded_draws_local(mesh: Any) -> None:
+    """On a GPU, a DTensor's first random draw would broadcast to the whole job, whose other stages never answer."""
+    from torch.distributed.tensor import _random  # slow to import
+
+    if mesh.device_type == "cuda" and _random._rng_tracker is None:
+        _random._rng_tracker = _random.OffsetBasedRNGTracker(mesh, run_state_sync=False)
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """With each name of a module that is there twice."""
+    return module._modules
+
+
+def transient_buffers(module: nn.Module) -> set[str]:
+    """The names of those that a state dict leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def shallow_copy(module: nn.Module) -> nn.Module:
+    """With the same tensors, children and hooks, in tables of its own."""
+    copy, tables = object.__new__(type(module)), vars(nn.Module())
+    vars(copy).update(vars(module))
+    vars(copy).update({name: vars(module)[name].copy() for name in tables if isinstance(tables[name], dict | set)})
+    return copy

@@ -27,6 +27,7 @@ import torch
 import torch.distributed as dist
 
 _PRELOADED = ["torch", "torch._dynamo", "pytest", "stagewise"]  # an optimizer imports _dynamo on first use
+_PRELOADED += ["peft", "stagewise.huggingface.module"]
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
 if sys.platform == "darwin":
     _ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo0"

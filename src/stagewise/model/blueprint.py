@@ -76,6 +76,11 @@ class Blueprint:
             layers.append(Layer(index, self.title(index), function, module))
         return layers
 
+    def recipe(self, index: int) -> Any:
+        """What describes a layer without building it, unless it may share a tensor with another."""
+        entry = self.entries[index]
+        return entry if type(entry) is LayerSpec and not self.given else None
+
     def loss(self) -> Layer | None:
         module = self.loss_fn if isinstance(self.loss_fn, nn.Module) else None
         return None if self.loss_fn is None else Layer(len(self.entries), "the loss", self.loss_fn, module)

@@ -1,4 +1,4 @@
-"""Put a layer, and the data that enters the first one, into half precision."""
+"""Put a layer on its device and into half precision, and the data that enters the first one too."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from stagewise.config import Precision
 from stagewise.model.chunk import Layer
 from stagewise.torch_private import is_batch_norm
 from stagewise.values.shards import is_distributed
+from stagewise.values.strides import is_ordinary
 from stagewise.values.tree import map_tensors
 
 _CASTABLE = torch.float16, torch.bfloat16, torch.float32, torch.float64  # not the formats of quantized weights
@@ -27,6 +28,19 @@ def cast_layer(layer: Layer, precision: Precision) -> None:
         for buffer in part.buffers(recurse=False):
             if dtype is not None and buffer.dtype in _CASTABLE:
                 _cast(buffer, dtype)
+
+
+def move_layer(layer: Layer, device: torch.device) -> None:
+    """`Module.to` alone would replace buffers, which ties are found by, and reset a DTensor's gradient dtype."""
+    if layer.module is None:
+        return
+    for buffer in layer.module.buffers():
+        if is_ordinary(buffer):
+            buffer.data = buffer.data.to(device)
+    dtypes = [parameter.grad_dtype for parameter in layer.module.parameters()]
+    layer.module.to(device)
+    for parameter, dtype in zip(layer.module.parameters(), dtypes, strict=True):
+        parameter.grad_dtype = dtype
 
 
 def gradient_dtype(parameter: Tensor) -> torch.dtype:

@@ -1,9 +1,11 @@
 """A model as a list of layers, of which each rank holds its own stage's."""
 
+import contextlib
 import itertools
 import operator
+import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +19,7 @@ from stagewise.config import Precision
 from stagewise.config.section import Section
 from stagewise.errors import ConfigError, PipelineError
 from stagewise.model.blueprint import Blueprint, seed_everything
-from stagewise.model.casting import cast_inputs, cast_layer
+from stagewise.model.casting import cast_inputs, cast_layer, move_layer
 from stagewise.model.catalog import Catalog, Entry, Key, Use, describe_uses
 from stagewise.model.chunk import Chunk, Context, Layer
 from stagewise.model.partition import choose_bounds
@@ -72,7 +74,7 @@ class PipelineModule(nn.Module):
             with cluster.together("PipelineModule"):
                 if num_stages not in (None, self.num_stages):
                     raise ConfigError(f"num_stages is {num_stages}, but the topology has {self.num_stages} stages.")
-                blueprint = Blueprint(
+                blueprint = self._draw_up(
                     layers, loss_fn, self._streams, (seed_fn or seed_everything) if seed_layers else None
                 )
                 self._sharder = Sharder(tensor_parallel, self._grid)
@@ -141,6 +143,7 @@ class PipelineModule(nn.Module):
             self._register(blueprint)
             for layer in self._layers.values():
                 cast_layer(layer, self._precision)
+                move_layer(layer, cluster.device)
             shards = self._grid.slice_parallel_size
             uses = list(describe_uses(list(self._layers.values()), blueprint, self.stage_id, shards))
             held = {id(parameter) for parameter in self.parameters()}
@@ -149,7 +152,6 @@ class PipelineModule(nn.Module):
                 for tensor in blueprint.given.values()
                 if isinstance(tensor, nn.Parameter) and id(tensor) not in held
             ]
-            self.to(cluster.device)
         everyone = cluster.exchange(uses)
         with cluster.together("PipelineModule"):
             _check_replica(everyone[cluster.rank], everyone[self._grid.dp_group[0]])
@@ -218,6 +220,28 @@ class PipelineModule(nn.Module):
         return self._grid
 
     # What the engine asks of a model. A model that is more than a list of layers answers in its own way.
+
+    def _draw_up(self, layers: Iterable[Any], *arguments: Any) -> Blueprint:
+        return Blueprint(layers, *arguments)
+
+    def _set_precision(self, precision: Precision) -> None:
+        self._precision = precision
+
+    def _showing_outputs(self) -> contextlib.AbstractContextManager[Callable[[Any], Any]]:
+        """Around an evaluation that returns outputs: a function from the last layer's result to those."""
+        return contextlib.nullcontext(lambda output: output)
+
+    def _loss_slices(self) -> tuple[int, ...]:
+        """In how many slices the last layer can work, to save memory. The fastest first."""
+        return (1,)
+
+    def _slice_loss(self, slices: int) -> None:
+        """Choose one of `_loss_slices`."""
+
+    def _save_pretrained(self, folder: str | os.PathLike[str], gather: Callable[[Collection[str]], Any]) -> None:
+        raise self._grid.cluster.everywhere(
+            ConfigError("save_pretrained is for a split Hugging Face model. Use save_checkpoint or full_state_dict.")
+        )
 
     @property
     def _has_loss(self) -> bool:

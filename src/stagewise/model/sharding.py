@@ -54,9 +54,8 @@ class Sharder:
         for part in (part for layer in layers if layer.module is not None for part in layer.module.modules()):
             for name, weight in part.named_parameters(recurse=False):
                 if replacement(weight) is not weight:
-                    raise ConfigError(
-                        f"A {type(part).__name__}'s {name!r} is tied to a weight that is sharded differently. {TIE_ADVICE}"
-                    )
+                    what = f"A {type(part).__name__}'s {name!r}"
+                    raise ConfigError(f"{what} is tied to a weight that is sharded differently. {TIE_ADVICE}")
 
     def sharded_copy(self, layer: Layer) -> Layer:
         """For profiling a layer that may end up on another stage."""
@@ -84,16 +83,19 @@ class Sharder:
         for name, part in layer.module.named_modules() if layer.module is not None and self.styles else ():
             for pattern, style in self.styles.items():
                 suits = style == "partial" or not isinstance(style, str) or isinstance(part, nn.Linear | nn.Embedding)
-                if suits and fnmatch.fnmatchcase(name, pattern):
+                is_absent = getattr(part, "weight", ()) is None and isinstance(part, nn.Linear | nn.Embedding)
+                if suits and not is_absent and fnmatch.fnmatchcase(name, pattern):
                     yield pattern, name, part
 
     @functools.cached_property
     def _mesh(self) -> DeviceMesh:
         group = self._grid.get_slice_parallel_group()
         # DTensor's caches take meshes of equal ranks and names for one, though an earlier model's group may be gone.
-        return DeviceMesh.from_group(
+        mesh = DeviceMesh.from_group(
             group, self._grid.cluster.device.type, mesh_dim_names=(f"model_{group.group_name}",)
         )
+        torch_private.keep_sharded_draws_local(mesh)
+        return mesh
 
     def _shard(self, part: nn.Module, style: Any) -> None:
         from torch.distributed.tensor.parallel import parallelize_module  # slow to import
@@ -102,6 +104,9 @@ class Sharder:
             for parameter in part.parameters():
                 parameter.sequence_parallel = True  # type: ignore[attr-defined]
             return
+        cluster = self._grid.cluster
+        if style in ("colwise_gather", "rowwise_split") and (cluster.device.type, cluster.backend) == ("cuda", "gloo"):
+            raise ValueError(f"{style!r} gathers, which gloo cannot do on a GPU. Give each rank a GPU of its own.")
         slots = [(owner, *pair) for owner in part.modules() for pair in owner.named_parameters(recurse=False)]
         parallelize_module(part, self._mesh, _named_style(style, part, self._mesh.size()))
         for owner, name, old in slots:

@@ -26,6 +26,7 @@ def plan_to_data(plan: Plan) -> dict[str, Any]:
         "schedule": plan.schedule,
         "micro_batches": plan.micro_batches,
         "bundle": plan.bundle,
+        "slices": plan.slices,
         "prediction": plan.prediction and plan.prediction._asdict(),
         "programs": plan.programs,
     }
@@ -47,8 +48,8 @@ def plan_from_data(data: dict[str, Any]) -> Plan:
             Prediction(float(found["seconds"]), busy, peaks) if len(busy) == len(peaks) == layout.stages else None
         )
     bounds = tuple(map(_whole, data["bounds"]))
-    count, bundle = _whole(data["micro_batches"]), _whole(data["bundle"])
-    return Plan(layout, bounds, str(data["schedule"]), count, programs, prediction, bundle)
+    count, bundle, slices = (_whole(data[key]) for key in ("micro_batches", "bundle", "slices"))
+    return Plan(layout, bounds, str(data["schedule"]), count, programs, prediction, bundle, slices)
 
 
 def _whole(value: Any) -> int:

@@ -41,6 +41,7 @@ class Plan:
     programs: tuple[Program, ...]  # by stage
     prediction: Prediction | None = None  # where the model was profiled
     bundle: int = 1  # so many messages in a row share one envelope of headers
+    slices: int = 1  # of the tokens, over which a language model's head and loss run in turn
 
     def __repr__(self) -> str:
         rows = [["stage", "layers", "recomputed", *(["memory", "busy"] if self.prediction else [])]]
@@ -56,7 +57,8 @@ class Plan:
 
     def headline(self) -> str:
         time = f", predicted {format_seconds(self.prediction.seconds)} a step" if self.prediction else ""
-        return f"{self.schedule} on a {self.layout.placement}, {counted(self.micro_batches, 'micro-batch')}{time}"
+        rest = f", the loss in {self.slices} slices" * (self.slices > 1) + time
+        return f"{self.schedule} on a {self.layout.placement}, {counted(self.micro_batches, 'micro-batch')}{rest}"
 
     def predicted_for(self, stage: int) -> list[str]:
         if self.prediction is None:

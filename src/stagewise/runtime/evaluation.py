@@ -13,14 +13,16 @@ from stagewise.values.tree import flatten, map_tensors
 
 
 class Evaluation:
-    def __init__(self, losses: Losses, compute_loss: bool, averages: bool) -> None:
+    def __init__(self, losses: Losses, compute_loss: bool, averages: bool, shown: Callable[[Any], Any] | None) -> None:
+        """`shown` turns the last layer's result into the output, if that is wanted."""
         self.last_output: Any = None
+        self._shown = shown
         self._losses, self._compute_loss, self._averages = losses, compute_loss, averages
         self._outputs: list[Any] = []
         self._count = 0
 
     def conclude(self, output: Any, loss: Callable[[], Any]) -> None:
-        self.last_output = output
+        self.last_output = output = self._shown(output) if self._shown else None
         self._count += 1
         if self._compute_loss:
             self._losses.record(loss())

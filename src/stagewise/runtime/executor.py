@@ -38,8 +38,8 @@ class Step:
     has_own_labels: bool  # the labels are in `batches`, and do not travel
     # Given the last chunk's output and a way to compute the loss; returns what to back-propagate, and its gradient.
     conclude: Callable[[Any, Callable[[], Any]], tuple[Tensor, Tensor] | None]
-    # Entered for the backward work of a chunk's last micro-batch, and told whether none comes after it.
-    completing: Callable[[int, bool], contextlib.AbstractContextManager[None]] | None = None
+    # Entered for a chunk's very last backward work.
+    completing: Callable[[int], contextlib.AbstractContextManager[None]] | None = None
 
 
 @dataclass(slots=True)
@@ -127,10 +127,9 @@ class Executor:
             self._flights.clear()
             self._histories = {}
 
-    def _complete(self, action: Action, step: Step, completing: Callable[[int, bool], Any]) -> None:
+    def _complete(self, action: Action, step: Step, completing: Callable[[int], Any]) -> None:
         final = Kind.WEIGHTS if (action.chunk, action.micro_batch) in self._deferring else Kind.BACKWARD
-        is_backward = action.kind in (Kind.BACKWARD, Kind.WEIGHTS)
-        with completing(action.chunk, action.kind is final) if is_backward else contextlib.nullcontext():
+        with completing(action.chunk) if action.kind is final else contextlib.nullcontext():
             self._compute(action, step)
 
     def _compute(self, action: Action, step: Step) -> None:
@@ -160,7 +159,7 @@ class Executor:
             inputs, labels = step.batches[number].inputs, step.batches[number].labels
             moved = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs.tensors]
             if self._runner.device.type != "cpu":
-                moved = [tensor.to(self._runner.device) for tensor in moved]
+                moved = [tensor.to(self._runner.device, non_blocking=True) for tensor in moved]
             value = inputs.build(inlet.admit(moved, [tensor.requires_grad for tensor in inputs.tensors]))
             del moved
         else:

@@ -2,6 +2,7 @@
 
 import bisect
 from collections import Counter
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -24,13 +25,19 @@ class _Sparse(NamedTuple):
     layout: torch.layout
 
 
-def gather_state(module: PipelineModule, wire: Wire) -> dict[str, Any] | None:
+def gather_state(module: PipelineModule, wire: Wire, only: Collection[str] | None = None) -> dict[str, Any] | None:
+    state = _gather(module, wire, only)
+    module.mpu().cluster.meet("full_state_dict")  # a rank that left now could cut off what it has just sent
+    return state
+
+
+def _gather(module: PipelineModule, wire: Wire, only: Collection[str] | None) -> dict[str, Any] | None:
     grid, layout = module.mpu(), module._layout
     if grid.data_parallel_id:
         return None
     if grid.get_slice_parallel_rank():
         for layer in module._layers.values():
-            _whole_state(module, layer)
+            _whole_state(module, layer, only)
         return None
     count = module.parts[-1] + module._has_loss
     stages = [layout.stage_of[bisect.bisect_right(module.parts[1:-1], index)] for index in range(count)]
@@ -39,7 +46,7 @@ def gather_state(module: PipelineModule, wire: Wire) -> dict[str, Any] | None:
     for index, stage in enumerate(stages):
         grid.cluster.begin(f"full_state_dict, at layer {index}")
         if stage == grid.stage_id:
-            state = {name: _pack(value) for name, value in _whole_state(module, module._layers[index]).items()}
+            state = {name: _pack(value) for name, value in _whole_state(module, module._layers[index], only).items()}
             if stage:
                 wire.put(index, flatten(state))
                 wire.send(index, 0, most_unconfirmed=0)
@@ -51,8 +58,8 @@ def gather_state(module: PipelineModule, wire: Wire) -> dict[str, Any] | None:
     return None if grid.stage_id else whole
 
 
-def _whole_state(module: PipelineModule, layer: Layer) -> dict[str, Any]:
-    state = module._state_of(layer)
+def _whole_state(module: PipelineModule, layer: Layer, only: Collection[str] | None) -> dict[str, Any]:
+    state = {name: value for name, value in module._state_of(layer).items() if only is None or name in only}
     return {
         name: whole_tensor(value, module.mpu()) if isinstance(value, Tensor) else value for name, value in state.items()
     }

@@ -34,7 +34,9 @@ class Pass:
     @property
     def labels(self) -> Any:
         device = self._runner.device
-        return self._labels if device.type == "cpu" else map_tensors(lambda tensor: tensor.to(device), self._labels)
+        if device.type == "cpu":
+            return self._labels
+        return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), self._labels)
 
     def run(self, layers: Sequence[Layer], *args: Any, **kwargs: Any) -> Any:
         value = args[0] if len(args) == 1 and not kwargs else Call(args, kwargs)

@@ -101,6 +101,13 @@ def measure_optimizer(make: Callable[[list[Any]], Any], device: torch.device) ->
     )
 
 
+def open_communicators(grid: PipelineParallelGrid) -> None:
+    """Called by all ranks. NCCL takes its memory for a group, or for a pair of ranks, at their first message."""
+    measure_links(grid, Wire(grid), 0)
+    for group in (grid.get_slice_parallel_group(), grid.get_data_parallel_group()):
+        grid.cluster.all_reduce(torch.zeros(1, device=grid.cluster.device), group).item()
+
+
 def free_bytes(device: torch.device, sharers: int, held: int) -> int:
     """What this rank could hold in tensors, of which it holds `held` already. `sharers` ranks use the device."""
     if device.type == "cuda":

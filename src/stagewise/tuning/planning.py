@@ -1,5 +1,6 @@
 """Get the engine its plan, from a file, a named schedule or the planner, and again if the data outgrows it."""
 
+import contextlib
 import dataclasses
 import inspect
 import warnings
@@ -22,7 +23,7 @@ from stagewise.plan.profile import OptimizerCost, Profile
 from stagewise.runtime.wire import HEADER_BYTES, Wire
 from stagewise.text import format_bytes
 from stagewise.tuning.layouts import layouts_for
-from stagewise.tuning.machines import free_bytes, measure_links, measure_optimizer
+from stagewise.tuning.machines import free_bytes, measure_links, measure_optimizer, open_communicators
 from stagewise.tuning.profiling import Example, Profiler
 from stagewise.tuning.shapes import KnownShapes, shapes_of
 from stagewise.tuning.trials import backward_call_seconds
@@ -47,9 +48,13 @@ class Planning:
         self._shapes = KnownShapes()
         self._optimizer: OptimizerCost | None = None
         self._has_warned = False
+        self._slices = 1
+        self._example: Example | None = None  # the last that was measured, while the loss can still be sliced finer
         with self._cluster.together("initialize"):
             self._layouts = layouts_for(module, settings.pipeline.schedule)
         budget = settings.pipeline.memory_budget
+        if budget == "auto" and self._cluster.backend == "nccl":
+            open_communicators(self._grid)
         self.budget = self._free_memory() if budget == "auto" else budget
 
     def place(self, example: Example | None, optimizer: Any) -> None:
@@ -59,6 +64,7 @@ class Planning:
             module._blueprint.set_loss(module.loss_fn)
         if saved is not None:
             self.plan = self._from_rank_zero(lambda: self._saved_plan(saved))
+            module._slice_loss(self.plan.slices)
         elif not module._is_placed:
             with self._cluster.together("initialize"):
                 if example is None:
@@ -169,7 +175,7 @@ class Planning:
         self._with_parameters = catalog.layers_with_parameters()
         layers, is_host = len(module._layer_names), cluster.device.type == "cpu"
         size = sum(tensor.nbytes for tensor in flatten(example[:2]).tensors) if example and is_host else 0
-        before = self._profile
+        before, self._example = self._profile, example if module._loss_slices()[1:] else None
         found = Profile(
             layers=tuple(costs[:layers]),
             loss=costs[layers] if costs[layers:] else None,
@@ -200,6 +206,16 @@ class Planning:
         self._optimizer = cost._replace(state=cost.state + masters, sharers=sharers)
 
     def _choose(self, may_refuse: bool) -> None:
+        """Slicing the loss costs a second pass through the head, so it is tried only when nothing else fits."""
+        for slices in (each for each in self._module._loss_slices() if self.budget and each > self._slices):
+            with contextlib.suppress(ConfigError):
+                return self._search(may_refuse=True)
+            self._slices, self._profile, self._shapes = slices, None, KnownShapes()
+            self._module._slice_loss(slices)
+            self._measure(self._example)
+        return self._search(may_refuse)
+
+    def _search(self, may_refuse: bool) -> None:
         module = self._module
         request = Request(
             layouts=self._layouts,
@@ -220,7 +236,7 @@ class Planning:
                 return refusal.leanest
 
         self._cluster.begin("the planner")
-        self.plan = self._from_rank_zero(choose)
+        self.plan = dataclasses.replace(self._from_rank_zero(choose), slices=self._slices)
 
     def _from_rank_zero(self, make: Callable[[], Plan]) -> Plan:
         data = None
@@ -244,6 +260,8 @@ class Planning:
                 f"'pipeline.plan' cuts before layers {list(plan.bounds[1:-1])} on a {plan.layout.placement}, but the "
                 'model is placed otherwise. Pass partition_method="auto", so that the plan places it.'
             )
+        if plan.slices not in module._loss_slices():
+            raise ConfigError(f"'pipeline.plan' runs the loss in {plan.slices} slices, which this model cannot do.")
         if self.budget and plan.prediction and max(plan.prediction.peak_bytes) > self.budget:
             needed = format_bytes(max(plan.prediction.peak_bytes))
             raise ConfigError(f"'pipeline.plan' needs {needed}, more than 'pipeline.memory_budget'. Drop one of them.")

@@ -14,7 +14,6 @@ from stagewise.model.casting import cast_layer
 from stagewise.model.catalog import Catalog, Use, describe_uses
 from stagewise.model.chunk import Layer
 from stagewise.model.module import PipelineModule
-from stagewise.model.specs import LayerSpec
 from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes
 from stagewise.runtime.runner import Runner
 from stagewise.runtime.wire import Wire
@@ -73,14 +72,14 @@ class Profiler:
         twins: dict[str, tuple[Flat, _Visit, list[Use]]] = {}
         for index in range(self._count + (blueprint.loss_fn is not None)):
             arguments = self._arguments(index, value, labels)
-            entry = blueprint.entries[index] if index < self._count else None
-            recipe = signature(entry, arguments) if type(entry) is LayerSpec and not blueprint.given else None
+            described = blueprint.recipe(index) if index < self._count else None
+            recipe = None if described is None else signature(described, arguments)
             if recipe in twins:  # not even built
                 value, visit, own = twins[recipe]
                 self._visits.append(visit._replace(layer=index))
                 uses += [use._replace(layer=index, marks=[f"{index} {use.marks[0]}"]) for use in own]
                 continue
-            layer = blueprint.build([index])[0] if entry is not None else blueprint.loss()
+            layer = blueprint.build([index])[0] if index < self._count else blueprint.loss()
             if layer is None:
                 break
             layer, own = self._as_placed(layer, blueprint)

@@ -1,0 +1,58 @@
+"""A micro-batch of a language model: the dict that the model itself takes."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stagewise.storage.tensor_files import memory_of
+from stagewise.values.tree import flatten
+
+_LABELS = "labels", "shift_labels"
+_ENGINES = "use_cache", "return_dict", "num_items_in_batch"  # the engine's to say
+_NOT_TEXT = "pixel_values", "pixel_values_videos", "input_features", "encoder_hidden_states", "inputs_embeds"
+_IGNORED_LABEL = -100
+
+
+class Batch(NamedTuple):
+    inputs: dict[str, Any]
+    labels: dict[str, Tensor]
+    digest: str  # of the inputs, so that a block can tell whether they have been rehearsed without reading a GPU
+
+
+def read_batch(item: Any, longest: float) -> Batch:
+    """`item` may also be a pair of that dict, or the token ids alone, and the labels."""
+    if isinstance(item, tuple | list) and len(item) == 2:
+        item = {**(item[0] if isinstance(item[0], Mapping) else {"input_ids": item[0]}), "labels": item[1]}
+    if not isinstance(item, Mapping):
+        raise TypeError(f"a micro-batch must be a dict with 'input_ids' and 'labels', but is a {type(item).__name__}")
+    given = {name: value for name, value in item.items() if value is not None and name not in _ENGINES}
+    for name in given.keys() & {*_NOT_TEXT, "past_key_values", "cache", "logits_to_keep"}:
+        raise TypeError(f"a split model takes whole rows of token ids, and no {name!r}")
+    ids = given.get("input_ids")
+    if not isinstance(ids, Tensor) or ids.dim() != 2:
+        raise TypeError("a micro-batch's 'input_ids' must be a tensor of rows × tokens. Collate the samples into one")
+    if ids.shape[1] > longest:
+        raise TypeError(f"past {longest} tokens, dynamic rotary scaling depends on earlier batches. Use shorter rows")
+    labels = {name: given.pop(name) for name in _LABELS if name in given}
+    if labels:
+        labels.setdefault("labels", labels.get("shift_labels"))
+    if any(not isinstance(tensor, Tensor) or tensor.shape != ids.shape for tensor in labels.values()):
+        raise TypeError(f"a micro-batch's 'labels' must be a tensor of the shape of its 'input_ids', {list(ids.shape)}")
+    return Batch({"input_ids": ids} | given, labels, _digest(given))
+
+
+def _digest(inputs: dict[str, Any]) -> str:
+    flat = flatten(inputs)
+    digest = hashlib.blake2b(repr((flat.others, [(t.shape, t.dtype) for t in flat.tensors])).encode(), digest_size=16)
+    for tensor in flat.tensors:
+        digest.update(memory_of(tensor.detach().cpu().contiguous()))
+    return digest.hexdigest()
+
+
+def counted_labels(labels: dict[str, Tensor], shifts: bool) -> Tensor:
+    """What the model's own mean loss divides by."""
+    targets = labels.get("shift_labels", labels["labels"][:, 1:]) if shifts else labels["labels"]
+    return torch.count_nonzero(targets != _IGNORED_LABEL)

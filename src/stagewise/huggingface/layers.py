@@ -1,0 +1,158 @@
+"""A language model's three kinds of layer: the front, each block, and the tail, which ends in the loss.
+
+What crosses a cut is the hidden state and the micro-batch. A block's masks and rotary tables are
+made again where it runs, by a rehearsal of the model's forward pass.
+"""
+
+import contextlib
+import functools
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from stagewise.averages import Mean
+from stagewise.huggingface import library
+from stagewise.huggingface.anatomy import Anatomy, as_result, take_hidden
+from stagewise.huggingface.batches import Batch, counted_labels
+from stagewise.huggingface.views import OnBlock, Stop, absent_weights, hollow, make_view, run_view
+from stagewise.values.tree import flatten
+
+
+class Carried(NamedTuple):
+    batch: Batch
+    hidden: Tensor
+    records: dict[str, list[Tensor]]  # what the blocks so far have left for the loss, such as routers' logits
+
+
+class Scored(NamedTuple):
+    loss: Mean | None
+    logits: Tensor | None
+
+
+class Director:
+    """What the layers of one model share."""
+
+    def __init__(self, model: nn.Module, anatomy: Anatomy) -> None:
+        self.anatomy = anatomy
+        self.dtype: torch.dtype | None = None  # if the engine casts the weights
+        self.slices = 1
+        self.wants_logits = False
+        self._view = make_view(model, anatomy.blocks, ())
+        self.reference = weakref.ref(self)  # which a copy of a layer shares, and a signature does not look behind
+        self._rehearsed: Any = None
+        self._arguments: list[Any] = []
+
+    def run(self, view: nn.Module, inputs: dict[str, Any], on_block: OnBlock) -> Any:
+        device = flatten(inputs).tensors[0].device
+        weights = absent_weights(
+            view, lambda shape, dtype: hollow(shape, (dtype.is_floating_point and self.dtype) or dtype, device)
+        )
+        return run_view(view, inputs, weights, on_block)
+
+    def arguments(self, batch: Batch, number: int, training: bool) -> Any:
+        """A block's arguments other than the hidden state, and the names of what it is to record."""
+        key = batch.digest, training, self.dtype, torch.is_inference_mode_enabled()
+        if key != self._rehearsed:
+            self._rehearsed, self._arguments = None, []
+            view = self._view.train(training).to(flatten(batch.inputs).tensors[0].device)
+            # In the midst of a block's own draws, and perhaps under hooks that count what it saves.
+            with torch.no_grad(), _same_draws(batch):
+                self.run(view, batch.inputs, self._note)
+            self._rehearsed = key
+        return self._arguments[number]
+
+    def _note(self, number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        hidden, *rest = take_hidden(args, kwargs)
+        self._arguments.append((*rest, list(library.records())))
+        if number == self.anatomy.depth - 1:
+            raise Stop
+        return as_result(hidden, self.anatomy.width)
+
+
+def _same_draws(batch: Batch) -> contextlib.AbstractContextManager[None]:
+    device = flatten(batch.inputs).tensors[0].device
+    return torch.random.fork_rng(devices=[device] * (device.type == "cuda"))
+
+
+class Part(nn.Module):
+    """A module only so that the profiler can tell like parts. The pipeline holds `inner`."""
+
+    def __init__(self, inner: nn.Module, director: Director, block_index: int = 0) -> None:
+        super().__init__()
+        self.inner, self.block_index = inner, block_index
+        self._director = director.reference
+
+    @property
+    def director(self) -> Director:
+        return self._director()  # type: ignore[return-value]
+
+
+class Front(Part):
+    def forward(self, batch: Batch) -> Carried:
+        found = []
+
+        def on_block(_number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            found.append(take_hidden(args, kwargs)[0])
+            raise Stop
+
+        self.director.run(self.inner, batch.inputs, on_block)
+        return Carried(batch, found.pop(), {})
+
+
+class Block(Part):
+    def forward(self, carried: Carried) -> Carried:
+        args, kwargs, recorded = self.director.arguments(carried.batch, self.block_index, self.inner.training)
+        mutable = [value for value in (*(args or ()), *kwargs.values()) if isinstance(value, dict | list)]
+        before = flatten(mutable)
+        with library.recording({name: list(carried.records.get(name, ())) for name in recorded}) as records:
+            if args is None:
+                result = self.inner(hidden_states=carried.hidden, **kwargs)
+            else:
+                result = self.inner(carried.hidden, *args, **kwargs)
+        after = flatten(mutable)
+        if before.structure != after.structure or list(map(id, before.tensors)) != list(map(id, after.tensors)):
+            raise ValueError("it leaves state for later blocks in an argument, so this model cannot be split")
+        return Carried(carried.batch, result if isinstance(result, Tensor) else result[0], records)
+
+
+class Tail(Part):
+    def forward(self, carried: Carried) -> Scored:
+        labels, director = carried.batch.labels, self.director
+        if director.slices == 1 or director.wants_logits or not labels:
+            output = self._run(carried, labels)
+            return Scored(self._mean(output.loss, labels) if labels else None, output.logits)
+        # Each slice's logits are let go at once, and made again for its backward pass.
+        overlap = director.anatomy.shifts and "shift_labels" not in labels
+        length = labels["labels"].shape[1] - overlap
+        size = max(-(-length // director.slices), 1)
+        parts = [slice(start, start + size + overlap) for start in range(0, max(length, 1), size)]
+        totals = [checkpoint(self._slice_total, carried, part, use_reentrant=False) for part in parts]
+        return Scored(Mean(torch.stack(totals).sum(), counted_labels(labels, director.anatomy.shifts)), None)
+
+    def _slice_total(self, carried: Carried, part: slice) -> Any:
+        labels = {name: tensor[:, part].contiguous() for name, tensor in carried.batch.labels.items()}
+        with _same_draws(carried.batch), _narrowed(self.inner.get_output_embeddings(), part):  # type: ignore[operator]
+            return self._mean(self._run(carried, labels).loss, labels).total
+
+    def _mean(self, loss: Tensor, labels: dict[str, Tensor]) -> Mean:
+        count = counted_labels(labels, self.director.anatomy.shifts)
+        return Mean(torch.where(count > 0, loss, 0.0).float() * count, count)  # a mean of nothing is NaN
+
+    def _run(self, carried: Carried, labels: dict[str, Tensor]) -> Any:
+        if carried.batch.inputs.get("output_router_logits") and "router_logits" not in carried.records:
+            raise ValueError("this model's routers' loss cannot be carried between stages")
+        on_block = functools.partial(_hand_over, carried, self.director.anatomy)
+        return self.director.run(self.inner, carried.batch.inputs | labels, on_block)
+
+
+def _hand_over(carried: Carried, anatomy: Anatomy, number: int, _args: object, _kwargs: object) -> Any:
+    for name, found in library.records().items() if number == 0 else ():
+        found += carried.records.get(name, ())
+    return as_result(carried.hidden, anatomy.width)
+
+
+def _narrowed(head: nn.Module, part: slice) -> contextlib.AbstractContextManager[Any]:
+    return head.register_forward_pre_hook(lambda _head, args: (args[0][:, part], *args[1:]), prepend=True)

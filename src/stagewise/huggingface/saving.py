@@ -1,0 +1,117 @@
+"""Write what Transformers or PEFT loads."""
+
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagewise.errors import CheckpointError
+from stagewise.huggingface import library
+from stagewise.huggingface.loading import INDEX
+from stagewise.model.catalog import Key
+from stagewise.model.module import PipelineModule
+from stagewise.runtime.gather import whole_tensor
+from stagewise.storage.folder import await_shared
+from stagewise.storage.run import attempt
+from stagewise.storage.tensor_files import Lazy, write_tensors
+
+Gather = Callable[[Collection[str]], dict[str, Any] | None]
+_OLD_WEIGHTS = re.compile(r"model(-[\w-]+)?\.safetensors|adapter_(model\.safetensors|config\.json)")
+
+
+def save_pretrained(module: PipelineModule, skeleton: Any, folder: str | os.PathLike[str], gather: Gather) -> None:
+    """Called by all ranks. The files are made beside the old ones, and take their place once all are complete."""
+    cluster = module.mpu().cluster
+
+    def on_first(function: Callable[[], Any]) -> Any:
+        return attempt(cluster, lambda: None if cluster.rank else function())
+
+    def start() -> str:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=".stagewise-", dir=folder)).name
+
+    draft = Path(folder, cluster.share(on_first(start)))
+    try:
+        if hasattr(skeleton, "peft_config"):
+            state = gather(_adapters_names(skeleton))
+            on_first(lambda: skeleton.save_pretrained(draft, state_dict=skeleton.state_dict() | state))
+        else:
+            attempt(cluster, lambda: await_shared(draft))
+            files = _write_layers(module, skeleton, draft)
+            on_first(lambda: _write_description(module, skeleton, draft, files))
+        on_first(lambda: _move_in(draft))
+    except CheckpointError as error:
+        raise CheckpointError(f"Saving the model to {folder} failed. {error}") from error.__cause__
+    finally:
+        if cluster.rank == 0:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _adapters_names(skeleton: Any) -> set[str]:
+    from peft import get_peft_model_state_dict
+
+    state = skeleton.state_dict()
+    chosen = [get_peft_model_state_dict(skeleton, dict(state), name) for name in skeleton.peft_config]
+    # By address, since PEFT renames them. Each hollow weight has its own.
+    addresses = {tensor.data_ptr() for each in chosen for tensor in each.values()}
+    return {name for name, tensor in state.items() if tensor.data_ptr() in addresses}
+
+
+def _write_layers(module: PipelineModule, skeleton: Any, draft: Path) -> dict[str, dict[str, int]]:
+    """One file for each layer, so no rank holds more than its own. Return the sizes in each file, by name."""
+    grid, catalog, count = module.mpu(), module._catalog, len(module._layer_names)
+    later_uses = {Key(use.layer, use.name) for entry in catalog.parameters for use in entry.uses[1:]}
+    repeated = set(map(module._name_of, later_uses)) - {module._name_of(entry.key) for entry in catalog.parameters}
+    files: dict[str, dict[str, int]] = {}
+    problems: list[Exception] = []
+    for index, layer in module._layers.items() if grid.data_parallel_id == 0 else ():
+        grid.cluster.begin(f"save_pretrained, at layer {index}")
+        state: dict[str, Tensor] = {
+            name: whole_tensor(value, grid) for name, value in module._state_of(layer).items() if name not in repeated
+        }
+        if state and index < count and not problems and grid.get_slice_parallel_rank() == 0:
+            name = f"model-{index + 1:05}-of-{count:05}.safetensors"
+            try:
+                stored = library.as_stored(skeleton, state)
+                write_tensors(draft / name, {key: Lazy.of(tensor) for key, tensor in stored.items()})
+                files[name] = {key: tensor.nbytes for key, tensor in stored.items()}
+            except Exception as error:  # the other shards' ranks still need this one
+                problems.append(error)
+
+    def report() -> None:
+        if problems:
+            raise problems[0]
+
+    attempt(grid.cluster, report)
+    return {name: sizes for each in grid.cluster.exchange(files) for name, sizes in each.items()}
+
+
+def _write_description(module: PipelineModule, skeleton: Any, draft: Path, files: dict[str, dict[str, int]]) -> None:
+    size = sum(size for sizes in files.values() for size in sizes.values())
+    places = {key: name for name in sorted(files) for key in files[name]}
+    (draft / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2))
+    dtype: torch.dtype = max(module._catalog.parameters, key=lambda entry: entry.bytes).dtype
+    skeleton.config.dtype, skeleton.config.architectures = dtype, [type(skeleton).__name__]
+    skeleton.config.save_pretrained(draft)
+    skeleton.generation_config.save_pretrained(draft)
+
+
+def _move_in(draft: Path) -> None:
+    """The index goes first and comes last, so a crash leaves nothing that loads as a mixture of two models."""
+    new = sorted((path for path in draft.rglob("*") if path.is_file()), key=lambda path: path.name == INDEX)
+    if (draft / INDEX).exists():  # whereas an adapter may lie beside its model
+        (draft.parent / INDEX).unlink(missing_ok=True)
+        for path in draft.parent.iterdir():
+            if _OLD_WEIGHTS.fullmatch(path.name):
+                path.unlink()
+    for path in new:
+        target = draft.parent / path.relative_to(draft)
+        target.parent.mkdir(exist_ok=True)
+        os.replace(path, target)

@@ -1,0 +1,85 @@
+"""Tiny random models of Transformers' families, their micro-batches, and the model's own step in one process."""
+
+import torch
+import transformers
+
+VOCAB = 67
+_SIZES = {
+    "vocab_size vocab_size_per_layer_input": VOCAB,
+    "hidden_size n_embd n_embed d_model word_embed_proj_dim embedding_size attention_hidden_size": 32,
+    "intermediate_size n_inner ffn_dim ffn_hidden_size decoder_ffn_dim dff intermediate_size_mlp": 48,
+    "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size": 16,
+    "num_hidden_layers n_layer n_layers num_layers decoder_layers": 4,
+    "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads": 4,
+    "num_key_value_heads num_experts_per_tok linear_num_key_heads linear_num_value_heads": 2,
+    "head_dim qk_nope_head_dim qk_rope_head_dim v_head_dim kv_lora_rank q_lora_rank": 8,
+    "linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input state_size": 8,
+    "num_local_experts num_experts n_routed_experts rotary_dim sliding_window": 4,
+    "n_group topk_group first_k_dense_replace bos_token_id eos_token_id": 1,
+    "max_position_embeddings n_positions max_seq_len": 64,
+    "pad_token_id layerdrop": 0,
+}
+_SPECIAL = {
+    "codegen": {"n_head": 4},
+    "deepseek_v2": {"num_key_value_heads": 4},
+    "deepseek_v3": {"num_key_value_heads": 4},
+    "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 4},
+    "gpt_oss": {"output_router_logits": True},
+    "granitemoe": {"output_router_logits": True},
+    "mamba2": {"num_heads": 8, "n_groups": 1, "chunk_size": 4},
+    "mixtral": {"output_router_logits": True, "router_aux_loss_coef": 0.5},
+    "olmoe": {"output_router_logits": True, "router_aux_loss_coef": 0.5},
+    "qwen2_moe": {"output_router_logits": True, "router_aux_loss_coef": 0.5},
+    "qwen3_moe": {"output_router_logits": True, "router_aux_loss_coef": 0.5},
+}
+
+
+def tiny_model(family, lora=False, **changes):
+    kind = transformers.CONFIG_MAPPING[family]
+    known = kind().to_dict()
+    settings = {key: size for keys, size in _SIZES.items() for key in keys.split() if key in known}
+    settings |= {key: 0.0 for key, value in known.items() if "drop" in key and isinstance(value, float)}
+    settings |= {"is_decoder": True} if "is_decoder" in known else {}
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(kind(**settings | _SPECIAL.get(family, {}) | changes))
+    if not lora:
+        return model
+    import peft
+
+    return peft.get_peft_model(model, lora_config())
+
+
+def lora_config(**changes):
+    import peft
+
+    # Neither matrix starts at zero, or the other's gradient would be zero whatever the pipeline did.
+    return peft.LoraConfig(**{"r": 2, "target_modules": "all-linear", "init_lora_weights": False} | changes)
+
+
+def padded_batches(count):
+    """Of unequal lengths, padded on either side."""
+    generator, batches = torch.Generator().manual_seed(1), []
+    for index in range(count):
+        length = 7 + 2 * (index % 3)
+        ids = torch.randint(2, VOCAB, (2, length), generator=generator)
+        mask = torch.ones_like(ids)
+        mask[0, length - 1 - index % 4 :] = 0
+        mask[1, : index % 2 * 2] = 0
+        labels = ids.masked_fill((mask == 0) | (mask.cumsum(1) == 1), -100)
+        batches.append({"input_ids": ids * mask, "attention_mask": mask, "labels": labels})
+    return batches
+
+
+def step_plainly(model, batches, optimizer, shifts=True):
+    """The mean over all the micro-batches' tokens, by the model's own loss."""
+    counts = [int((batch["labels"][:, shifts:] != -100).sum()) for batch in batches]
+    total = 0.0
+    for batch, count in zip(batches, counts, strict=True):
+        if count:
+            loss = model.train()(**batch, use_cache=False).loss * count / sum(counts)
+            loss.backward()
+            total += loss.item()
+    optimizer.step()
+    optimizer.zero_grad()
+    return total
