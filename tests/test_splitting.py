@@ -185,7 +185,6 @@ def load_in_half_precision(folder):
     return float(start(stagewise.from_pretrained(folder, 2), None, {"bf16": {"enabled": True}}).eval_batch(iter([batch] * 4)))
 
 
-@pytest.mark.filterwarnings("ignore:.*master weights")
 def test_half_precision(tmp_path):
     alone = tiny_model("llama")
     want = alone(**padded_batches(1)[0]).loss.item()

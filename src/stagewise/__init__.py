@@ -1,5 +1,6 @@
 """Exact pipeline-parallel training for PyTorch."""
 
+from stagewise import checkpointing
 from stagewise.averages import Mean, report
 from stagewise.cluster.grid import PipelineParallelGrid
 from stagewise.cluster.joining import init_distributed
@@ -9,7 +10,7 @@ from stagewise.errors import CheckpointError, ConfigError, EndOfData, PipelineEr
 from stagewise.huggingface.entry import from_pretrained, split
 from stagewise.model.module import PipelineModule
 from stagewise.model.specs import LayerSpec, TiedLayerSpec
-from stagewise.startup import initialize
+from stagewise.startup import add_config_arguments, initialize
 from stagewise.topology import PipeDataParallelTopology, PipeModelDataParallelTopology, ProcessTopology
 
 __all__ = [
@@ -27,6 +28,8 @@ __all__ = [
     "ProcessTopology",
     "RepeatingLoader",
     "TiedLayerSpec",
+    "add_config_arguments",
+    "checkpointing",
     "from_pretrained",
     "init_distributed",
     "initialize",

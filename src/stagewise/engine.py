@@ -4,12 +4,17 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from stagewise.accessors import Accessors
 from stagewise.config import Settings
+from stagewise.monitors import Monitors
+from stagewise.storage.deepspeed.checkpoint import open_deepspeeds
+from stagewise.tracing import Trace, Tracer
 from stagewise.config.section import Section
 from stagewise.data.feed import Feed
 from stagewise.data.position import DataPosition
@@ -31,20 +36,8 @@ from stagewise.tuning.planning import Planning
 from stagewise.update.updater import Updater
 
 
-def _kept_in(owner: str, name: str) -> Any:
-    """An attribute that scripts read and assign, and that a part of the engine holds."""
-    return property(
-        lambda self: getattr(getattr(self, owner), name), lambda self, value: setattr(getattr(self, owner), name, value)
-    )
-
-
-class PipelineEngine(nn.Module):
+class PipelineEngine(Accessors):
     """Made by `initialize`. Every rank must make the same calls to it, in the same order."""
-
-    global_steps: int = _kept_in("_counts", "steps")
-    global_samples: int = _kept_in("_counts", "samples")
-    skipped_steps: int = _kept_in("_counts", "skipped_steps")
-    data_iterator: Any = _kept_in("_data", "iterator")
 
     def __init__(
         self,
@@ -55,33 +48,21 @@ class PipelineEngine(nn.Module):
         lr_scheduler: Any,
         loader: Any,
     ) -> None:
-        super().__init__()
-        self.module, self.optimizer, self.lr_scheduler = module, optimizer, lr_scheduler
-        self.micro_batches = settings.batch.micro_batches
-        self.training_dataloader = loader
-        self.grid = grid = module.mpu()
-        self.device, self.global_rank = grid.cluster.device, grid.global_rank
-        self.stage_id, self.num_stages = grid.stage_id, grid.pipe_parallel_size
-        self.is_pipe_parallel, self.is_data_parallel = self.num_stages > 1, grid.data_parallel_size > 1
+        super().__init__(module, settings, optimizer, lr_scheduler, loader)
+        grid = self.grid
         self.metrics: dict[str, float] = {}
-
-        self._settings, self._cluster, self._planning = settings, grid.cluster, planning
-        self._counts, self._data, self._saver = Counts(), DataPosition(module, loader), Saver(grid.cluster)
-        warns = grid.data_parallel_id == 0 and grid.get_slice_parallel_rank() == 0
-        runner = Runner(module, warns)
-        self._executor = Executor(grid, module._layout, module._chunks, module._loss, runner)
-        self._feed = Feed(module, settings.pipeline.labels == "last_stage")
-        self._updater = Updater(module, settings)
+        self._cluster, self._planning, self._saver = grid.cluster, planning, Saver(grid.cluster)
+        self._runner = Runner(module, warns=grid.data_parallel_id == grid.get_slice_parallel_rank() == 0)
+        self._executor = Executor(grid, module._layout, module._chunks, module._loss, self._runner)
+        self._tracer = Tracer(grid, (settings.steps_per_print or 10) if settings.wall_clock_breakdown else None)
+        with self._cluster.together("initialize"):
+            self._monitors = Monitors(settings.monitors if self.global_rank == 0 else {})
         self._updater.make_copies_equal()
         self._updater.adopt(optimizer)
 
     @property
     def plan(self) -> Plan:
         return self._planning.plan
-
-    @property
-    def loss_scale(self) -> float:
-        return self._updater.scaler.state.scale
 
     def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
         """Take one optimizer step. Every rank gets the mean loss."""
@@ -110,11 +91,11 @@ class PipelineEngine(nn.Module):
             self._updater.adopt(self.optimizer)
             self._updater.clear_gradients(self.optimizer)
             try:
-                with self.module._streams.borrowed():
+                with self.module._streams.borrowed(), self._tracer.step(self.plan):
                     loss = self._train(step, losses)
             finally:
                 self._updater.clear_gradients(self.optimizer)
-        self._print_progress(loss)
+        self._report(loss)
         return loss
 
     def _train(self, step: Step, losses: Losses) -> Tensor:
@@ -138,7 +119,9 @@ class PipelineEngine(nn.Module):
         self._counts.evaluations = 0
         return outcome.loss
 
-    def _print_progress(self, loss: Tensor) -> None:
+    def _report(self, loss: Tensor) -> None:
+        scale = {"loss_scale": self.loss_scale} if self.fp16_enabled() else {}
+        self._monitors.write(self.global_samples, lambda: {"train_loss": float(loss), "lr": self.get_lr()[0], **scale})
         every = self._settings.steps_per_print
         if every and self.global_rank == 0 and self.global_steps % every == 0:
             figures = {"loss": float(loss), "lr": self.get_lr()[0], **self.metrics}
@@ -174,6 +157,8 @@ class PipelineEngine(nn.Module):
             outcome = losses.settle()
             self.metrics = outcome.metrics
 
+            if compute_loss:
+                self._monitors.write(self.global_samples, lambda: {"eval_loss": float(outcome.loss)})
             result: Any = None
             if not compute_loss:
                 result = results.outputs(self.grid) if self.is_last_stage() else None
@@ -193,6 +178,10 @@ class PipelineEngine(nn.Module):
             self.module.train(modes[0][1])  # for modules that do more in train() than set the flag
             for module, training in modes:
                 module.training = training
+
+    def trace(self, path: str | os.PathLike[str]) -> Trace:
+        """For a `with` on all ranks: record the steps inside it in one Chrome trace, and print a verdict."""
+        return Trace(self._tracer, Path(path))
 
     def full_state_dict(self) -> dict[str, Any] | None:
         """Rank 0 gets a copy of the whole model's state on the CPU. The other ranks get None."""
@@ -237,8 +226,10 @@ class PipelineEngine(nn.Module):
         with self._checkpointing("load_checkpoint") as run:
             if custom_load_fn is not None:
                 raise CheckpointError("A pipeline takes no custom_load_fn. Change the weights after loading them.")
-            if (saved := open_together(self._cluster, Folder(load_dir), tag)) is None:
+            if (found := open_together(self._cluster, Folder(load_dir), tag)) is None:
                 return None, None
+            with_optimizer = load_optimizer_states and not load_module_only
+            saved = open_deepspeeds(found, run, with_optimizer) if isinstance(found, Path) else found
             wanted = load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
             return str(saved.path), Loading(run, saved).load(*wanted)
 
@@ -263,44 +254,3 @@ class PipelineEngine(nn.Module):
             self._saver.wait()
         finally:
             self._cluster.close()
-
-    def set_dataiterator(self, iterator: Iterator[Any] | None) -> None:
-        self.data_iterator = iterator
-
-    def set_batch_fn(self, fn: Callable[[Any], Any] | None) -> None:
-        """Pass each item of the data through `fn`, which returns (inputs, labels)."""
-        self._feed.batch_fn = fn
-
-    def reset_activation_shape(self) -> None:
-        """DeepSpeed needs this when shapes change. Here every message describes itself."""
-
-    def set_has_attention_mask(self, value: bool) -> None:
-        """DeepSpeed needs this to send a mask. Here any tensor can cross."""
-
-    def is_first_stage(self) -> bool:
-        return self.stage_id == 0
-
-    def is_last_stage(self) -> bool:
-        """Whether this rank computes the loss."""
-        return self.stage_id == self.plan.layout.stage_of[-1]
-
-    def train_batch_size(self) -> int:
-        return self._settings.batch.micro_batch_size * self.micro_batches * self.grid.data_parallel_size
-
-    def train_micro_batch_size_per_gpu(self) -> int:
-        return self._settings.batch.micro_batch_size
-
-    def gradient_accumulation_steps(self) -> int:
-        return self.micro_batches
-
-    def get_lr(self) -> list[float]:
-        return [group.get("lr", 0.0) for group in self.optimizer.param_groups] if self.optimizer else []
-
-    def get_global_grad_norm(self) -> float | None:
-        """Of the last step's gradient, before clipping."""
-        return self._updater.norm
-
-    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise PipelineError("A pipeline has no forward(), backward() or step(). Use train_batch() or eval_batch().")
-
-    backward = step = forward

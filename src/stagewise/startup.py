@@ -1,5 +1,6 @@
 """`initialize`: check the config, choose the plan, and make the engine and all that goes with it."""
 
+import argparse
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -81,6 +82,14 @@ def initialize(
     return engine, optimizer, loader, lr_scheduler
 
 
+def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add the flags with which DeepSpeed's scripts name their config."""
+    group = parser.add_argument_group("DeepSpeed")
+    group.add_argument("--deepspeed", action="store_true", help="for the script's own use")
+    group.add_argument("--deepspeed_config", help="the config file, for initialize(args=...)")
+    return parser
+
+
 def _facts(model: PipelineModule, settings: Settings, optimizer: Any) -> dict[str, str]:
     """What the ranks must agree on."""
     kind = "the config's" if optimizer is None else "an object" if hasattr(optimizer, "param_groups") else "a function"
@@ -98,13 +107,7 @@ def _the_example(model: PipelineModule, settings: Settings, loader: TrainingLoad
     if (model._is_placed and pipeline.memory_budget is None) or pipeline.plan is not None:
         return None
     item = loader.peek() if model._example is None and loader is not None else model._example
-    if item is None:
-        return None
-    try:
-        inputs, labels = model._split_item(item)
-    except TypeError as error:
-        raise ConfigError(f"The example cannot be used: {error}.") from None
-    return Example(inputs, labels, pipeline.labels == "first_stage")
+    return None if item is None else Example.of(model, item, pipeline.labels == "first_stage")
 
 
 def _the_config(args: Any, config: Config | None, config_params: Config | None) -> Config:
@@ -123,7 +126,8 @@ def _the_optimizer(given: Any, model: PipelineModule, chosen: Iterable[Any] | No
         return given
     parameters = list(model.parameters() if chosen is None else chosen)
     if given is None:
-        return None if settings.optimizer is None else build_optimizer(settings.optimizer, parameters)
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        return None if settings.optimizer is None else build_optimizer(settings.optimizer, parameters, names)
     # Torch's optimizers refuse an empty list, and a stage may well have no parameters.
     made = given(parameters or [nn.Parameter(torch.empty(0))]) if callable(given) else given
     if not hasattr(made, "param_groups"):

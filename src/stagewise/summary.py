@@ -43,6 +43,8 @@ def summarize(module: PipelineModule, settings: Settings, plan: Plan, budget: in
     ]
     if precision := _precision(settings.precision):
         facts.append(["precision", precision])
+    if any(entry.first.trains and entry.gradient_dtype.itemsize == 2 for entry in module._catalog.parameters):
+        facts.append(["masters", "none, so half-precision weights lose small updates; the bf16 section adds them"])
     if settings.zero_stage:
         facts.append(["ZeRO", f"stage 1: optimizer state is dealt to {counted(replicas, 'replica')}"])
     if in_evaluation:

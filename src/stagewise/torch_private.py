@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 
 def version(tensor: Tensor) -> int:
@@ -130,3 +131,12 @@ def shallow_copy(module: nn.Module) -> nn.Module:
     vars(copy).update(vars(module))
     vars(copy).update({name: vars(module)[name].copy() for name in tables if isinstance(tables[name], dict | set)})
     return copy
+
+
+def is_view_or_write(operation: Any) -> tuple[bool, bool]:
+    return operation.is_view, operation._schema.is_mutable
+
+
+def with_leaves(function: Any, value: Any) -> Any:
+    """Map the tensors in an operation's arguments or results."""
+    return tree_map_only(Tensor, function, value)

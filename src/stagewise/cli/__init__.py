@@ -5,10 +5,13 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from stagewise.cli import demo, export, run
+from stagewise.cli import deepspeed, demo, export, finetune, plan, run, verify
 from stagewise.cli.arguments import Parser, UsageError
+from stagewise.errors import ConfigError, PipelineError
 
-_COMMANDS = {"run": run, "export": export, "demo": demo}
+_COMMANDS = {
+"run": run, "deepspeed": deepspeed, "finetune": finetune, "plan": plan, "verify": verify, "export": export, "demo": demo,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             parser.print_help(sys.stderr)
             return 2
         return _COMMANDS[options.command].execute(options)
-    except UsageError as error:
+    except (UsageError, ConfigError, PipelineError) as error:
         print(f"stagewise: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

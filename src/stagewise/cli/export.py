@@ -1,12 +1,13 @@
-"""`stagewise export`: a checkpoint's weights as one safetensors file."""
+"""`stagewise export`: a checkpoint's weights as one safetensors file, or as DeepSpeed's layer files."""
 
 import argparse
 from pathlib import Path
 
 from stagewise.cli.arguments import UsageError
-from stagewise.errors import CheckpointError
+from stagewise.storage.deepspeed.files import write_layers
 from stagewise.storage.export import weights_of, write_whole
 from stagewise.storage.folder import Folder
+from stagewise.storage.manifest import Checkpoint
 from stagewise.storage.opening import open_alone
 from stagewise.text import counted, format_bytes, listed
 
@@ -15,25 +16,32 @@ SUMMARY = "Write a checkpoint's weights as one safetensors file."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT_DIR", help="what save_checkpoint was given, or a tag in it")
-    parser.add_argument("out", type=Path, metavar="FILE", help="such as model.safetensors")
+    parser.add_argument("out", type=Path, metavar="FILE", help="such as model.safetensors; for deepspeed, a new folder")
     parser.add_argument("--tag", help="default: the one that the file 'latest' names")
+    parser.add_argument("--format", type=str.lower, choices=["safetensors", "deepspeed"], default="safetensors")
 
 
 def execute(options: argparse.Namespace) -> int:
-    if options.out.is_dir() or not options.out.parent.is_dir():
+    out, is_file = options.out.resolve(), options.format == "safetensors"
+    if is_file and (out.is_dir() or not out.parent.is_dir()):
         raise UsageError(f"'{options.out}' must be a file's name, in a folder that exists.")
+    if not is_file and out.exists() and (out.is_file() or any(out.iterdir())):
+        raise UsageError(f"'{options.out}' must be a new or empty folder.")
+    checkpoint = open_alone(Folder(options.checkpoint), options.tag)
     try:
-        checkpoint = open_alone(Folder(options.checkpoint), options.tag)
-        if options.out.resolve().parent == checkpoint.folder.resolve() and options.out.exists():
-            raise UsageError(f"'{options.out}' may be part of the checkpoint. Name another file.")
-        tensors, rest = weights_of(checkpoint)
-        write_whole(options.out, tensors)
-    except CheckpointError as error:
-        raise UsageError(str(error)) from None
+        out.parent.mkdir(parents=True, exist_ok=True)
+        written = _write_file(checkpoint, out) if is_file else counted(write_layers(checkpoint, out), "layer file")
     except OSError as error:
         raise UsageError(f"'{options.out}' cannot be written: {error.strerror}.") from None
-    size = format_bytes(sum(tensor.bytes for tensor in tensors.values()))
-    print(f"Wrote {counted(len(tensors), 'tensor')}, {size}, from {checkpoint.folder} to {options.out}.")
+    print(f"Wrote {written} from {checkpoint.folder} to {options.out}.")
+    return 0
+
+
+def _write_file(checkpoint: Checkpoint, out: Path) -> str:
+    if out.parent == checkpoint.folder.resolve() and out.exists():
+        raise UsageError(f"'{out}' may be part of the checkpoint. Name another file.")
+    tensors, rest = weights_of(checkpoint)
+    write_whole(out, tensors)
     if rest:
         print(f"Left out, since they were not saved or are no dense tensors: {listed(rest)}.")
-    return 0
+    return f"{counted(len(tensors), 'tensor')} ({format_bytes(sum(tensor.bytes for tensor in tensors.values()))})"

@@ -40,6 +40,9 @@ def launch(
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
     if options.get("nnodes", "1") == "1" and not options.keys() & {"rdzv-endpoint", "master-addr", "master-port"}:
         options = _on_one_host() | options
+    if options.get("nnodes", "1") == "1" and sys.platform == "linux":
+        # Gloo would look up the host's name, which on laptops and in containers often leads nowhere.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     options.setdefault("master-port", "29500")
     if "TORCH_LOGS" not in os.environ:
         logging.disable(logging.ERROR)  # in this process only the agent logs, and its modules set their own levels
@@ -61,9 +64,6 @@ def launch(
 
 
 def _on_one_host() -> dict[str, str]:
-    if sys.platform == "linux":
-        # Gloo would look up the host's name, which on laptops and in containers often leads nowhere.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     return {
         "rdzv-id": uuid.uuid4().hex,
         "rdzv-backend": "c10d",

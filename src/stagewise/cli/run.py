@@ -47,9 +47,9 @@ def execute(options: argparse.Namespace) -> int:
     if options.ranks is None:
         raise UsageError("Give --ranks before the script, as in 'stagewise run --ranks 2 train.py'.")
     if options.module:
-        _check_module(line[0])
+        check_module(line[0])
     else:
-        _check_script(line[0])
+        check_script(line[0])
     return launch(["-m" if options.module else "--", *line], options.ranks, _rendezvous(options))
 
 
@@ -73,7 +73,7 @@ def _rendezvous(options: argparse.Namespace) -> dict[str, str]:
     return given
 
 
-def _check_script(name: str) -> None:
+def check_script(name: str) -> None:
     if not os.path.exists(name):
         hint = " Leave 'python' out." if name.startswith("python") and not name.endswith(".py") else ""
         raise UsageError(f"The script '{name}' does not exist (the working directory is {Path.cwd()}).{hint}")
@@ -81,7 +81,7 @@ def _check_script(name: str) -> None:
         raise UsageError(f"'{name}' is a folder. Name the script in it.")
 
 
-def _check_module(name: str) -> None:
+def check_module(name: str) -> None:
     # The outermost package only: to look inside it would run its code in the launcher.
     package = name.partition(".")[0]
     if not package or not (

@@ -8,7 +8,7 @@ import socket
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -25,10 +25,17 @@ _NAME_BYTES, _FLAGS = 32, 6
 _BROKEN_LINK = re.compile(r"gloo|nccl|Connection (closed|reset)|pair closure|Broken pipe", re.IGNORECASE)
 
 
+class Observer(Protocol):
+    def begin(self, activity: object) -> None: ...
+
+    def wait(self, work: Any) -> None: ...
+
+
 class Cluster:
     def __init__(self, stage_of_rank: Sequence[int]) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.groups = Groups()
+        self.observer: Observer | None = None
         self.control = self.group([range(self.size)], "gloo", "control")  # headers and small agreements
         self.watchdog = Watchdog(self.rank, [], [], self.groups.sever)
         self._agreed: BaseException | None = None
@@ -75,7 +82,7 @@ class Cluster:
     def wait(self, work: Any) -> None:
         self.watchdog.waiting = True
         try:
-            work.wait()
+            work.wait() if self.observer is None else self.observer.wait(work)
         finally:
             self.watchdog.waiting = False
 
@@ -84,6 +91,8 @@ class Cluster:
         watchdog = self.watchdog
         if watchdog.failure is not None:
             raise PipelineError(watchdog.failure)
+        if self.observer is not None:
+            self.observer.begin(activity)
         watchdog.activity = activity
         watchdog.progress += 1
 

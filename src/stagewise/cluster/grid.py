@@ -107,3 +107,10 @@ class PipelineParallelGrid:
 
     def get_model_parallel_group(self) -> dist.ProcessGroup:
         return self._replica_group
+
+    # Megatron's names, which DeepSpeed's grid answers to as well.
+    get_pipeline_model_parallel_rank = get_pipe_parallel_rank
+    get_pipeline_model_parallel_world_size = get_pipe_parallel_world_size
+    get_tensor_model_parallel_rank = get_slice_parallel_rank
+    get_tensor_model_parallel_world_size = get_slice_parallel_world_size
+    get_tensor_model_parallel_group = get_slice_parallel_group

@@ -39,7 +39,7 @@ def construct(kind: Callable[..., Built], first: object, arguments: dict[str, An
     except (ValueError, TypeError, KeyError, IndexError, RuntimeError, ZeroDivisionError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
-        raise ConfigError(f"torch cannot build {kind.__name__} from '{params.name}' {arguments}: {error}") from error
+        raise ConfigError(f"'{params.name}' {arguments} is refused: {error}") from error
 
 
 def _checked(value: Any, path: str, parameter: inspect.Parameter) -> Any:

@@ -5,6 +5,8 @@ line: ``"enabled": False, "stage": 2`` is one string. The decoder here stops at
 such text, and at repeated keys, while it still knows the line.
 """
 
+import base64
+import contextlib
 import os
 import re
 import reprlib
@@ -26,7 +28,9 @@ _STRAY_IN_KEY = re.compile(r"""["'“”‘’]""")  # noqa: RUF001
 
 def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     name = os.fspath(path)
-    text = _decode(_read_bytes(name), name)
+    given = _from_base64(name)
+    name = name if given is None else "given as base64"
+    text = _decode(_read_bytes(name) if given is None else given, name)
     if text.lstrip().startswith("```"):
         raise ConfigError(f"Config file '{name}' starts with a Markdown fence. Remove the lines with ```.")
     try:
@@ -45,6 +49,17 @@ def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not config:
         raise ConfigError(f"Config file '{name}' is empty. It needs at least a batch size.")
     return config
+
+
+def _from_base64(name: str) -> bytes | None:
+    """Some launchers put the whole config on the command line."""
+    if os.path.exists(name) or not re.fullmatch(r"[\w+/-]{8,}=*", name, re.ASCII):
+        return None
+    with contextlib.suppress(ValueError):
+        data = base64.urlsafe_b64decode(name + "==")
+        if re.match(rb"(\xef\xbb\xbf)?\s*(\{|//|# )", data):
+            return data
+    return None
 
 
 def _ends_early(name: str, text: str) -> ConfigError:

@@ -15,7 +15,6 @@ _IGNORED = (
     "activation_checkpointing",
     "aio",
     "checkpoint",
-    "comet",
     "comms_logger",
     "communication_data_type",
     "compile",
@@ -34,8 +33,6 @@ _IGNORED = (
     "timers",
     "use_data_before_expert_parallelism",
     "vocabulary_size",
-    "wall_clock_breakdown",
-    "wandb",
     "zero_allow_untested_optimizer",
     "zero_force_ds_cpu_optimizer",
 )
@@ -56,7 +53,7 @@ _SWITCHES = (
     ("sparse_gradients", "sparse gradient reduction"),
 )
 
-_MONITORS = ("csv_monitor", "tensorboard")
+_MONITORS = ("comet", "wandb")
 
 FOREIGN_KEYS = (
     *_IGNORED,

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from stagewise.config.batch import BATCH_KEYS, read_batch
@@ -18,6 +19,7 @@ from stagewise.config.zero import read_zero_stage
 from stagewise.errors import ConfigError
 from stagewise.plan.plan import Plan
 
+_MONITORS = "csv_monitor", "tensorboard"
 _TOP_KEYS = (
     *BATCH_KEYS,
     "gradient_clipping",
@@ -27,6 +29,8 @@ _TOP_KEYS = (
     "dataloader_drop_last",
     "pipeline",
     "zero_optimization",
+    "wall_clock_breakdown",
+    *_MONITORS,
     *PRECISION_KEYS,
 )
 _PIPELINE_KEYS = tuple(field.name for field in fields(Pipeline))
@@ -59,6 +63,8 @@ def load_settings(config: Mapping[str, Any] | str | os.PathLike[str], replicas: 
         clipping_is_default=not top.has("gradient_clipping"),
         steps_per_print=_read_steps_per_print(top),
         dataloader_drop_last=top.flag("dataloader_drop_last", False),
+        monitors={name: folder for name in _MONITORS if (folder := _read_monitor(top.section(name)))},
+        wall_clock_breakdown=top.flag("wall_clock_breakdown", False),
         batch=read_batch(top, replicas),
     )
 
@@ -105,6 +111,16 @@ def _read_steps_per_print(top: Section) -> int | None:
     if as_float(top.values.get("steps_per_print")) == math.inf:  # How DeepSpeed scripts say "never".
         return None
     return top.integer("steps_per_print", None, minimum=1)
+
+
+def _read_monitor(section: Section) -> Path | None:
+    section.allow_only(("enabled", "output_path", "job_name"))
+    parts = {"output_path": "", "job_name": "DeepSpeedJobName"}
+    for key in filter(section.has, parts):
+        if not isinstance(section.values[key], str | os.PathLike):
+            raise section.wrong(key, "text")
+        parts[key] = section.values[key]
+    return Path(*parts.values()).expanduser() if section.flag("enabled", False) else None
 
 
 def _read_pipeline(section: Section) -> Pipeline:

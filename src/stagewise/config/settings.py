@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -66,6 +67,9 @@ class Settings:
     pipeline: Pipeline = Pipeline()
     precision: Precision = field(default_factory=Precision)
     zero_stage: int = 0
+    monitors: Mapping[str, Path] = field(default_factory=dict)
+    """Where each enabled one writes, by the name of its section."""
+    wall_clock_breakdown: bool = False
     reduce_bucket_bytes: int = 25 * 2**20
 
     def as_dict(self) -> dict[str, str]:
@@ -78,6 +82,7 @@ class Settings:
             "optimizer": vars(self.optimizer) if self.optimizer else {"type": None},
             "scheduler": vars(self.scheduler) if self.scheduler else {"type": None},
             "steps_per_print": self.steps_per_print,
+            "wall_clock_breakdown": self.wall_clock_breakdown,
             "dataloader_drop_last": self.dataloader_drop_last,
             "zero_optimization": {"stage": self.zero_stage},
             "fp16": {"enabled": self.precision.weights is torch.float16, "loss_scale": self.precision.scaling},

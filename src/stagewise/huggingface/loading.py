@@ -173,3 +173,10 @@ def with_adapters(model: Any, config: Any, weights: StoredWeights) -> nn.Module:
         elif parameter not in weights and parameter.isnan().any():
             raise refusal
     return adapted
+
+
+def usual_lora(rank: int) -> Any:
+    """What the commands' --lora means."""
+    import peft
+
+    return peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")

@@ -30,8 +30,8 @@ from stagewise.model.module import PipelineModule
 class LanguageModel(PipelineModule):
     def __init__(self, model: Any, weights: StoredWeights | None, num_stages: int | None, **arguments: Any) -> None:
         inner, root = _unwrapped(model)
-        if getattr(inner, "is_gradient_checkpointing", False):  # the engine's own needs no input gradient
-            inner.gradient_checkpointing_disable()
+        if getattr(inner, "is_activation_checkpointing", False):  # the engine's own needs no input gradient
+            inner.activation_checkpointing_disable()
             arguments.setdefault("activation_checkpoint_interval", 1)
         anatomy = study(inner)
         library.prepare_to_record(inner)

@@ -43,6 +43,7 @@ class Use(NamedTuple):
     dtype: str
     gradient_dtype: str
     marks: list[str]
+    alias: str | None = None  # its name among the module's tied modules
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,8 @@ def describe_uses(layers: Sequence[Layer], blueprint: Blueprint, stage: int, sha
             is_parameter = isinstance(tensor, nn.Parameter)
             form = list(local(tensor).shape), sharding_of(tensor, shards), str(tensor.dtype)
             summed = gradient_dtype(tensor) if is_parameter else tensor.dtype
-            yield Use(layer.index, name, stage, is_parameter, tensor.requires_grad, *form, str(summed), marks)
+            alias = f"tied_modules.{tied.key}.{name}" if tied else None
+            yield Use(layer.index, name, stage, is_parameter, tensor.requires_grad, *form, str(summed), marks, alias)
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -130,7 +132,11 @@ class Catalog:
         tensors: dict[str, list[Use]] = {}
         for use in ordered:
             tensors.setdefault(root(use.marks[0]), []).append(use)
-        entries = [Entry(tuple(same)) for same in tensors.values()]
+        by_mark = {mark: Entry(tuple(same)) for mark, same in tensors.items()}
+        entries = list(by_mark.values())
+        self._by_layer: dict[int, list[tuple[Use, Entry]]] = {}
+        for use in (use for use in ordered if use.is_parameter):
+            self._by_layer.setdefault(use.layer, []).append((use, by_mark[root(use.marks[0])]))
         self.parameters = [entry for entry in entries if entry.first.is_parameter]
         self.buffers = [entry for entry in entries if not entry.first.is_parameter]
         for entry in self.parameters:
@@ -146,8 +152,12 @@ class Catalog:
                         f"({entry.first.shape}, {entry.first.dtype}). Tied weights need one shape and dtype."
                     )
 
+    def uses_by(self, layer: int) -> list[tuple[Use, Entry]]:
+        """Of parameters, in the layer's own order."""
+        return self._by_layer.get(layer, [])
+
     def layers_with_parameters(self) -> set[int]:
-        return {use.layer for entry in self.parameters for use in entry.uses}
+        return set(self._by_layer)
 
     def shared_weights(self) -> Iterator[SharedWeight]:
         for entry in (*self.parameters, *self.buffers):

@@ -1,5 +1,6 @@
 """A model as a list of layers, of which each rank holds its own stage's."""
 
+import bisect
 import contextlib
 import itertools
 import operator
@@ -55,9 +56,12 @@ class PipelineModule(nn.Module):
         tensor_parallel: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        if hasattr(self, "_partition_layers"):
+            raise ConfigError("DeepSpeed's _partition_layers is not called here. Pass partition_method a list of cuts.")
         init_distributed()
         self._grid = PipelineParallelGrid(topology or _plain_topology(num_stages))
         self.stage_id, self.num_stages = self._grid.stage_id, self._grid.pipe_parallel_size
+        self.global_rank, self.world_size = self._grid.global_rank, self._grid.world_size
         self.activation_checkpoint_interval = activation_checkpoint_interval
         self.activation_checkpoint_func = activation_checkpoint_func
         self.checkpointable_layers = checkpointable_layers
@@ -215,6 +219,15 @@ class PipelineModule(nn.Module):
 
     def topology(self) -> ProcessTopology:
         return self._grid.topology()
+
+    def partitions(self) -> list[int]:
+        return self.parts
+
+    def stage_owner(self, layer_idx: int) -> int:
+        return self._layout.stage_of[bisect.bisect_right(self.parts[1:-1], layer_idx)]
+
+    def num_pipeline_stages(self) -> int:
+        return self.num_stages
 
     def mpu(self) -> PipelineParallelGrid:
         return self._grid

@@ -1,4 +1,4 @@
-"""A plan as JSON, so that a run can be repeated with the very same one."""
+"""Read a saved plan back, and trust nothing in it."""
 
 import json
 import os
@@ -10,26 +10,9 @@ from stagewise.errors import ConfigError
 from stagewise.plan.actions import Action, Block, Kind, Method
 from stagewise.plan.checks import check
 from stagewise.plan.layout import PLACEMENTS, Layout
-from stagewise.plan.plan import Plan, Prediction
+from stagewise.plan.plan import FORMAT, Plan, Prediction
 
-FORMAT = 1
 MOST_BYTES = 256 * 2**20
-
-
-def plan_to_data(plan: Plan) -> dict[str, Any]:
-    return {
-        "stagewise_plan": FORMAT,
-        "stages": plan.layout.stages,
-        "placement": plan.layout.placement,
-        "chunks_per_stage": plan.layout.chunks_per_stage,
-        "bounds": plan.bounds,
-        "schedule": plan.schedule,
-        "micro_batches": plan.micro_batches,
-        "bundle": plan.bundle,
-        "slices": plan.slices,
-        "prediction": plan.prediction and plan.prediction._asdict(),
-        "programs": plan.programs,
-    }
 
 
 def plan_from_data(data: dict[str, Any]) -> Plan:
@@ -56,15 +39,6 @@ def _whole(value: Any) -> int:
     if type(value) is not int or value < 0:
         raise ValueError(f"{value!r} is no count")
     return value
-
-
-def save_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
-    """Through a rename, so that ranks that save at once leave one whole file."""
-    path = Path(path)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_text(json.dumps(plan_to_data(plan)) + "\n")
-        draft.replace(path)
 
 
 def load_plan(path: str | os.PathLike[str]) -> Plan:

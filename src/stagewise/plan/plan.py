@@ -1,10 +1,13 @@
 """A plan: where the layers lie, and what each stage does in a step."""
 
+import json
 import os
+import tempfile
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from stagewise.plan.actions import Block, Method, Program, with_blocks
 from stagewise.plan.costs import Costs, UnitCosts
@@ -14,6 +17,8 @@ from stagewise.plan.schedules import SCHEDULES, computations, forward_only
 from stagewise.plan.simulator import simulate
 from stagewise.plan.traffic import add_traffic
 from stagewise.text import counted, format_bytes, format_range, format_seconds, format_table
+
+FORMAT = 1  # of a saved plan
 
 
 class Prediction(NamedTuple):
@@ -51,9 +56,15 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan for `pipeline.plan` to name. Any rank may do so, or all of them."""
-        from stagewise.plan.files import save_plan  # which needs this class
+        with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
+            draft = Path(folder, "plan")
+            draft.write_text(json.dumps(self._as_data()) + "\n")
+            draft.replace(path)
 
-        save_plan(self, path)
+    def _as_data(self) -> dict[str, Any]:
+        facts = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "layout"}
+        prediction = {"prediction": self.prediction and self.prediction._asdict()}
+        return {"stagewise_plan": FORMAT} | asdict(self.layout) | facts | prediction
 
     def headline(self) -> str:
         time = f", predicted {format_seconds(self.prediction.seconds)} a step" if self.prediction else ""

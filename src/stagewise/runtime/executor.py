@@ -23,7 +23,7 @@ from stagewise.runtime.buffers import BufferHistory, Snapshot
 from stagewise.runtime.passes import Pass
 from stagewise.runtime.runner import Runner
 from stagewise.runtime.wire import Wire
-from stagewise.torch_private import awaited, version
+from stagewise.torch_private import awaited, is_profiling, version
 from stagewise.values.parcel import CannotCross
 from stagewise.values.tree import flatten
 
@@ -97,6 +97,7 @@ class Executor:
         self._flights: dict[tuple[int, int], _Flight] = {}
         self._deferring: set[tuple[int, int]] = set()
         self._histories: dict[int, BufferHistory] = {}
+        self._is_profiled = False
 
     def run(self, program: Program, step: Step, bundle: int = 1) -> None:
         """Without gradient mode this is an evaluation, and nothing is kept for a backward pass."""
@@ -105,7 +106,7 @@ class Executor:
             self._scripts[is_training] = _Script.of(program, self._layout)
         script = self._scripts[is_training]
         self._runner.start_step()
-        self._deferring = script.deferring
+        self._deferring, self._is_profiled = script.deferring, is_profiling()
         if is_training:
             self._histories = {chunk: BufferHistory(layers) for chunk, layers in self._layers.items()}
         wire.expect(script.sources, bundle)
@@ -136,7 +137,11 @@ class Executor:
         runner = self._runner
         runner.layers, runner.in_forward = (), False
         try:
-            _COMPUTATIONS[action.kind](self, action, step)
+            if self._is_profiled:
+                with torch.profiler.record_function(f"stagewise: {action}"):
+                    _COMPUTATIONS[action.kind](self, action, step)
+            else:
+                _COMPUTATIONS[action.kind](self, action, step)
         except Exception as error:
             cluster = self._grid.cluster
             where = title_of(runner.layers or self._chunks[action.chunk].layers)

@@ -32,7 +32,7 @@ def gather_state(module: PipelineModule, wire: Wire, only: Collection[str] | Non
 
 
 def _gather(module: PipelineModule, wire: Wire, only: Collection[str] | None) -> dict[str, Any] | None:
-    grid, layout = module.mpu(), module._layout
+    grid = module.mpu()
     if grid.data_parallel_id:
         return None
     if grid.get_slice_parallel_rank():
@@ -40,7 +40,7 @@ def _gather(module: PipelineModule, wire: Wire, only: Collection[str] | None) ->
             _whole_state(module, layer, only)
         return None
     count = module.parts[-1] + module._has_loss
-    stages = [layout.stage_of[bisect.bisect_right(module.parts[1:-1], index)] for index in range(count)]
+    stages = list(map(module.stage_owner, range(count)))
     wire.expect(Counter(stage for stage in stages if stage and not grid.stage_id))
     whole: dict[str, Any] = {}
     for index, stage in enumerate(stages):

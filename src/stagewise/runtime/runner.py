@@ -37,6 +37,7 @@ class Runner:
         self._autocast = module._precision.autocast
         self._shard, self._shards = grid.get_slice_parallel_rank(), grid.slice_parallel_size
         self._is_bare = self._autocast is None and self._shards == 1
+        self._watcher: Callable[[Layer, int, Any], None] | None = None
         self._drawing: set[int] = set()  # layers that have been seen to draw on sharded values
         self.layers: Sequence[Layer] = ()  # those at work, for error messages
         self.in_forward = False
@@ -65,7 +66,13 @@ class Runner:
             else:
                 with self._casting(), self._shard_draws(layer, stream), around() if around else _NOTHING:
                     value = _apply(layer, value)
+                if self._watcher is not None:
+                    self._watcher(layer, stream, value)
         return value
+
+    def watch(self, watcher: Callable[[Layer, int, Any], None]) -> None:
+        """Have it called with each layer, its stream and its output."""
+        self._watcher, self._is_bare = watcher, False
 
     def _casting(self) -> contextlib.AbstractContextManager[Any]:
         """For each layer on its own, so that which casts of a weight are shared does not depend on the cuts."""

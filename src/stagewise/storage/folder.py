@@ -67,7 +67,7 @@ class Folder:
             with open(path, "rb") as file:
                 lines = [line.strip() for line in decode_text(file.read(4096)).splitlines()]
             (tag,) = (line for line in lines if line and not line.startswith("# "))
-            return checked_tag(tag)
+            return tag if tag == "." else checked_tag(tag)
         except FileNotFoundError:
             return None
         except OSError as error:

@@ -9,6 +9,7 @@ from torch import Tensor
 from stagewise.errors import CheckpointError
 from stagewise.model.catalog import Entry, Key
 from stagewise.model.chunk import Layer
+from stagewise.storage.deepspeed.checkpoint import DeepSpeedCheckpoint
 from stagewise.storage.groups import Origin, find_origins, regrouped
 from stagewise.storage.manifest import Checkpoint
 from stagewise.storage.run import Item, Run, attempt
@@ -20,7 +21,7 @@ from stagewise.values.strides import is_ordinary
 
 
 class Loading:
-    def __init__(self, run: Run, checkpoint: Checkpoint) -> None:
+    def __init__(self, run: Run, checkpoint: Checkpoint | DeepSpeedCheckpoint) -> None:
         self._run, self._saved, self._grid = run, checkpoint, run.module.mpu()
         self._model, self._ties = checkpoint.section("model"), checkpoint.section("ties")
         self._stages: list[Any] = []
@@ -86,7 +87,7 @@ class Loading:
             ("scheduler", run.scheduler, "lr_scheduler")
         ] * scheduler
         for key, own, flag in kinds:
-            saved = {stage[key] for stage in self._stages} - {None}
+            saved = {stage.get(key) for stage in self._stages} - {None}
             if saved and type(own).__name__ not in saved:
                 raise CheckpointError(
                     f"Its {key} is {listed(saved)}, not {type(own).__name__!r}. Use the same, or pass "
@@ -128,7 +129,7 @@ class Loading:
         whole = run.optimizer.state_dict()
         slots = {
             name.removeprefix("optimizer/"): values
-            for name, values in saved.content["state"].items()
+            for name, values in saved.state.items()
             if name.startswith("optimizer/")
         }
         for number, (entry, tensor) in run.stepped().items():

@@ -34,6 +34,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / NAME
         self.content: dict[str, Any] = self._read()
+        self.state: dict[str, dict[str, Any]] = self.content["state"]
         self._file = functools.cache(lambda name: TensorFile(folder / name))
 
     def _read(self) -> Any:
@@ -72,7 +73,7 @@ class Checkpoint:
             raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from None
 
     def section(self, name: str) -> dict[str, Any]:
-        return self.content["state"].get(name, {})
+        return self.state.get(name, {})
 
     def value(self, data: Any) -> Any:
         return decode(data, lambda key: self.tensor({"tensor": key}).get())  # type: ignore[union-attr]

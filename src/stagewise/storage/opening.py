@@ -9,6 +9,7 @@ from typing import Any
 from stagewise.cluster.cluster import Cluster
 from stagewise.errors import CheckpointError
 from stagewise.storage import manifest
+from stagewise.storage.deepspeed.files import is_deepspeeds
 from stagewise.storage.folder import LATEST, Folder, checked_tag
 from stagewise.storage.manifest import Checkpoint
 from stagewise.storage.run import attempt
@@ -19,11 +20,13 @@ def find_tag(folder: Folder, tag: object) -> str | None:
     """The tag's folder, relative to `folder`, which may be a tag's own. None if nothing was ever saved there."""
     if tag is not None and tag != LATEST:
         return checked_tag(tag)
-    return folder.latest() or ("." if (folder.path / manifest.NAME).exists() else None)
+    return folder.latest() or ("." if (folder.path / manifest.NAME).exists() or is_deepspeeds(folder.path) else None)
 
 
 def open_alone(folder: Folder, tag: object) -> Checkpoint:
     def verified(path: Path) -> Checkpoint:
+        if _is_foreign(path):
+            raise CheckpointError(f"{path} is DeepSpeed's. Load it into an engine and save it again.")
         checkpoint = Checkpoint(path)
         for name in checkpoint.files():
             checkpoint.verify(name)
@@ -40,8 +43,8 @@ def open_alone(folder: Folder, tag: object) -> Checkpoint:
         ) from None
 
 
-def open_together(cluster: Cluster, folder: Folder, tag: object) -> Checkpoint | None:
-    """Called by all ranks, which share out the checking."""
+def open_together(cluster: Cluster, folder: Folder, tag: object) -> Checkpoint | Path | None:
+    """Called by all ranks, which share out the checking. A checkpoint of DeepSpeed's is only found."""
     found = None
     try:
         found = cluster.share(attempt(cluster, lambda: None if cluster.rank else find_tag(folder, tag)))
@@ -49,10 +52,16 @@ def open_together(cluster: Cluster, folder: Folder, tag: object) -> Checkpoint |
             warnings.warn(
                 f"Nothing is loaded: {folder.path} has no file {LATEST!r}. Pass tag={tags[0]!r}.", stacklevel=4
             )
+        if found is not None and all(cluster.exchange(_is_foreign(folder.path / found))):
+            return folder.path / found
         return None if found is None else _verified(cluster, folder, found)
     except CheckpointError as error:
         others = cluster.share(None if cluster.rank else [each for each in folder.tags() if each != found])
         raise _with_advice(error, others, lambda each: _verified(cluster, folder, each)) from None
+
+
+def _is_foreign(path: Path) -> bool:
+    return is_deepspeeds(path) and not (path / manifest.NAME).exists()
 
 
 def _verified(cluster: Cluster, folder: Folder, tag: str) -> Checkpoint:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from stagewise.errors import CheckpointError
 from stagewise.model.catalog import Entry
@@ -88,6 +88,9 @@ class Share:
                 self._add_like(entry, "model", name, value, name)
                 if (master := stand_ins.get(entry.key, value)).dtype is not value.dtype:
                     self._add_like(entry, "masters", name, master, f"masters/{name}")
+        for layer in module._layers.values() if self._leads_stage else ():
+            if isinstance(layer.function, nn.Module) and layer is not module._loss:
+                self.state["layers"][str(layer.index)] = module._prefix(layer.index)
         for name, generator in self._run.generators().items() if self._leads_stage else ():
             self.add("generators", name, generator.get_state())
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,14 +15,14 @@ _PACE_SIZE = 256
 
 
 class Stopwatch:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, clock: Callable[[], float] = time.perf_counter) -> None:
         self.seconds: dict[str, float] = {}
-        self._device, self._last = device, time.perf_counter()
+        self._device, self._clock, self._last = device, clock, clock()
 
     def lap(self, name: str) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
-        now = time.perf_counter()
+        now = self._clock()
         self.seconds[name], self._last = now - self._last, now
 
 
@@ -33,9 +33,15 @@ class Pace:
     can be compared only against this.
     """
 
+    rounds = 4, 15  # the fewest and the most in which to time a layer
+
     def __init__(self, device: torch.device) -> None:
         self.samples: list[float] = []
+        self._device = device
         self._matrix = torch.ones(_PACE_SIZE, _PACE_SIZE, device=device) if device.type == "cpu" else None
+
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch(self._device)
 
     def sample(self) -> None:
         if self._matrix is None:

@@ -16,7 +16,7 @@ from stagewise.errors import ConfigError
 from stagewise.model.intervals import blocks_by_interval
 from stagewise.model.module import PipelineModule
 from stagewise.plan.actions import Block
-from stagewise.plan.files import load_plan, plan_from_data, plan_to_data
+from stagewise.plan.files import load_plan, plan_from_data
 from stagewise.plan.plan import Plan, unmeasured_plan
 from stagewise.plan.planner import NothingFits, Request, choose_plan
 from stagewise.plan.profile import OptimizerCost, Profile
@@ -171,17 +171,14 @@ class Planning:
         recomputing = bool(
             self.budget or pipeline.activation_checkpoint_interval or module.activation_checkpoint_interval
         )
-        costs, catalog = Profiler(module, wire, recomputing).run(example)
+        found, catalog = Profiler(module, wire, recomputing).run(example)
         self._with_parameters = catalog.layers_with_parameters()
-        layers, is_host = len(module._layer_names), cluster.device.type == "cpu"
+        largest, is_host = max(layer.bytes.message for layer in found.layers), cluster.device.type == "cpu"
         size = sum(tensor.nbytes for tensor in flatten(example[:2]).tensors) if example and is_host else 0
         before, self._example = self._profile, example if module._loss_slices()[1:] else None
-        found = Profile(
-            layers=tuple(costs[:layers]),
-            loss=costs[layers] if costs[layers:] else None,
-            shared=tuple(catalog.shared_weights()),
-            links=before.links if before else measure_links(grid, wire, max(cost.bytes.message for cost in costs)),
-            call_seconds=backward_call_seconds(cluster.device),
+        found = dataclasses.replace(
+            found,
+            links=before.links if before else measure_links(grid, wire, largest),
             batch_bytes=max(cluster.exchange(size)),
             header_bytes=HEADER_BYTES * is_host,
             bucket_bytes=self._settings.reduce_bucket_bytes * (grid.data_parallel_size > 1),
@@ -232,7 +229,7 @@ class Planning:
                 return choose_plan(profile, request)  # type: ignore[arg-type]
             except NothingFits as refusal:
                 if self.budget and may_refuse:
-                    raise ConfigError(_explain(refusal, self.budget)) from None
+                    raise ConfigError(refusal.explain("'pipeline.memory_budget'", self.budget)) from None
                 return refusal.leanest
 
         self._cluster.begin("the planner")
@@ -242,7 +239,7 @@ class Planning:
         data = None
         with self._cluster.together("planning"):
             if self._cluster.rank == 0:
-                data = plan_to_data(make())
+                data = make()._as_data()
         return plan_from_data(self._cluster.share(data))
 
     def _saved_plan(self, source: Any) -> Plan:
@@ -278,16 +275,3 @@ def _another(optimizer: Any, parameters: list[Any]) -> Any:
     accepted = inspect.signature(type(optimizer)).parameters
     settings = {key: value for key, value in optimizer.param_groups[0].items() if key in accepted and key != "params"}
     return type(optimizer)(parameters, **settings)
-
-
-def _explain(refusal: NothingFits, budget: int) -> str:
-    own, plan = refusal.holdings, refusal.leanest
-    passing = refusal.least - own.weights - own.gradients - own.optimizer
-    parts = {"weights": own.weights, "gradients": own.gradients, "optimizer state": own.optimizer}
-    listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
-    return (
-        f"No plan fits 'pipeline.memory_budget', which is {format_bytes(budget)}. The least that would fit is "
-        f"{refusal.least} bytes ({format_bytes(refusal.least)}). Stage {refusal.stage}, with layers "
-        f"{plan.layers_of(refusal.stage)}, then holds {listed}, and activations, messages and temporaries "
-        f"{format_bytes(max(passing, 0))}. Raise the budget, use more stages, or make the micro-batches smaller."
-    )

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stagewise.errors import PipelineError
+from stagewise.errors import ConfigError, PipelineError
 from stagewise.model.blueprint import Blueprint
 from stagewise.model.casting import cast_layer
 from stagewise.model.catalog import Catalog, Use, describe_uses
 from stagewise.model.chunk import Layer
 from stagewise.model.module import PipelineModule
-from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes
+from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, Profile
 from stagewise.runtime.runner import Runner
 from stagewise.runtime.wire import Wire
 from stagewise.tuning.meters import Pace
 from stagewise.tuning.signatures import signature
-from stagewise.tuning.trials import Trials, detached, untouched
+from stagewise.tuning.trials import Trials, backward_call_seconds, detached, untouched
 from stagewise.values.parcel import CannotCross
 from stagewise.values.tree import Flat, flatten, map_tensors
 
@@ -28,6 +28,13 @@ class Example(NamedTuple):
     inputs: Any
     labels: Any
     labels_travel: bool
+
+    @classmethod
+    def of(cls, module: PipelineModule, item: Any, labels_travel: bool) -> "Example":
+        try:
+            return cls(*module._split_item(item), labels_travel)
+        except TypeError as error:
+            raise ConfigError(f"The example cannot be used: {error}.") from None
 
 
 class _Visit(NamedTuple):
@@ -38,7 +45,7 @@ class _Visit(NamedTuple):
 
 
 class Profiler:
-    def __init__(self, module: PipelineModule, wire: Wire, recomputing: bool) -> None:
+    def __init__(self, module: PipelineModule, wire: Wire, recomputing: bool, pace: Pace | None = None) -> None:
         self._module, self._wire, self._recomputing = module, wire, recomputing
         self._grid, self._cluster = module.mpu(), module.mpu().cluster
         self._runner = Runner(module, warns=False)
@@ -49,11 +56,10 @@ class Profiler:
         self._visits: list[_Visit] = []
         self._kinds: set[str] = set()
         self._costs: dict[str, LayerCost] = {}
-        self._pace = Pace(self._cluster.device)
+        self._pace = pace or Pace(self._cluster.device)
 
-    def run(self, example: Example | None) -> tuple[list[LayerCost], Catalog]:
-        """Called by all ranks. The last cost is the loss's, if there is one. Placed stages need only their part of
-        the example."""
+    def run(self, example: Example | None) -> tuple[Profile, Catalog]:
+        """Called by all ranks. The profile lacks the machines' part. Placed stages need only theirs of the example."""
         module = self._module
         with module._streams.borrowed(), torch.enable_grad():
             if module._blueprint is not None and not module._is_placed and example is not None:
@@ -61,7 +67,14 @@ class Profiler:
             else:
                 self._walk_in_turn(example)
                 catalog = module._catalog
-        return _with_weights(self._pooled(), catalog), catalog
+        costs = _with_weights(self._pooled(), catalog)
+        profile = Profile(
+            layers=tuple(costs[: self._count]),
+            loss=costs[self._count] if costs[self._count :] else None,
+            shared=tuple(catalog.shared_weights()),
+            call_seconds=backward_call_seconds(self._cluster.device, self._pace),
+        )
+        return profile, catalog
 
     def _walk_alone(self, blueprint: Blueprint, example: Example) -> Catalog:
         """Before placement: every rank takes the example through all layers, and they share out the measuring."""

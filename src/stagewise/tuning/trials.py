@@ -22,7 +22,6 @@ from stagewise.tuning.meters import MemoryMeter, Pace, Stopwatch
 from stagewise.values.strides import faithful_copy, is_ordinary
 from stagewise.values.tree import Flat, flatten
 
-_ROUNDS = range(4, 15)
 _ENOUGH_SECONDS = 0.03  # a quick layer gets more rounds, until they add up to this
 
 
@@ -90,12 +89,12 @@ class Trials:
 
         rounds: dict[Way, list[dict[str, float]]] = {way: [] for way in ways}
         spent, first_sample = 0.0, len(pace.samples)
-        for done in range(_ROUNDS.stop):
-            if done >= _ROUNDS.start and (spent > _ENOUGH_SECONDS or self._runner.is_lockstep):
+        for done in range(pace.rounds[1]):
+            if done >= pace.rounds[0] and (spent > _ENOUGH_SECONDS or self._runner.is_lockstep):
                 break
             for way in ways:
                 pace.sample()
-                watch = Stopwatch(device)
+                watch = pace.stopwatch()
                 self._run(way, watch.lap)
                 rounds[way].append(watch.seconds)
                 spent += sum(watch.seconds.values())
@@ -212,13 +211,13 @@ class _Seed(torch.autograd.Function):
         return None, *seeds
 
 
-def backward_call_seconds(device: torch.device) -> float:
+def backward_call_seconds(device: torch.device, pace: Pace) -> float:
     """What a trial's backward pass takes for a layer that does nothing."""
     seconds = []
-    for _ in _ROUNDS:
+    for _ in range(Pace.rounds[1]):
         with torch.enable_grad():
             root = _Seed.apply([torch.ones(1, device=device)], *Inlet().admit([torch.ones(1, device=device)], [True]))
-        watch = Stopwatch(device)
+        watch = pace.stopwatch()
         propagate([root], [root.detach()])
         watch.lap("backward")
         seconds.append(watch.seconds["backward"])

@@ -4,6 +4,8 @@ The two differ on Adam: DeepSpeed's decouples the weight decay, as torch's AdamW
 does, and its AdamW decays nothing by default, where torch's uses 0.01.
 """
 
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,14 +16,14 @@ from stagewise.config.arguments import checked_arguments, construct
 from stagewise.config.section import Section, suggest
 from stagewise.errors import ConfigError
 from stagewise.model.catalog import Catalog
+from stagewise.update.algorithms import Lamb, Lion, Muon
 
-# DeepSpeed's Muon is not torch's: it hands all but the matrices to Adam.
-_DEEPSPEED_ONLY = ("Lamb", "Lion", "Muon", "MuAdam", "MuAdamW", "MuSGD", "OneBitAdam", "OneBitLamb", "ZeroOneAdam")
-_MATRIX_WISE = torch.optim.Adafactor, torch.optim.Muon
+_DEEPSPEED_ONLY = ("MuAdam", "MuAdamW", "MuSGD", "OneBitAdam", "OneBitLamb", "ZeroOneAdam")
+_MATRIX_WISE = torch.optim.Adafactor, torch.optim.Muon, Lamb, Muon
 _ADAM_KEYS = ("adam_w_mode", "torch_adam", "bias_correction", "set_grad_none", "fp32_optimizer_states")
 
 
-def build_optimizer(choice: Choice, parameters: list[Any]) -> Optimizer:
+def build_optimizer(choice: Choice, parameters: list[Any], names: Mapping[Any, str] | None = None) -> Optimizer:
     """Build over tensors or group dicts. With none, as on a stage of activations, there is one empty group."""
     kind = _find(choice.type)
     params = Section(choice.params, "optimizer.params")
@@ -29,6 +31,9 @@ def build_optimizer(choice: Choice, parameters: list[Any]) -> Optimizer:
         raise ConfigError("'optimizer.params.max_grad_norm' is not supported. Set 'gradient_clipping' instead.")
     if kind in (torch.optim.Adam, torch.optim.AdamW):
         kind, arguments = _adam(kind, params)
+    elif kind is Muon:
+        arguments = checked_arguments(kind, params, ("torch_adam",))
+        return construct(functools.partial(Muon, names=names), parameters, arguments, params)
     else:
         arguments = checked_arguments(kind, params)
     return construct(kind, list(parameters) or [{"params": []}], arguments, params)
@@ -57,8 +62,8 @@ def _find(name: str) -> type[Optimizer]:
     kinds = {
         key: kind
         for key, kind in vars(torch.optim).items()
-        if isinstance(kind, type) and issubclass(kind, Optimizer) and key not in ("Optimizer", "LBFGS", "Muon")
-    }
+        if isinstance(kind, type) and issubclass(kind, Optimizer) and key not in ("Optimizer", "LBFGS")
+    } | {"Lamb": Lamb, "Lion": Lion, "Muon": Muon}  # DeepSpeed's Muon, unlike torch's, takes all parameters
     for key, kind in kinds.items():
         if key.lower() == name.lower():
             return kind

@@ -28,6 +28,7 @@ from stagewise.plan.planner.variants import Variant, variants_of
 from stagewise.plan.profile import Profile
 from stagewise.plan.simulator import simulate
 from stagewise.plan.traffic import add_traffic
+from stagewise.text import format_bytes
 
 _EFFORT = 40_000  # computations simulated in full
 _REFINED = 5  # variants whose cuts are moved
@@ -53,6 +54,18 @@ class NothingFits(Exception):
     def __init__(self, leanest: Plan, stage: int, least: int, holdings: Holdings) -> None:
         super().__init__(least)
         self.leanest, self.stage, self.least, self.holdings = leanest, stage, least, holdings
+
+    def explain(self, setting: str, budget: int) -> str:
+        own = self.holdings
+        parts = {"weights": own.weights, "gradients": own.gradients, "optimizer state": own.optimizer}
+        listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
+        return (
+            f"No plan fits {setting}, which is {format_bytes(budget)}. The least that would fit is {self.least} bytes "
+            f"({format_bytes(self.least)}). Stage {self.stage}, with layers {self.leanest.layers_of(self.stage)}, then "
+            f"holds {listed}, and activations, messages and temporaries "
+            f"{format_bytes(max(self.least - sum(parts.values()), 0))}. Raise the budget, use more stages, or make the "
+            "micro-batches smaller."
+        )
 
 
 class _Candidate(NamedTuple):

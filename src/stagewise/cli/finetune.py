@@ -1,0 +1,59 @@
+"""`stagewise finetune`: fine-tune a language model with no script."""
+
+import argparse
+import os
+import shutil
+from pathlib import Path
+
+from stagewise.cli import arguments as kinds
+from stagewise.cli.arguments import UsageError, positive_integer
+from stagewise.cli.launch import launch
+from stagewise.huggingface.finetune.records import read_records
+
+SUMMARY = "Fine-tune a causal language model on a file of text or JSON Lines."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub name or a folder")
+    add("data", type=Path, metavar="DATA", help="plain text, or JSON Lines with text, prompt and completion, or messages")
+    add("--stages", type=positive_integer, required=True, metavar="N")
+    add("--out", type=Path, required=True, metavar="DIR", help="for the result; the same command resumes from it")
+    add("--replicas", type=positive_integer, default=1, metavar="N", help="copies of the pipeline (1)")
+    duration = parser.add_mutually_exclusive_group()
+    duration.add_argument("--steps", type=positive_integer, metavar="N")
+    duration.add_argument("--epochs", type=kinds.positive_number, metavar="X", help="passes over the data (1)")
+    add("--lora", type=positive_integer, metavar="RANK", help="train adapters on all linear layers, and nothing else")
+    add("--memory", type=kinds.size, metavar="SIZE", help="the budget of each rank (90%% of what is free)")
+    add("--lr", "--learning-rate", type=kinds.positive_number, metavar="X", help="peak rate (5e-5; with --lora 3e-4)")
+    add("--warmup", type=kinds.whole_number, metavar="STEPS", help="(5%% of the steps, at most 100)")
+    add("--weight-decay", type=kinds.number, default=0.0, metavar="X", help="(0)")
+    add("--batch", "--batch-size", type=positive_integer, metavar="ROWS", help="of a step (8 micro-batches a replica)")
+    add("--micro-batch", type=positive_integer, default=1, metavar="ROWS", help="(1)")
+    add("--length", type=positive_integer, metavar="TOKENS", help="of a row (512 for text, 2048 for JSON Lines)")
+    add("--pack", action="store_true", help="put several lines of JSON into a row, in place of padding")
+    add("--validation", type=kinds.whole_number, metavar="ROWS", help="to hold back (5%%, at most 32)")
+    add("--save-every", type=positive_integer, metavar="STEPS", help="(a quarter of the steps, at most 200)")
+    add("--dtype", type=kinds.dtype_name, help="(bfloat16 on a GPU that has it, else float32)")
+    add("--seed", type=kinds.whole_number, default=0, metavar="N", help="(0)")
+
+
+def execute(options: argparse.Namespace) -> int:
+    kinds.require_extra("transformers", *["peft"] * bool(options.lora))
+    if options.batch and options.batch % (rows := options.micro_batch * options.replicas):
+        raise UsageError(f"--batch must be a multiple of --micro-batch × --replicas, which is {rows}.")
+    if options.data.exists() and not options.data.is_file():
+        raise UsageError(f"'{options.data}' must be a file, since it is read more than once.")
+    if not sum(1 for _ in read_records(options.data)):  # a bad line is found before anything slow
+        raise UsageError(f"'{options.data}' holds no text.")
+    from stagewise.huggingface.finetune.job import TOKENS, prepare
+
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    try:
+        prepare(options, options.replicas)
+        program = ["-P", "-m", "stagewise.huggingface.finetune.training", str(options.out)]
+        return launch(program, options.stages * options.replicas)
+    except OSError as error:
+        raise UsageError(f"'{error.filename or options.out}' cannot be written: {error.strerror}.") from None
+    finally:
+        shutil.rmtree(options.out / TOKENS, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Stand in for DeepSpeed: its import paths, and the hosts that its command line names."""

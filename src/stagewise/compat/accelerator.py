@@ -1,0 +1,56 @@
+"""DeepSpeed's device-neutral calls, on CUDA if there is a GPU and on the CPU otherwise."""
+
+from typing import Any
+
+import torch
+
+_COUNTERS = "memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"
+_CHORES = "synchronize", "empty_cache", "reset_peak_memory_stats"
+
+
+class Accelerator:
+    def __init__(self) -> None:
+        self._is_gpu = torch.cuda.is_available()
+
+    def is_available(self) -> bool:
+        return True
+
+    def device_name(self, device_index: int | None = None) -> str:
+        return "cpu" if not self._is_gpu else "cuda" if device_index is None else f"cuda:{device_index}"
+
+    def current_device(self) -> int | str:
+        return torch.cuda.current_device() if self._is_gpu else "cpu"
+
+    def current_device_name(self) -> str:
+        return self.device_name(torch.cuda.current_device() if self._is_gpu else None)
+
+    def set_device(self, device_index: int) -> None:
+        if self._is_gpu:
+            torch.cuda.set_device(device_index)
+
+    def device_count(self) -> int:
+        return torch.cuda.device_count() if self._is_gpu else 1
+
+    def communication_backend_name(self) -> str:
+        return "nccl" if self._is_gpu else "gloo"
+
+    def is_bf16_supported(self) -> bool:
+        return not self._is_gpu or torch.cuda.is_bf16_supported()
+
+    def is_fp16_supported(self) -> bool:
+        return True
+
+    def manual_seed(self, seed: int) -> None:
+        (torch.cuda.manual_seed if self._is_gpu else torch.manual_seed)(seed)
+
+    def manual_seed_all(self, seed: int) -> None:
+        (torch.cuda.manual_seed_all if self._is_gpu else torch.manual_seed)(seed)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (*_COUNTERS, *_CHORES):
+            raise AttributeError(f"get_accelerator().{name} is a DeepSpeed name that stagewise does not offer.")
+        return getattr(torch.cuda, name) if self._is_gpu else lambda *_: 0 if name in _COUNTERS else None
+
+
+def get_accelerator() -> Accelerator:
+    return Accelerator()

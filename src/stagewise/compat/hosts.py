@@ -1,0 +1,74 @@
+"""Which slots on which hosts a DeepSpeed command line asks for, and the variables that go to them."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from stagewise.errors import ConfigError
+from stagewise.text import decode_text, listed
+
+Slots = dict[str, list[int]]  # by host, in the hostfile's order
+MOST_BYTES, MOST_SLOTS = 2**20, 1024
+_HOST = r"\w[\w.:%@-]*"  # never an option of ssh's
+_PASSED_ON = "NCCL", "GLOO", "PYTHON", "MLFLOW", "MV2", "UCX"
+
+
+def _lines(path: Path) -> Iterator[tuple[str, str]]:
+    """Each line that says something, after where it is."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MOST_BYTES + 1)
+        if len(data) > MOST_BYTES:
+            raise ConfigError(f"{path} is over the limit of {MOST_BYTES >> 20} MiB. Is it the right file?")
+        text = decode_text(data)
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeError:
+        raise ConfigError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip() and not line.lstrip().startswith("#"):
+            yield f"{path}, line {number}", line.strip()
+
+
+def read_hostfile(path: Path) -> Slots:
+    slots: Slots = {}
+    for where, line in _lines(path):
+        found = re.fullmatch(rf"({_HOST})\s+slots\s*=\s*(\d{{1,9}})(\s+max[-_]slots=\d+)?\s*(#.*)?", line, re.IGNORECASE)
+        if not found or not 0 < int(found[2]) <= MOST_SLOTS:
+            raise ConfigError(f"{where}: {line[:80]!r} must read 'HOST slots=N', with N from 1 to {MOST_SLOTS}.")
+        if found[1].lower() in map(str.lower, slots):
+            raise ConfigError(f"{where}: the host {found[1]!r} is listed twice. Keep one.")
+        slots[found[1]] = list(range(int(found[2])))
+    if not slots:
+        raise ConfigError(f"{path} names no host. Each line must read 'HOST slots=N'.")
+    return slots
+
+
+def filtered(slots: Slots, text: str, keeps: bool) -> Slots:
+    """`text` is as in "one@two:0,2"."""
+    flag, hosts = "--include" if keeps else "--exclude", {host.lower(): host for host in slots}
+    named: dict[str, set[int]] = {}
+    for part in text.split("@"):
+        name, colon, numbers = part.strip().partition(":")
+        if (host := hosts.get(name.lower())) is None:
+            raise ConfigError(f"{flag} names the host {name!r}, but the hosts are {listed(slots)}.")
+        own = [number.strip() for number in numbers.split(",")] if colon else list(map(str, slots[host]))
+        if unknown := set(own) - set(map(str, slots[host])):
+            raise ConfigError(f"{flag} names the slot {listed(unknown)} of {host!r}, which has {len(slots[host])}.")
+        named.setdefault(host, set()).update(map(int, own))
+    left = {host: [slot for slot in own if (slot in named.get(host, ())) == keeps] for host, own in slots.items()}
+    if not any(left.values()):
+        raise ConfigError(f"{flag} leaves no slot.")
+    return {host: own for host, own in left.items() if own}
+
+
+def passed_on() -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
+    for folder in (Path.home(), Path()):
+        path = folder / os.environ.get("DS_ENV_FILE", ".deepspeed_env")
+        for where, line in _lines(path) if path.is_file() else ():
+            if not (found := re.fullmatch(r"""(?:export\s+)?([A-Za-z_]\w*)\s*=\s*(?:"(.*)"|'(.*)'|(.*))""", line)):
+                raise ConfigError(f"{where} must read NAME=VALUE.")
+            variables[found[1]] = "".join(filter(None, found.groups()[1:]))
+    return variables

@@ -1,0 +1,105 @@
+"""Each of DeepSpeed's modules that is offered, and what its names stand for."""
+
+import functools
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import stagewise
+from stagewise import checkpointing
+from stagewise.compat.accelerator import get_accelerator
+from stagewise.config import Choice
+from stagewise.model.blueprint import seed_everything
+from stagewise.update.algorithms import FusedAdam, Lamb, Lion
+from stagewise.update.schedulers import build_scheduler
+
+_COLLECTIVES = """
+ProcessGroup ReduceOp all_gather all_gather_into_tensor all_gather_object all_reduce all_to_all all_to_all_single barrier
+broadcast broadcast_object_list destroy_process_group gather get_global_rank get_rank get_world_size irecv is_available
+is_initialized isend monitored_barrier new_group recv reduce reduce_scatter reduce_scatter_tensor scatter send
+"""
+_SCHEDULES = "WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle"
+
+
+def _logger() -> logging.Logger:
+    logger, handler = logging.getLogger("DeepSpeed"), logging.StreamHandler(sys.stdout)
+    handler.setFormatter(logging.Formatter("[%(asctime)s] [%(levelname)s] %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    return logger
+
+
+logger = _logger()
+
+
+def log_dist(message: str, ranks: Sequence[int] | None = None, level: int = logging.INFO) -> None:
+    if not dist.is_initialized() or {-1, dist.get_rank()} & set(ranks or ()):
+        logger.log(level, message)
+
+
+def set_random_seed(seed: int) -> None:
+    seed_everything(seed)
+    torch.manual_seed(seed)
+
+
+def _schedule(name: str, optimizer: Any, **params: Any) -> Any:
+    return build_scheduler(Choice(name, params), optimizer)
+
+
+def _launch(args: Sequence[str] | None = None) -> None:
+    """As a process of its own, since the launcher changes the environment."""
+    os.execv(sys.executable, [sys.executable, "-m", "stagewise", "deepspeed", *(sys.argv[1:] if args is None else args)])
+
+
+def _of(source: Any, names: str) -> dict[str, Callable[..., Any]]:
+    return {name: getattr(source, name) for name in names.split()}
+
+
+_LAYERS = _of(stagewise, "PipelineModule LayerSpec TiedLayerSpec")
+_TOPOLOGY = _of(stagewise, "ProcessTopology PipeDataParallelTopology PipeModelDataParallelTopology PipelineParallelGrid")
+_COMM = _of(dist, _COLLECTIVES) | {
+    "init_distributed": stagewise.init_distributed,
+    "get_world_group": lambda: dist.group.WORLD,
+    "get_local_rank": lambda: int(os.environ.get("LOCAL_RANK", 0)),
+}
+_CHECKPOINTING = _of(checkpointing, " ".join(checkpointing.__all__))
+_LOGGING = {"logger": logger, "log_dist": log_dist}
+_ENGINE = {"DeepSpeedEngine": stagewise.PipelineEngine}
+
+_BELOW: dict[str, dict[str, Any]] = {
+    "accelerator": {"get_accelerator": get_accelerator},
+    "checkpointing": _CHECKPOINTING,
+    "comm": _COMM,
+    "comm.comm": _COMM,
+    "launcher": {},
+    "launcher.runner": {"main": _launch},
+    "ops": {},
+    "ops.adam": {"FusedAdam": FusedAdam},
+    "ops.lamb": {"FusedLamb": Lamb},
+    "ops.lion": {"FusedLion": Lion},
+    "pipe": _LAYERS,
+    "runtime": {},
+    "runtime.activation_checkpointing": {},
+    "runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
+    "runtime.dataloader": _of(stagewise, "RepeatingLoader"),
+    "runtime.engine": _ENGINE,
+    "runtime.lr_schedules": {name: functools.partial(_schedule, name) for name in _SCHEDULES},
+    "runtime.pipe": _LAYERS | _of(stagewise, "ProcessTopology"),
+    "runtime.pipe.engine": _of(stagewise, "PipelineEngine PipelineError"),
+    "runtime.pipe.module": _LAYERS | _of(stagewise, "PipelineError"),
+    "runtime.pipe.topology": _TOPOLOGY,
+    "runtime.utils": {"set_random_seed": set_random_seed},
+    "utils": _of(stagewise, "RepeatingLoader") | _LOGGING,
+    "utils.logging": _LOGGING,
+}
+_TOP = _of(stagewise, "initialize init_distributed add_config_arguments PipelineEngine PipelineModule")
+NAMES: dict[str, dict[str, Any]] = {
+    "deepspeed": {**_TOP, **_ENGINE, **_LOGGING, "get_accelerator": get_accelerator, "__version__": "0.20.3"},
+    **{f"deepspeed.{path}": names for path, names in _BELOW.items()},
+}

@@ -1,0 +1,133 @@
+"""Tokenize the records into files on the disk, and read them back as rows, so that no corpus has to fit in memory."""
+
+import array
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stagewise.errors import ConfigError
+from stagewise.huggingface.finetune.records import BadLine, Record, is_json_lines, read_records
+
+# A token is stored with two flags.
+_LEARNED, _STARTS = np.uint32(1 << 31), np.uint32(1 << 30)
+_ID = np.uint32((1 << 30) - 1)
+_IGNORED_LABEL = -100
+
+
+class Census(NamedTuple):
+    rows: int
+    tokens: int
+    cut_off: int  # examples that were longer than a row
+    dropped: int  # records that left nothing to learn
+    digest: str
+
+
+def write_rows(data: Path, tokenizer: Any, length: int, pack: bool, folder: Path) -> Census:
+    """With `pack`, a row holds as many whole examples as fit, and documents run on from row to row."""
+    ends, digest, is_stream = array.array("q", [0]), hashlib.sha256(), not is_json_lines(data)
+    total = cut_off = dropped = 0
+    with open(folder / "tokens", "wb") as file:
+        for record in read_records(data):
+            tokens = _tokens(data, record, tokenizer, is_stream)
+            if record.is_example:
+                cut_off, tokens = cut_off + (len(tokens) > length), tokens[:length]
+            if not (tokens[int(not is_stream) :] & _LEARNED).any():
+                dropped += 1
+                continue
+            starts_row = not (pack or is_stream) or (record.is_example and total + len(tokens) > ends[-1] + length)
+            ends.extend([total] if starts_row and total > ends[-1] else [])
+            total += len(tokens)
+            ends.extend(range(ends[-1] + length, total + 1, length))
+            file.write(tokens.tobytes())
+            digest.update(tokens.tobytes())
+    ends.extend([total] if total > ends[-1] + 1 else [])
+    (folder / "ends").write_bytes(ends.tobytes())
+    digest.update(ends.tobytes())
+    return Census(len(ends) - 1, total, cut_off, dropped, digest.hexdigest())
+
+
+def _tokens(data: Path, record: Record, tokenizer: Any, is_stream: bool) -> np.ndarray:
+    if record.messages is None:
+        text, learned = record.prompt + record.text, [(len(record.prompt), len(record.prompt + record.text))]
+    elif not tokenizer.chat_template:
+        raise BadLine(data, record.line, "the tokenizer has no chat template. Use 'prompt' and 'completion'")
+    else:
+        try:
+            text = tokenizer.apply_chat_template(record.messages, tokenize=False)
+            learned = list(_replies(record, text, tokenizer))
+        except Exception as error:
+            raise BadLine(data, record.line, f"the chat template fails: {error}") from None
+    is_first = record.line == 1 or not is_stream
+    is_marked = is_first and record.messages is None  # a template writes its own special tokens
+    found = tokenizer(text, add_special_tokens=is_marked, return_offsets_mapping=True, verbose=False)
+    if "offset_mapping" not in found:
+        raise ConfigError("This tokenizer cannot say where its tokens lie in the text. Use one with a tokenizer.json.")
+    tokens, spans = np.array(found["input_ids"], np.uint32), np.array(found["offset_mapping"], int).reshape(-1, 2)
+    for start, stop in learned:
+        tokens[(spans[:, 1] > start) & (spans[:, 0] < stop)] |= _LEARNED
+    if text and record.messages is None and not is_stream and (end := tokenizer.eos_token_id) is not None:
+        tokens = np.append(tokens[:-1] if found["input_ids"][-1:] == [end] else tokens, np.uint32(end) | _LEARNED)
+    tokens[: int(is_first)] |= _STARTS
+    return tokens
+
+
+def _replies(record: Record, text: str, tokenizer: Any) -> Iterator[tuple[int, int]]:
+    """Where each reply lies in the whole chat, with the token that ends it."""
+    messages, position = record.messages or [], 0
+    for number, message in enumerate(messages):
+        if message["role"] != "assistant" or number < max(record.first_learned, 1):
+            position = max(text.find(message["content"].strip(), position), position)
+            continue
+        before = tokenizer.apply_chat_template(messages[:number], tokenize=False, add_generation_prompt=True)
+        through = tokenizer.apply_chat_template(messages[: number + 1], tokenize=False)
+        if text.startswith(through) and through.startswith(before):
+            start, position = len(before), len(through)
+        else:  # the template rewrites earlier turns, as to drop their reasoning
+            content = message["content"].rpartition("</think>")[2].strip()
+            asked = messages[number - 1]["content"].strip()
+            start = text.index(content, position + len(asked) * text.startswith(asked, position))
+            position = start + len(content)
+            position += next((len(mark) for mark in tokenizer.all_special_tokens if text.startswith(mark, position)), 0)
+        yield start, position
+
+
+class Rows:
+    def __init__(self, folder: Path, chosen: Sequence[int] | np.ndarray) -> None:
+        self._tokens = np.memmap(folder / "tokens", np.uint32, "r")
+        self._ends, self._chosen = np.memmap(folder / "ends", np.int64, "r"), chosen
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        row = self._chosen[index]
+        return np.array(self._tokens[self._ends[row] : self._ends[row + 1]])
+
+    def longest(self) -> int:
+        return int(np.diff(self._ends).max())
+
+
+def collate(rows: Iterable[np.ndarray], pack: bool) -> dict[str, Tensor]:
+    """Padding comes last, so no token sees it, and it needs no mask. Positions keep packed documents apart."""
+    rows = list(rows)
+    tokens = np.zeros((len(rows), max(2, *map(len, rows))), np.uint32)
+    for padded, row in zip(tokens, rows, strict=True):
+        padded[: len(row)] = row
+    ids, starts = (tokens & _ID).astype(np.int64), (tokens & _STARTS) > 0
+    batch = {"input_ids": ids, "labels": np.where(((tokens & _LEARNED) > 0) & ~starts, ids, _IGNORED_LABEL)}
+    if pack:
+        columns = np.arange(tokens.shape[1])
+        batch["position_ids"] = columns - np.maximum.accumulate(np.where(starts, columns, 0), axis=1)
+    return {name: torch.from_numpy(values) for name, values in batch.items()}
+
+
+def hardest_row(length: int) -> np.ndarray:
+    """For the planner: as long as any, and of two documents, which takes a mask."""
+    row = np.full(length, _LEARNED | 1, np.uint32)
+    row[length // 2] |= _STARTS
+    return row

@@ -1,0 +1,114 @@
+"""The program that each rank runs. Its one argument is the output folder."""
+
+import json
+import math
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from stagewise.engine import PipelineEngine
+from stagewise.errors import CheckpointError, ConfigError
+from stagewise.huggingface.entry import from_pretrained
+from stagewise.huggingface.finetune.job import CHECKPOINTS, RECORD, TOKENS, Job
+from stagewise.huggingface.finetune.rows import Rows, collate, hardest_row
+from stagewise.huggingface.loading import usual_lora
+from stagewise.startup import initialize
+
+_FINAL_RATE = 0.1  # of the peak
+
+
+class Training:
+    def __init__(self, job: Job) -> None:
+        self._job, self._out, self._tokens = job, Path(job.out), 0
+        order = np.random.default_rng(job.seed).permutation(job.rows)
+        self._held_back = Rows(self._out / TOKENS, order[: job.validation])
+        self._engine = self._start(Rows(self._out / TOKENS, order[job.validation :]))
+
+    def _start(self, rows: Rows) -> PipelineEngine:
+        job = self._job
+        has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+        dtype = job.dtype or ("bfloat16" if has_bf16 else "float32")
+        torch.manual_seed(job.seed)
+        model = from_pretrained(
+            job.model,
+            job.stages,
+            usual_lora(job.lora) if job.lora else None,
+            dtype=dtype,
+            partition_method="auto",
+            example=collate([hardest_row(rows.longest())] * job.micro_batch, job.pack),
+        )
+        config = {
+            "train_batch_size": job.batch,
+            "train_micro_batch_size_per_gpu": job.micro_batch,
+            "optimizer": {"type": "AdamW", "params": {"lr": job.lr, "weight_decay": job.weight_decay}},
+            "bf16": {"enabled": dtype == "bfloat16"},
+            "fp16": {"enabled": dtype == "float16"},
+            "zero_optimization": {"stage": int(model.mpu().data_parallel_size > 1)},
+            "pipeline": {"memory_budget": job.memory or "auto", "shuffle": True},
+        }
+        return initialize(model=model, training_data=rows, collate_fn=self._collate, config=config)[0]
+
+    def _collate(self, rows: list[np.ndarray]) -> Any:
+        self._tokens += sum(map(len, rows))
+        return collate(rows, self._job.pack)
+
+    def run(self) -> None:
+        job, engine = self._job, self._engine
+        if engine.load_checkpoint(self._out / CHECKPOINTS)[0]:
+            self._say(f"Resuming from step {engine.global_steps}.")
+        self._validate()
+        quiet = {} if sys.stderr.isatty() else {"mininterval": 30}
+        with tqdm(total=job.steps, initial=engine.global_steps, unit="step", disable=bool(engine.global_rank), **quiet) as bar:
+            while engine.global_steps < job.steps:
+                for group in engine.optimizer.param_groups:
+                    group["lr"] = self._rate(engine.global_steps)
+                self._tokens, start = 0, time.perf_counter()
+                loss = float(engine.train_batch())
+                speed = self._tokens * engine.grid.data_parallel_size / (time.perf_counter() - start)
+                bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False)
+                bar.update()
+                if engine.global_steps % job.save_every == 0 or engine.global_steps == job.steps:
+                    self._validate()
+                    engine.save_checkpoint(self._out / CHECKPOINTS, exclude_frozen_parameters=True, keep=2)
+        engine.save_pretrained(self._out)
+        self._say(f"Saved the {'adapter' if job.lora else 'model'} and the tokenizer in {self._out}.")
+
+    def _rate(self, step: int) -> float:
+        job = self._job
+        if step < job.warmup:
+            return job.lr * (step + 1) / (job.warmup + 1)
+        cosine = (1 + math.cos(math.pi * (step - job.warmup) / (job.steps - job.warmup))) / 2
+        return job.lr * (_FINAL_RATE + (1 - _FINAL_RATE) * cosine)
+
+    def _validate(self) -> None:
+        engine, rows, grid = self._engine, self._held_back, self._engine.grid
+        if count := math.ceil(len(rows) / grid.data_parallel_size):
+            places = range(grid.data_parallel_id, count * grid.data_parallel_size, grid.data_parallel_size)
+            own = (collate([rows[place] if place < len(rows) else rows[0][:0]], self._job.pack) for place in places)
+            loss = float(engine.eval_batch(own, num_micro_batches=count))
+            self._say(f"step {engine.global_steps}: validation loss {loss:.4f}")
+
+    def write_held_back(self) -> None:
+        """So that the saved model can be scored on them without stagewise."""
+        if self._engine.global_rank == 0:
+            batches = (collate([self._held_back[row]], self._job.pack) for row in range(len(self._held_back)))
+            lines = (json.dumps({name: rows[0].tolist() for name, rows in batch.items()}) + "\n" for batch in batches)
+            (self._out / "validation.jsonl").write_text("".join(lines))
+
+    def _say(self, text: str) -> None:
+        if self._engine.global_rank == 0:
+            tqdm.write(text)
+
+
+if __name__ == "__main__":
+    try:
+        training = Training(Job(**json.loads(Path(sys.argv[1], RECORD).read_text())))
+        training.write_held_back()
+        training.run()
+    except (ConfigError, CheckpointError) as error:
+        sys.exit(f"stagewise: {error}")

@@ -1,0 +1,1 @@
+"""Resume from the checkpoints of DeepSpeed's pipeline, and write weights in their layout."""

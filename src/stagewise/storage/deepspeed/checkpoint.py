@@ -1,0 +1,148 @@
+"""A DeepSpeed checkpoint in the sections of one of ours, so that the same code loads both."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagewise.errors import CheckpointError
+from stagewise.model.catalog import Key
+from stagewise.storage.deepspeed import files
+from stagewise.storage.deepspeed.optimizers import Found, from_flat, from_numbers, in_deepspeeds_order
+from stagewise.storage.run import Run, attempt
+from stagewise.storage.tensor_files import Lazy
+from stagewise.values.shards import Span
+
+_DEEPSPEEDS_KEYS = """
+module buffer_names optimizer param_shapes frozen_param_shapes shared_params frozen_param_fragments lr_scheduler
+data_sampler random_ltd sparse_tensor_module_names csr_tensor_module_names skipped_steps global_steps global_samples
+dp_world_size mp_world_size checkpoint_parallel_dimensions ds_config ds_version
+"""
+_TELLING_SETTINGS = {"betas", "eps", "momentum", "max_coeff", "use_muon"}  # the files name no class of optimizer
+
+
+def open_deepspeeds(folder: Path, run: Run, with_optimizer: bool) -> "DeepSpeedCheckpoint":
+    """Called by all ranks."""
+    cluster = run.module.mpu().cluster
+    attempt(cluster, lambda: list(map(files.verify, sorted(folder.glob("*_states.pt"))[cluster.rank :: cluster.size])))
+    with_optimizer &= run.optimizer is not None
+    own = run.group_numbers() if with_optimizer else {}
+    groups = {name: number for each in cluster.exchange(own) for name, number in each.items()}
+    return attempt(cluster, lambda: DeepSpeedCheckpoint(folder, run, groups if with_optimizer else None))
+
+
+class DeepSpeedCheckpoint:
+    def __init__(self, folder: Path, run: Run, groups: dict[str, int] | None) -> None:
+        """Without `groups`, the optimizer's state is not read."""
+        self.path, self._folder, self._run, self._module = folder / files.stage_file(0), folder, run, run.module
+        self.state: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+        first = files.read(self.path)
+        if first.get("module") is not None:
+            raise CheckpointError(f"{self.path} is from DeepSpeed, but not from its pipeline.")
+        self._read_layers()
+        stages = [first, *(files.read(folder / files.stage_file(stage)) for stage in range(1, first["mp_world_size"]))]
+        for number, stage in enumerate(stages):
+            schedule = stage["lr_scheduler"]
+            own = run.scheduler.state_dict() if hasattr(run.scheduler, "state_dict") else {}
+            is_like = schedule and ("last_epoch" in schedule) == ("last_epoch" in own)
+            kind = type(run.scheduler).__name__ if is_like else schedule and "another kind"
+            self.state["stages"][str(number)] = {"groups": [], "rest": {}, "scheduler": kind or None, "schedule": schedule}
+        if groups is not None:
+            self._read_optimizer(stages, groups)
+        counts = {"steps": first["global_steps"], "samples": first["global_samples"], "skipped_steps": first["skipped_steps"]}
+        self.state["run"] = {"counts": counts, "loss_scale": None, "training_data": None}
+        self.state["client"]["0"] = {key: value for key, value in first.items() if key not in _DEEPSPEEDS_KEYS.split()}
+
+    def _read_layers(self) -> None:
+        module, model = self._module, self.state["model"]
+        for path in sorted(self._folder.iterdir()):
+            if found := files.LAYER.fullmatch(path.name):
+                if found[2]:
+                    raise CheckpointError(f"{path} is a shard along the model axis, and does not say of which dimension.")
+                index = int(found[1])
+                if index >= len(module._layer_names):
+                    raise CheckpointError(f"{path} is for a layer that the model lacks. Build the same model.")
+                model |= {module._name_of(Key(index, name)): value for name, value in files.read(path).items()}
+        for entry in (*module._catalog.parameters, *module._catalog.buffers):
+            first, *later = (module._name_of(Key(use.layer, use.name)) for use in entry.uses)
+            if copies := [model.pop(name) for name in (first, *later) if name in model]:
+                model[first] = copies[0]
+                self.state["ties"] |= dict.fromkeys(later, first)
+                if module.mpu().global_rank == 0 and not all(torch.equal(copies[0], copy) for copy in copies[1:]):
+                    warnings.warn(f"{first!r} is tied, but DeepSpeed let its copies drift. The first is taken.", stacklevel=2)
+
+    def _read_optimizer(self, stages: list[Any], groups: dict[str, int]) -> None:
+        module, catalog = self._module, self._module._catalog
+        if any(self._folder.glob("*zero_pp_rank_*")):
+            shards = [self._shards(number, stage["dp_world_size"]) for number, stage in enumerate(stages)]
+            saved = [own[0]["base_optimizer_state"] for own in shards]
+            found = [from_flat(number, own, catalog) for number, own in enumerate(shards)]
+        elif all(saved := [stage["optimizer"] for stage in stages]):
+            if any("base_optimizer_state" in each for each in saved):
+                raise CheckpointError(f"{self._folder} lacks its files of optimizer state, *_optim_states.pt.")
+            self._require_model_order()
+            numbers = {e.key: groups[name] for e in catalog.parameters if (name := module._name_of(e.key)) in groups}
+            found = from_numbers(saved, catalog, len(module._layer_names), numbers)
+        else:
+            raise CheckpointError(f"{self._folder} has no optimizer state. Pass load_module_only=True.")
+        for number, each in enumerate(saved):
+            self._take_settings(self.state["stages"][str(number)], each["param_groups"])
+        for own in reversed(found):  # each stage has its own state for a tied weight, and the first one's stays
+            for key, each in own.items():
+                self._take_state(module._name_of(key), each, saved[each.stage])
+
+    def _shards(self, stage: int, replicas: int) -> list[Any]:
+        prefix = "bf16_" if any(self._folder.glob("bf16_zero_pp_rank_*")) else ""
+        names = (f"{prefix}zero_pp_rank_{replica}_mp_rank_{stage:02}_optim_states.pt" for replica in range(replicas))
+        return [files.read(self._folder / name)["optimizer_state_dict"] for name in names]
+
+    def _require_model_order(self) -> None:
+        module, run = self._module, self._run
+        uses = [pair for index in module._layers for pair in module._catalog.uses_by(index)]
+        places = {entry.key: place for place, entry in enumerate(in_deepspeeds_order(uses))}
+        groups = [number for number, group in enumerate(run.optimizer.param_groups) for _ in group["params"]]
+        order = [(groups[index], places[entry.key]) for index, (entry, _) in run.stepped().items()]
+        if order != sorted(order):
+            raise CheckpointError(
+                "Its optimizer state has no names, and this optimizer's parameters are not in the model's order, so "
+                "whose it is would be ambiguous. Pass load_optimizer_states=False to go on without it."
+            )
+
+    def _take_settings(self, stage: dict[str, Any], groups: list[dict[str, Any]]) -> None:
+        optimizer = self._run.optimizer
+        known = {key for group in optimizer.param_groups for key in group}
+        is_like = {key for group in groups for key in group} & _TELLING_SETTINGS <= known
+        is_like &= known & {"betas", "eps"} <= {key for group in groups for key in group} or "use_muon" in known
+        stage["optimizer"] = type(optimizer).__name__ if is_like else "another kind"
+        stage["groups"] = [{key: value for key, value in group.items() if key in known - {"params"}} for group in groups]
+
+    def _take_state(self, name: str, found: Found, saved: dict[str, Any]) -> None:
+        slots, group = dict(found.slots), saved["param_groups"][found.group]
+        if "step" in slots and "step" in group:  # FusedAdam counts in the state of a group's last parameter alone
+            slots["step"] = max(saved["state"].get(number, {}).get("step", 0) for number in group["params"])
+        self.state["groups"][name] = [found.stage, found.group]
+        for slot, value in slots.items():
+            self.state[f"optimizer/{slot}"][name] = value
+        if found.master is not None:
+            self.state["masters"][name] = found.master
+
+    def section(self, name: str) -> dict[str, Any]:
+        return self.state.get(name, {})
+
+    def value(self, data: Any) -> Any:
+        return data if (tensor := self.tensor(data)) is None else tensor.get().clone()
+
+    def tensor(self, data: Any) -> Lazy | None:
+        if isinstance(data, Tensor) and data.layout is torch.strided:
+            return Lazy.of(data.detach())
+        return data if isinstance(data, Lazy) else None
+
+    def read_into(self, data: Any, target: Tensor, dim: int = 0, spans: Sequence[Span] | None = None) -> Tensor:
+        whole = data.get() if isinstance(data, Lazy) else data.detach()
+        if spans is not None:
+            whole = torch.cat([whole.narrow(dim, span.start, span.length) for span in spans], dim)
+        return target.copy_(whole)
