@@ -174,3 +174,21 @@ def count_calls(pipeline):
 @pytest.mark.parametrize(("mode", "calls"), [("off", 0), ("reentrant", 2 * 4), ("non-reentrant", 0)])
 def test_the_function_is_called_unless_use_reentrant_is_false(mode, calls):
     assert on_ranks(1, count_calls, MODES[mode]) == [calls]
+
+
+def test_the_function_for_layers_learns_and_leaves_no_trace():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.rest = nn.Embedding(5, 4), nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 4))
+
+        def forward(self, carried):
+            carried["x"] = self.rest(self.table(carried["x"].add_(1))).sin()
+            return carried["x"]
+
+    found = []
+    for call in (stagewise.checkpointing.checkpoint, nn.Module.__call__):
+        torch.manual_seed(0)
+        call(block := Block(), {"x": torch.arange(4)}).sum().backward()
+        found.append([*(parameter.grad for parameter in block.parameters()), *block.buffers()])
+    assert all(map(torch.equal, *found))

@@ -11,6 +11,7 @@ import time
 
 import pytest
 import torch
+from support.commands import stagewise, started
 
 from stagewise.cli import main
 from stagewise.cli.arguments import UsageError
@@ -34,24 +35,6 @@ os.rename(f"{rank}.new", f"{rank}.pid")
 while not (rank == "1" and os.path.exists("0.pid")):
     time.sleep(0.05)
 """
-
-
-@contextlib.contextmanager
-def started(folder, *arguments, **variables):
-    inherited = {k: v for k, v in os.environ.items() if k not in ("OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME")}
-    command = [sys.executable, "-m", "stagewise", *arguments]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=folder, env=inherited | variables, text=True, **pipes) as job:
-        try:
-            yield job
-        finally:
-            job.terminate()
-
-
-def stagewise(folder, *arguments, **variables):
-    with started(folder, *arguments, **variables) as job:
-        out, err = job.communicate(timeout=200)
-        return job.returncode, out, err
 
 
 def assert_ranks_are_gone(folder):

@@ -143,7 +143,7 @@ def test_a_mistake_is_named_with_its_mend(keys, message):
         ({"pipeline.use_reentrant": False}, "belongs in the 'pipeline' section"),
         ({"lr": 0.1}, "'optimizer.params.lr'"),
         ({"my_run_name": "a"}, "ignored.$"),
-        ({"tensorboard": {"enabled": True}}, "no such logs"),
+        ({"wandb": {"enabled": True}}, "no such logs"),
         ({"pipeline": {"shuffle_seed": 1}}, "unless 'pipeline.shuffle'"),
     ],
 )

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
+from support.families import make_tokenizer, tiny_model
 
 from stagewise.config import Pipeline, load_settings
 
@@ -24,6 +24,8 @@ def test_python_blocks_run_on_two_ranks(tmp_path):
     scripts = {f"{page.stem}_{n}.py": code for page in PAGES for n, code in enumerate(blocks(page, "python"))}
     for name, code in scripts.items():
         (tmp_path / name).write_text(code, encoding="utf-8")
+    for part in (tiny_model("llama"), make_tokenizer()):  # a folder of that name comes before the hub
+        part.save_pretrained(tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
     # One job for them all, since starting ranks takes longer than any block.
     (tmp_path / "each.py").write_text(
         "import runpy, sys\nkept = [runpy.run_path(name, run_name='__main__') for name in sys.argv[1:]]"
@@ -35,7 +37,7 @@ def test_python_blocks_run_on_two_ranks(tmp_path):
     assert job.returncode == 0, job.stderr
     losses = [float(loss) for loss in re.findall(r"^step \d+: loss (\S+)", job.stdout, re.MULTILINE)]
     assert losses[2] < losses[0]  # the README's
-    assert {"0.weight", "4.bias"} <= set(torch.load(tmp_path / "weights.pt"))
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
 
 
 @pytest.mark.filterwarnings("error")

@@ -84,7 +84,7 @@ def test_a_tensor_rate_is_copied():
     [
         ("RMSporp", {}, "Did you mean 'RMSprop'"),
         ("Optimizer", {}, "not a known optimizer"),
-        *((name, {}, f"'{name}', a DeepSpeed optimizer") for name in ("Lamb", "lion", "OneBitAdam", "Muon")),
+        *((name, {}, f"'{name}', a DeepSpeed optimizer") for name in ("OneBitAdam", "muadam")),
         ("LBFGS", {}, "closure"),
         ("Adam", {"weight_decy": 0}, "Did you mean 'weight_decay'"),
         ("Adam", {"max_grad_norm": 1}, "'gradient_clipping'"),
@@ -102,3 +102,26 @@ def test_a_tensor_rate_is_copied():
 def test_refusals(name, params, message):
     with pytest.raises(ConfigError, match=message):
         build_optimizer(Choice(name, params), [weight()])
+
+
+def by_formula(name):
+    """Three steps on single numbers, at a rate of 0.1, a decay of 0.5 and the default betas."""
+    weights, means, squares = weight().tolist(), [0.0] * 6, [0.0] * 6
+    for step in (1, 2, 3):
+        gradients = list(map(math.exp, weights))
+        blended = [0.9 * mean + 0.1 * gradient for mean, gradient in zip(means, gradients, strict=True)]
+        if name == "Lion":
+            weights = [w * 0.95 - math.copysign(0.1, b) for w, b in zip(weights, blended, strict=True)]
+            means = [0.999 * mean + 0.001 * gradient for mean, gradient in zip(means, gradients, strict=True)]
+            continue
+        means, squares = blended, [0.999 * s + 0.001 * g * g for s, g in zip(squares, gradients, strict=True)]
+        changes = [m / (s**0.5 + 1e-8) + 0.5 * w for m, s, w in zip(means, squares, weights, strict=True)]
+        rate = 0.1 * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step) * math.hypot(*weights) / math.hypot(*changes)
+        weights = [w - rate * change for w, change in zip(weights, changes, strict=True)]
+    return weights
+
+
+@pytest.mark.parametrize("name", ["Lion", "Lamb"])
+def test_lion_and_lamb(name):
+    got = trained(lambda parameters: build_optimizer(Choice(name, {"lr": 0.1, "weight_decay": 0.5}), parameters))
+    assert got.tolist() == pytest.approx(by_formula(name), abs=1e-6)

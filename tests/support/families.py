@@ -2,8 +2,14 @@
 
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 VOCAB = 67
+WORDS = ["<end>", "?", "user", "assistant", "the", "cat", "dog", "sees", "a", "café", "."]
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}"
+    "{% if add_generation_prompt %}assistant {% endif %}"
+)
 _SIZES = {
     "vocab_size vocab_size_per_layer_input": VOCAB,
     "hidden_size n_embd n_embed d_model word_embed_proj_dim embedding_size attention_hidden_size": 32,
@@ -83,3 +89,11 @@ def step_plainly(model, batches, optimizer, shifts=True):
     optimizer.step()
     optimizer.zero_grad()
     return total
+
+
+def make_tokenizer(template=TEMPLATE):
+    inner = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "?"))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<end>", chat_template=template)
+
+
