@@ -1,6 +1,5 @@
 """Time saving and loading on two stages, against the same bytes handled with nothing else to do."""
 
-import json
 import os
 import statistics
 import sys
@@ -32,7 +31,9 @@ def measure(mebibytes, folder):
     width = int((mebibytes * MIB / 16 / 12) ** 0.5)
     layers = [stagewise.LayerSpec(torch.nn.Linear, width, width, bias=False) for _ in range(16)]
     model = stagewise.PipelineModule(layers, num_stages=2, loss_fn=torch.nn.MSELoss())
-    engine, optimizer, *_ = stagewise.initialize(model=model, config={"train_batch_size": 1, "optimizer": {"type": "Adam"}})
+    engine, optimizer, *_ = stagewise.initialize(
+        model=model, config={"train_batch_size": 1, "optimizer": {"type": "Adam"}}
+    )
     engine.train_batch(iter([torch.randn(2, 1, width).unbind()]))
     plain = Path(folder, f"plain-{dist.get_rank()}")
 
@@ -72,7 +73,9 @@ def main():
             rises = map(max, *(rank[1] for rank in on_ranks(2, "memory", measure, mebibytes, folder)))
         ratios = [seconds["save"] / seconds["write"], seconds["load"] / seconds["read"]]
         for name, ratio, rise in zip(("save", "load"), ratios, rises, strict=True):
-            print(f"{mebibytes:5} MiB {name}: {seconds[name]:.2f} s, {ratio:.2f}× its floor, memory +{rise / MIB:.1f} MiB")
+            print(
+                f"{mebibytes:5} MiB {name}: {seconds[name]:.2f} s, {ratio:.2f}× its floor, memory +{rise / MIB:.1f} MiB"
+            )
     sys.exit(max(ratios) > MOST_RATIO)
 
 

@@ -53,4 +53,6 @@ def peak(interval, use_reentrant):
 if __name__ == "__main__":
     for interval in (1, 2, 4):
         peaks = [max(on_ranks(8, "memory", peak, interval, flag)[:4]) / MIB for flag in (True, False)]
-        print(f"interval {interval}: true {peaks[0]:.1f} MiB, false {peaks[1]:.1f} MiB ({peaks[1] / peaks[0] - 1:+.0%})")
+        print(
+            f"interval {interval}: true {peaks[0]:.1f} MiB, false {peaks[1]:.1f} MiB ({peaks[1] / peaks[0] - 1:+.0%})"
+        )

@@ -15,6 +15,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+import stagewise
+
 
 class LiveBytes(TorchDispatchMode):
     """Follows every tensor that is made, so it also counts what is kept outside the graph."""

@@ -1,11 +1,9 @@
 """The commands, run as a user runs them."""
 
-import contextlib
 import json
 import os
 import re
 import signal
-import subprocess
 import sys
 import time
 

@@ -192,7 +192,9 @@ def test_precision_zero_and_budget_refusals(keys, message):
 
 def test_precision_and_zero_when_off():
     zero = {"stage": 0, "reduce_bucket_size": 5e8, "offload_param": {"device": "none"}}
-    assert load(fp16={"enabled": False, "loss_scale": "auto"}, bf16={"enabled": False}, zero_optimization=zero) == load()
+    assert (
+        load(fp16={"enabled": False, "loss_scale": "auto"}, bf16={"enabled": False}, zero_optimization=zero) == load()
+    )
 
 
 def test_infinity_means_never_print():

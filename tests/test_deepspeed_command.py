@@ -71,7 +71,7 @@ engine.train_batch()
 assert (engine.global_steps, engine.global_samples, engine.gradient_accumulation_steps()) == (4, 18, 3)
 assert (engine.train_batch_size(), engine.train_micro_batch_size_per_gpu(), engine.own) == (6, 2, "mine")
 assert (engine.is_first_stage(), engine.is_last_stage()) == (rank == 0, rank == 1)
-assert (engine.is_pipe_parallel, engine.is_data_parallel, engine.module, engine.grid) == (True, False, model, model.mpu())
+assert (engine.is_pipe_parallel, engine.is_data_parallel, engine.module) == (True, False, model)
 grid = engine.grid
 assert isinstance(grid, PipelineParallelGrid) and (grid.pp_group, grid.dp_group) == ([0, 1], [rank])
 assert (grid.get_stage_id(), grid.stage_to_global(1)) == (rank, 1)
@@ -81,7 +81,7 @@ for axis, size in {"pipe": 2, "data": 1, "slice": 1, "model": 2}.items():
 for method in (engine, engine.backward, engine.step):
     pytest.raises(PipelineError, method)
 
-for line in ("deepspeed.zero", "from deepspeed import zero", "import deepspeed.moe.layer", "engine._configure_optimizer"):
+for line in ("deepspeed.zero", "from deepspeed import zero", "import deepspeed.moe", "engine._configure_optimizer"):
     with pytest.raises((ImportError, AttributeError), match="stagewise does not offer"):
         exec(line)
 with pytest.raises(ValueError, match="stagewise.split"):

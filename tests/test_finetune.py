@@ -10,7 +10,6 @@ import torch
 import transformers
 from support.commands import stagewise
 from support.families import TEMPLATE, WORDS, make_tokenizer, tiny_model
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from stagewise import ConfigError
 from stagewise.cli import main

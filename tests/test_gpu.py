@@ -7,11 +7,11 @@ import sys
 
 import pytest
 import torch
-from torch import nn
 from support.commands import stagewise
 from support.dropout import train_with_dropout, train_with_masks
 from support.plain import train_plainly
 from support.training import MODES, assert_same, build, make_engine
+from torch import nn
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -97,7 +97,8 @@ RANK = """
 import sys, torch, test_gpu
 from support.dropout import train_with_dropout
 test_gpu.be_deterministic()
-state = train_with_dropout(int(sys.argv[1]), {"schedule": "zb-h1"} | test_gpu.MODES["non-reentrant"], int(sys.argv[2]))[0]
+pipeline = {"schedule": "zb-h1"} | test_gpu.MODES["non-reentrant"]
+state = train_with_dropout(int(sys.argv[1]), pipeline, int(sys.argv[2]))[0]
 if state is not None:
     torch.save(state, "state.pt")
 """
@@ -111,7 +112,10 @@ def test_several_ranks(on_gpu, tmp_path, shared, replicas):
     if not stages:
         pytest.skip("needs two GPUs")
     (tmp_path / "rank.py").write_text(RANK)
-    variables = {"CUDA_VISIBLE_DEVICES": cards[0] if shared else ",".join(cards), "PYTHONPATH": os.pathsep.join(sys.path)}
+    variables = {
+        "CUDA_VISIBLE_DEVICES": cards[0] if shared else ",".join(cards),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
     code, out, err = stagewise(tmp_path, "run", "--ranks", stages * replicas, "rank.py", stages, replicas, **variables)
     assert code == 0, err
     assert f"on cuda with {'gloo' if shared else 'nccl'}" in out

@@ -30,7 +30,8 @@ PROBE = """<iframe width=1200 height=800></iframe><pre></pre><script>
 const frame = document.querySelector("iframe");
 frame.onload = () => {
   const page = frame.contentDocument, meet = (a, b) =>
-    Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1 && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 2;
+    Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1 &&
+    Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 2;
   const faults = [];
   for (const chart of page.querySelectorAll("svg")) {
     const edge = chart.getBoundingClientRect(), words = [...chart.querySelectorAll("text")].filter(t => t.textContent);
@@ -77,7 +78,9 @@ def test_the_least_budget_that_is_named_fits(target):
 
 def test_a_model_too_large_for_this_machine(tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
-    transformers.LlamaConfig(num_hidden_layers=80, vocab_size=128256, dtype="bfloat16", **sizes).save_pretrained(tmp_path)
+    transformers.LlamaConfig(num_hidden_layers=80, vocab_size=128256, dtype="bfloat16", **sizes).save_pretrained(
+        tmp_path
+    )
     code, out = plan(tmp_path, "--stages=16", "--micro-batches=16")
     assert code == 0
     assert "from shapes and operation counts alone" in out
@@ -87,7 +90,9 @@ def test_a_model_too_large_for_this_machine(tmp_path):
 
 
 def sizes_by(method, target):
-    question = Question(model=target, stages=2, length=1, micro_batch=1, dtype=None, lora=None, method=method, tflops=1, link=1)
+    question = Question(
+        model=target, stages=2, length=1, micro_batch=1, dtype=None, lora=None, method=method, tflops=1, link=1
+    )
     layer = Subject(question).profile(1).layers[1]
     return layer.bytes, layer.times.forward
 

@@ -34,7 +34,9 @@ def check_step(engine, alone, batches):
 def train(family, lora, pipeline, arguments, make_batches=padded_batches):
     model = tiny_model(family, lora, tie_word_embeddings=family != "mistral")
     alone = tiny_model(family, lora, tie_word_embeddings=family != "mistral")
-    arguments = {"example": make_batches(4)[2]} | (arguments if "topology" in arguments else {"num_stages": 2} | arguments)
+    arguments = {"example": make_batches(4)[2]} | (
+        arguments if "topology" in arguments else {"num_stages": 2} | arguments
+    )
     check_step(start(stagewise.split(model, **arguments), pipeline), alone, make_batches(4))
 
 
@@ -47,7 +49,10 @@ def train(family, lora, pipeline, arguments, make_batches=padded_batches):
         ({"schedule": "gpipe"}, {"partition_method": [1]}),
         ({"schedule": "zb-h1"}, {"partition_method": [5]}),
         ({"schedule": "interleaved"}, {"placement": "loop"}),
-        *(({"schedule": name} | MODES["non-reentrant"], {"placement": "v"}) for name in ("zb-v", "v-half", "dualpipev")),
+        *(
+            ({"schedule": name} | MODES["non-reentrant"], {"placement": "v"})
+            for name in ("zb-v", "v-half", "dualpipev")
+        ),
         ({"memory_budget": "1GiB"}, {"partition_method": "auto"}),
         ({"memory_budget": "1GiB"}, {"partition_method": "type:DecoderLayer"}),
     ],
@@ -83,7 +88,10 @@ def train_with_dropout(pipeline):
 
 
 def test_dropout_is_on_and_the_same_on_any_split():
-    (loss, one), (_, three) = on_ranks(1, train_with_dropout, {})[0], on_ranks(3, train_with_dropout, MODES["non-reentrant"])[0]
+    (loss, one), (_, three) = (
+        on_ranks(1, train_with_dropout, {})[0],
+        on_ranks(3, train_with_dropout, MODES["non-reentrant"])[0],
+    )
     assert_same(three, one)
     alone = tiny_model("gpt2", tie_word_embeddings=False)
     assert loss != pytest.approx(step_plainly(alone, padded_batches(4), sgd(alone.parameters())), rel=1e-5)
@@ -182,7 +190,9 @@ def load_in_half_precision(folder):
     if logits is not None:
         assert torch.equal(logits, transformers.AutoModelForCausalLM.from_pretrained(folder)(**batch).logits)
     assert {buffer.dtype for buffer in model.buffers()} == {torch.float32}
-    return float(start(stagewise.from_pretrained(folder, 2), None, {"bf16": {"enabled": True}}).eval_batch(iter([batch] * 4)))
+    return float(
+        start(stagewise.from_pretrained(folder, 2), None, {"bf16": {"enabled": True}}).eval_batch(iter([batch] * 4))
+    )
 
 
 def test_half_precision(tmp_path):
@@ -227,7 +237,9 @@ def test_refusals(tmp_path):
     tiny_model("llama").model.save_pretrained(tmp_path)
     refused("lack 'lm_head.weight'", stagewise.from_pretrained, tmp_path)
     tiny_model("llama").save_pretrained(tmp_path)
-    refused("start from the model's weights", stagewise.from_pretrained, tmp_path, peft_config=lora_config(use_dora=True))
+    refused(
+        "start from the model's weights", stagewise.from_pretrained, tmp_path, peft_config=lora_config(use_dora=True)
+    )
     refused("differ in the files", stagewise.from_pretrained, tmp_path, model_arguments={"tie_word_embeddings": True})
     refused("'typo'", stagewise.from_pretrained, tmp_path, model_arguments={"typo": 1})
     (file := tmp_path / "model.safetensors").write_bytes(file.read_bytes()[:-1])

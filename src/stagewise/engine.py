@@ -3,23 +3,19 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stagewise.accessors import Accessors
 from stagewise.config import Settings
-from stagewise.monitors import Monitors
-from stagewise.storage.deepspeed.checkpoint import open_deepspeeds
-from stagewise.tracing import Trace, Tracer
 from stagewise.config.section import Section
-from stagewise.data.feed import Feed
-from stagewise.data.position import DataPosition
 from stagewise.errors import CheckpointError, ConfigError, PipelineError
 from stagewise.model.module import PipelineModule
+from stagewise.monitors import Monitors
 from stagewise.plan.plan import Plan, evaluation
 from stagewise.runtime.buffers import BufferWatch
 from stagewise.runtime.evaluation import Evaluation
@@ -27,13 +23,14 @@ from stagewise.runtime.executor import Executor, Step
 from stagewise.runtime.gather import gather_state
 from stagewise.runtime.losses import Losses
 from stagewise.runtime.runner import Runner
+from stagewise.storage.deepspeed.checkpoint import open_deepspeeds
 from stagewise.storage.folder import Folder
 from stagewise.storage.loading import Loading
 from stagewise.storage.opening import open_together
-from stagewise.storage.run import Counts, Run
+from stagewise.storage.run import Run
 from stagewise.storage.saving import Options, Saver
+from stagewise.tracing import Trace, Tracer
 from stagewise.tuning.planning import Planning
-from stagewise.update.updater import Updater
 
 
 class PipelineEngine(Accessors):

@@ -105,11 +105,14 @@ def _verdict(by_stage: Sequence[Sequence[Sequence[_StepTime]]], plan: Plan) -> s
     for stage, own in enumerate(busy):
         rows.append([str(stage), plan.layers_of(stage), format_seconds(own), f"{idle[stage]:.0%}"])
         if plan.prediction:
-            rows[-1] += [format_seconds(plan.prediction.busy_seconds[stage]), format_bytes(plan.prediction.peak_bytes[stage])]
+            rows[-1] += [
+                format_seconds(plan.prediction.busy_seconds[stage]),
+                format_bytes(plan.prediction.peak_bytes[stage]),
+            ]
     predicted = format_seconds(plan.prediction.seconds) if plan.prediction else "nothing, since no layer was profiled"
     return (
         f"over {counted(len(by_stage[0][0]), 'step')}, the median took {format_seconds(seconds)}; predicted: "
-        f"{predicted}.\nStage {slowest} is the slowest. The stages are idle for {statistics.fmean(idle):.0%} of a step.\n"
+        f"{predicted}.\nStage {slowest} is the slowest. The stages idle for {statistics.fmean(idle):.0%} of a step.\n"
         + format_table(rows)
     )
 

@@ -40,7 +40,9 @@ def assert_alike(got, want, steps=slice(None), rough=False):
     assert got["steps"] == want["steps"]
     assert got["losses"] == pytest.approx(want["losses"][steps], rel=5e-3 if rough else 1e-5)
     torch.testing.assert_close(got["rates"], want["rates"][steps], rtol=1e-12, atol=0)
-    torch.testing.assert_close(got["weights"], want["weights"], rtol=1e-2 if rough else 1e-4, atol=1e-2 if rough else 5e-5)
+    torch.testing.assert_close(
+        got["weights"], want["weights"], rtol=1e-2 if rough else 1e-4, atol=1e-2 if rough else 5e-5
+    )
 
 
 @pytest.fixture(scope="module", params=[2, 4], ids=["one replica", "two replicas"])

@@ -95,5 +95,3 @@ def make_tokenizer(template=TEMPLATE):
     inner = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "?"))
     inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<end>", chat_template=template)
-
-

@@ -10,7 +10,13 @@ from stagewise.cli.arguments import Parser, UsageError
 from stagewise.errors import ConfigError, PipelineError
 
 _COMMANDS = {
-"run": run, "deepspeed": deepspeed, "finetune": finetune, "plan": plan, "verify": verify, "export": export, "demo": demo,
+    "run": run,
+    "deepspeed": deepspeed,
+    "finetune": finetune,
+    "plan": plan,
+    "verify": verify,
+    "export": export,
+    "demo": demo,
 }
 
 

@@ -126,7 +126,10 @@ def _start_everywhere(options: argparse.Namespace, slots: hosts.Slots) -> int:
     flags += [f"--{name}={value}" for name in ("master_addr", "master_port") if (value := getattr(options, name))]
     variables = [f"{name}={value}" for name, value in hosts.passed_on().items()]
     start = ["env", *variables, sys.executable, "-m", "stagewise", "deepspeed", "--world_info", json.dumps(slots)]
-    setup = [shlex.join(["cd", os.getcwd()]), *([shlex.join([".", options.venv_script])] if options.venv_script else [])]
+    setup = [
+        shlex.join(["cd", os.getcwd()]),
+        *([shlex.join([".", options.venv_script])] if options.venv_script else []),
+    ]
     port = ["-p", str(options.ssh_port)] if options.ssh_port else []
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     jobs: dict[str, subprocess.Popen[bytes]] = {}

@@ -16,7 +16,12 @@ SUMMARY = "Fine-tune a causal language model on a file of text or JSON Lines."
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub name or a folder")
-    add("data", type=Path, metavar="DATA", help="plain text, or JSON Lines with text, prompt and completion, or messages")
+    add(
+        "data",
+        type=Path,
+        metavar="DATA",
+        help="plain text, or JSON Lines with text, prompt and completion, or messages",
+    )
     add("--stages", type=positive_integer, required=True, metavar="N")
     add("--out", type=Path, required=True, metavar="DIR", help="for the result; the same command resumes from it")
     add("--replicas", type=positive_integer, default=1, metavar="N", help="copies of the pipeline (1)")

@@ -34,7 +34,9 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
 def read_hostfile(path: Path) -> Slots:
     slots: Slots = {}
     for where, line in _lines(path):
-        found = re.fullmatch(rf"({_HOST})\s+slots\s*=\s*(\d{{1,9}})(\s+max[-_]slots=\d+)?\s*(#.*)?", line, re.IGNORECASE)
+        found = re.fullmatch(
+            rf"({_HOST})\s+slots\s*=\s*(\d{{1,9}})(\s+max[-_]slots=\d+)?\s*(#.*)?", line, re.IGNORECASE
+        )
         if not found or not 0 < int(found[2]) <= MOST_SLOTS:
             raise ConfigError(f"{where}: {line[:80]!r} must read 'HOST slots=N', with N from 1 to {MOST_SLOTS}.")
         if found[1].lower() in map(str.lower, slots):

@@ -19,9 +19,10 @@ from stagewise.update.algorithms import FusedAdam, Lamb, Lion
 from stagewise.update.schedulers import build_scheduler
 
 _COLLECTIVES = """
-ProcessGroup ReduceOp all_gather all_gather_into_tensor all_gather_object all_reduce all_to_all all_to_all_single barrier
-broadcast broadcast_object_list destroy_process_group gather get_global_rank get_rank get_world_size irecv is_available
-is_initialized isend monitored_barrier new_group recv reduce reduce_scatter reduce_scatter_tensor scatter send
+ProcessGroup ReduceOp all_gather all_gather_into_tensor all_gather_object all_reduce all_to_all all_to_all_single
+barrier broadcast broadcast_object_list destroy_process_group gather get_global_rank get_rank get_world_size irecv
+is_available is_initialized isend monitored_barrier new_group recv reduce reduce_scatter reduce_scatter_tensor scatter
+send
 """
 _SCHEDULES = "WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle"
 
@@ -54,7 +55,9 @@ def _schedule(name: str, optimizer: Any, **params: Any) -> Any:
 
 def _launch(args: Sequence[str] | None = None) -> None:
     """As a process of its own, since the launcher changes the environment."""
-    os.execv(sys.executable, [sys.executable, "-m", "stagewise", "deepspeed", *(sys.argv[1:] if args is None else args)])
+    os.execv(
+        sys.executable, [sys.executable, "-m", "stagewise", "deepspeed", *(sys.argv[1:] if args is None else args)]
+    )
 
 
 def _of(source: Any, names: str) -> dict[str, Callable[..., Any]]:
@@ -62,7 +65,9 @@ def _of(source: Any, names: str) -> dict[str, Callable[..., Any]]:
 
 
 _LAYERS = _of(stagewise, "PipelineModule LayerSpec TiedLayerSpec")
-_TOPOLOGY = _of(stagewise, "ProcessTopology PipeDataParallelTopology PipeModelDataParallelTopology PipelineParallelGrid")
+_TOPOLOGY = _of(
+    stagewise, "ProcessTopology PipeDataParallelTopology PipeModelDataParallelTopology PipelineParallelGrid"
+)
 _COMM = _of(dist, _COLLECTIVES) | {
     "init_distributed": stagewise.init_distributed,
     "get_world_group": lambda: dist.group.WORLD,

@@ -1,6 +1,5 @@
 """Bring the whole model's state to rank 0, one layer at a time."""
 
-import bisect
 from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple

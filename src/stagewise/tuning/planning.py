@@ -26,7 +26,6 @@ from stagewise.tuning.layouts import layouts_for
 from stagewise.tuning.machines import free_bytes, measure_links, measure_optimizer, open_communicators
 from stagewise.tuning.profiling import Example, Profiler
 from stagewise.tuning.shapes import KnownShapes, shapes_of
-from stagewise.tuning.trials import backward_call_seconds
 from stagewise.update.optimizers import build_optimizer
 from stagewise.values.tree import flatten
 

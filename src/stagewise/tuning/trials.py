@@ -18,7 +18,7 @@ from stagewise.runtime.boundary import Inlet, propagate
 from stagewise.runtime.buffers import LayerState, Stateful
 from stagewise.runtime.passes import Pass, why_unchecked
 from stagewise.runtime.runner import Runner
-from stagewise.tuning.meters import MemoryMeter, Pace, Stopwatch
+from stagewise.tuning.meters import MemoryMeter, Pace
 from stagewise.values.strides import faithful_copy, is_ordinary
 from stagewise.values.tree import Flat, flatten
 

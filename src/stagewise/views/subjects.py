@@ -98,7 +98,7 @@ class Subject:
     def profile(self, slices: int) -> Profile:
         if slices not in self._profiles:
             self.module._slice_loss(slices)
-            pace = self._counting and CountedPace(self._counting)
+            pace = CountedPace(self._counting) if self._counting else None
             with self._counting or contextlib.nullcontext():
                 found = Profiler(self.module, Wire(self.module.mpu()), True, pace).run(self._example)[0]
             link, stages = Link(_LINK_LATENCY, 1e-9 / self._question.link), range(self._question.stages)

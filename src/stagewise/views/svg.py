@@ -10,7 +10,10 @@ INK, FAINT = "#1a1a1a", "#d9d9d9"
 
 def element(tag: str, *children: str, **attributes: object) -> str:
     """`children` are markup."""
-    values = {name.replace("_", "-"): f"{value:.1f}" if isinstance(value, float) else value for name, value in attributes.items()}
+    values = {
+        name.replace("_", "-"): f"{value:.1f}" if isinstance(value, float) else value
+        for name, value in attributes.items()
+    }
     written = "".join(f' {name}="{html.escape(str(value))}"' for name, value in values.items())
     return f"<{tag}{written}>{''.join(children)}</{tag}>"
 
@@ -42,7 +45,11 @@ class Scale(NamedTuple):
 
     def ticks(self, most: int, units: dict[str, float]) -> list[tuple[float, str]]:
         """Round values in the largest unit that suits, as (pixel, label)."""
-        name, unit = max(((name, size) for name, size in units.items() if size <= self.high / 2), key=lambda pair: pair[1], default=next(iter(units.items())))
+        name, unit = max(
+            ((name, size) for name, size in units.items() if size <= self.high / 2),
+            key=lambda pair: pair[1],
+            default=next(iter(units.items())),
+        )
         rough = (self.high - self.low) / unit / most or 1.0
         power = 10 ** math.floor(math.log10(rough))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
@@ -63,5 +70,8 @@ def axis_below(ticks: Iterable[tuple[float, str]], y: float) -> list[str]:
 
 
 def axis_beside(ticks: Iterable[tuple[float, str]], across: Scale) -> list[str]:
-    rules = [(line([(across.start, y), (across.end, y)], FAINT), text(label, across.start - 6, y + 4, "end")) for y, label in ticks]
+    rules = [
+        (line([(across.start, y), (across.end, y)], FAINT), text(label, across.start - 6, y + 4, "end"))
+        for y, label in ticks
+    ]
     return [part for pair in rules for part in pair]

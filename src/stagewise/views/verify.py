@@ -26,6 +26,7 @@ from stagewise.model.chunk import Layer
 from stagewise.model.module import PipelineModule
 from stagewise.startup import initialize
 from stagewise.text import counted
+from stagewise.torch_private import has_gradient_hooks
 from stagewise.values.tree import flatten, map_tensors
 from stagewise.views.targets import call_target, token_example
 
@@ -52,9 +53,14 @@ class _Notes(dict[_Place, list[Tensor]]):
             tensors = flatten(value).tensors
             self[place] = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
             for position, tensor in enumerate(tensors):
-                if tensor.grad_fn is not None:
-                    what = f"gradient for input {position} in micro-batch {number}"
-                    tensor.register_hook(functools.partial(self.add, _Place(_BACKWARD, -layer.index - 1, layer.index + 1, what)))
+                if tensor.grad_fn is None:
+                    continue
+                # A hook that the layer has put on its own output runs before this one.
+                is_own = has_gradient_hooks(tensor) and not hasattr(tensor, "_stagewise_noted")
+                index, side = (layer.index, "output") if is_own else (layer.index + 1, "input")
+                what = f"gradient for {side} {position} in micro-batch {number}"
+                tensor.register_hook(functools.partial(self.add, _Place(_BACKWARD, -index, index, what)))
+                vars(tensor)["_stagewise_noted"] = True
 
     def add(self, place: _Place, tensor: Tensor | None) -> None:
         self[place] = [] if tensor is None else [tensor.detach().to("cpu", copy=True)]
@@ -84,7 +90,9 @@ def _through_pipeline(module: PipelineModule, batches: Sequence[Any]) -> _Notes:
     config = {"train_batch_size": count, "gradient_accumulation_steps": count, "gradient_clipping": 0}
     pipeline = {"pipeline": {"activation_checkpoint_interval": 1, "use_reentrant": False}}
     with contextlib.redirect_stdout(io.StringIO()):
-        engine, optimizer, *_ = initialize(model=module, config=config | pipeline, optimizer=lambda p: torch.optim.SGD(p, 0))
+        engine, optimizer, *_ = initialize(
+            model=module, config=config | pipeline, optimizer=lambda p: torch.optim.SGD(p, 0)
+        )
     numbers = {module._streams.number(0, number): number for number in range(count)}
     engine._runner.watch(lambda layer, stream, value: notes.output(layer, numbers[stream], value))
     catalog = module._catalog
@@ -96,7 +104,9 @@ def _through_pipeline(module: PipelineModule, batches: Sequence[Any]) -> _Notes:
     return notes
 
 
-def _through_plain_loop(module: PipelineModule, batches: Sequence[Any], keys: Sequence[Key]) -> tuple[_Notes, list[Layer]]:
+def _through_plain_loop(
+    module: PipelineModule, batches: Sequence[Any], keys: Sequence[Key]
+) -> tuple[_Notes, list[Layer]]:
     """Of the engine it uses only the random streams, so that dropout draws the same."""
     notes, blueprint, device = _Notes(), module._blueprint, module.mpu().cluster.device
     if blueprint is None:
@@ -143,19 +153,32 @@ def _differences(got: _Notes, want: _Notes) -> Iterator[tuple[_Place, str]]:
 def verify(text: str) -> tuple[bool, str]:
     init_distributed()
     stages, target = dist.get_world_size(), call_target(text)
-    module, batches = target.pipeline(stages, partition_method="uniform"), _micro_batches(target.example, 2 * stages + 2)
+    module, batches = (
+        target.pipeline(stages, partition_method="uniform"),
+        _micro_batches(target.example, 2 * stages + 2),
+    )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*computed other values when it was recomputed")
         got = _through_pipeline(module, batches)
     keys = [entry.key for entry in (*module._catalog.parameters, *module._catalog.buffers)]
     want, layers = _through_plain_loop(call_target(text).pipeline(stages, partition_method="auto"), batches, keys)
-    found = [(_Place(*place), how) for own in module.mpu().cluster.exchange(list(_differences(got, want))) for place, how in own]
+    found = [
+        (_Place(*place), how)
+        for own in module.mpu().cluster.exchange(list(_differences(got, want)))
+        for place, how in own
+    ]
     if not found:
         what = f"{counted(len(module._layer_names), 'layer')} on {counted(stages, 'stage')}, all recomputed"
-        return True, f"Sound: {what}, give a plain loop's outputs, gradients and buffers over {len(batches)} micro-batches."
+        return (
+            True,
+            f"Sound: {what}, give a plain loop's outputs, gradients and buffers over {len(batches)} micro-batches.",
+        )
     place, how = min(found)
     title = layers[min(place.layer, len(layers) - 1)].title
-    return False, f"Unsound: {title} is the first to differ from a plain loop. Its {place.what} differs {how}.\n{_ADVICE}"
+    return (
+        False,
+        f"Unsound: {title} is the first to differ from a plain loop. Its {place.what} differs {how}.\n{_ADVICE}",
+    )
 
 
 if __name__ == "__main__":

@@ -54,7 +54,9 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeError:
-        raise BadLine(path, max(number, 1), "this is not UTF-8 or UTF-16 text. Unpack it, or save it as UTF-8") from None
+        raise BadLine(
+            path, max(number, 1), "this is not UTF-8 or UTF-16 text. Unpack it, or save it as UTF-8"
+        ) from None
 
 
 def _from_text(path: Path) -> Iterator[Record]:

@@ -63,7 +63,9 @@ class Training:
             self._say(f"Resuming from step {engine.global_steps}.")
         self._validate()
         quiet = {} if sys.stderr.isatty() else {"mininterval": 30}
-        with tqdm(total=job.steps, initial=engine.global_steps, unit="step", disable=bool(engine.global_rank), **quiet) as bar:
+        with tqdm(
+            total=job.steps, initial=engine.global_steps, unit="step", disable=bool(engine.global_rank), **quiet
+        ) as bar:
             while engine.global_steps < job.steps:
                 for group in engine.optimizer.param_groups:
                     group["lr"] = self._rate(engine.global_steps)

@@ -50,10 +50,19 @@ class DeepSpeedCheckpoint:
             own = run.scheduler.state_dict() if hasattr(run.scheduler, "state_dict") else {}
             is_like = schedule and ("last_epoch" in schedule) == ("last_epoch" in own)
             kind = type(run.scheduler).__name__ if is_like else schedule and "another kind"
-            self.state["stages"][str(number)] = {"groups": [], "rest": {}, "scheduler": kind or None, "schedule": schedule}
+            self.state["stages"][str(number)] = {
+                "groups": [],
+                "rest": {},
+                "scheduler": kind or None,
+                "schedule": schedule,
+            }
         if groups is not None:
             self._read_optimizer(stages, groups)
-        counts = {"steps": first["global_steps"], "samples": first["global_samples"], "skipped_steps": first["skipped_steps"]}
+        counts = {
+            "steps": first["global_steps"],
+            "samples": first["global_samples"],
+            "skipped_steps": first["skipped_steps"],
+        }
         self.state["run"] = {"counts": counts, "loss_scale": None, "training_data": None}
         self.state["client"]["0"] = {key: value for key, value in first.items() if key not in _DEEPSPEEDS_KEYS.split()}
 
@@ -62,7 +71,9 @@ class DeepSpeedCheckpoint:
         for path in sorted(self._folder.iterdir()):
             if found := files.LAYER.fullmatch(path.name):
                 if found[2]:
-                    raise CheckpointError(f"{path} is a shard along the model axis, and does not say of which dimension.")
+                    raise CheckpointError(
+                        f"{path} is a shard along the model axis, and does not say of which dimension."
+                    )
                 index = int(found[1])
                 if index >= len(module._layer_names):
                     raise CheckpointError(f"{path} is for a layer that the model lacks. Build the same model.")
@@ -73,7 +84,9 @@ class DeepSpeedCheckpoint:
                 model[first] = copies[0]
                 self.state["ties"] |= dict.fromkeys(later, first)
                 if module.mpu().global_rank == 0 and not all(torch.equal(copies[0], copy) for copy in copies[1:]):
-                    warnings.warn(f"{first!r} is tied, but DeepSpeed let its copies drift. The first is taken.", stacklevel=2)
+                    warnings.warn(
+                        f"{first!r} is tied, but DeepSpeed let its copies drift. The first is taken.", stacklevel=2
+                    )
 
     def _read_optimizer(self, stages: list[Any], groups: dict[str, int]) -> None:
         module, catalog = self._module, self._module._catalog
@@ -118,7 +131,9 @@ class DeepSpeedCheckpoint:
         is_like = {key for group in groups for key in group} & _TELLING_SETTINGS <= known
         is_like &= known & {"betas", "eps"} <= {key for group in groups for key in group} or "use_muon" in known
         stage["optimizer"] = type(optimizer).__name__ if is_like else "another kind"
-        stage["groups"] = [{key: value for key, value in group.items() if key in known - {"params"}} for group in groups]
+        stage["groups"] = [
+            {key: value for key, value in group.items() if key in known - {"params"}} for group in groups
+        ]
 
     def _take_state(self, name: str, found: Found, saved: dict[str, Any]) -> None:
         slots, group = dict(found.slots), saved["param_groups"][found.group]

@@ -36,7 +36,11 @@ class _Inert:
 
 def _harmless() -> dict[str, Any]:
     """What client state often holds beside torch's own list: a script's arguments and NumPy's generator."""
-    known: dict[str, Any] = {"argparse.Namespace": argparse.Namespace, "numpy.ndarray": np.ndarray, "numpy.dtype": np.dtype}
+    known: dict[str, Any] = {
+        "argparse.Namespace": argparse.Namespace,
+        "numpy.ndarray": np.ndarray,
+        "numpy.dtype": np.dtype,
+    }
     for name, maker in {"_reconstruct": np.empty(0).__reduce__()[0], "scalar": np.float64().__reduce__()[0]}.items():
         known |= {f"numpy.{core}.multiarray.{name}": maker for core in ("core", "_core")}
     return known

@@ -31,7 +31,9 @@ def from_flat(stage: int, shards: Sequence[Mapping[str, Any]], catalog: Catalog)
     """`shards` are one stage's, from each of its replicas."""
     uses = [(use, entry) for entry in catalog.parameters for use in entry.uses]
     entries = {name: entry for use, entry in uses for name in (f"{use.layer}.{use.name}", use.alias)}
-    if any(not isinstance(shard["base_optimizer_state"], dict) or "param_slice_mappings" not in shard for shard in shards):
+    if any(
+        not isinstance(shard["base_optimizer_state"], dict) or "param_slice_mappings" not in shard for shard in shards
+    ):
         raise CheckpointError(f"Its optimizer state is in an older or elastic layout. {_MEND}")
     found = {}
     for group in range(len(shards[0]["param_slice_mappings"])):
@@ -129,7 +131,9 @@ class _Search:
             numbers = [self._groups.get(entry.key, 0) for entry in entries]
             members = [[e for e, own in zip(entries, numbers, strict=True) if own == n] for n in sorted(set(numbers))]
             if list(map(len, members)) == list(map(len, wanted)):
-                pairs = [pair for own, theirs in zip(members, wanted, strict=True) for pair in zip(own, theirs, strict=True)]
+                pairs = [
+                    pair for own, theirs in zip(members, wanted, strict=True) for pair in zip(own, theirs, strict=True)
+                ]
                 if all(_fits(entry, saved["state"].get(number, {})) for entry, number in pairs):
                     keys = tuple(entry.key for entry, _ in pairs)
                     choices.update((keys, *rest) for rest in self.from_layer(stage + 1, stop))
