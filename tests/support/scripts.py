@@ -20,14 +20,15 @@ SAVED = {"fp32": ADAM, "groups": ADAM, "bf16": ADAM | BF16, "zero": ADAM | ZERO,
 
 def run_jobs(trainer, ranks, jobs):
     """Each job's result by name, with the weights of all ranks."""
-    # DeepSpeed's own launcher cannot start several ranks without GPUs, so torchrun's agent starts them.
-    launcher = ["deepspeed", f"--num_gpus={ranks}"] if trainer == "stagewise" else ["run", f"--ranks={ranks}"]
+    launcher = ["stagewise", "deepspeed", f"--num_gpus={ranks}", SCRIPT]
+    if trainer == "deepspeed":  # whose own launcher cannot start several ranks without GPUs
+        launcher = ["torch.distributed.run", f"--nproc-per-node={ranks}", "--standalone", "--local-addr=127.0.0.1"]
+        launcher += [SCRIPT, "--local_rank=${local_rank}"]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), environment["PATH"]])
     with tempfile.TemporaryDirectory() as out:
         Path(out, "jobs.json").write_text(json.dumps([job | {"name": name} for name, job in jobs.items()], default=str))
-        line = [SCRIPT, *["--local_rank=0"] * (trainer != "stagewise"), Path(out, "jobs.json"), out]
-        command = [sys.executable, "-m", "stagewise", *launcher, *line]
+        command = [sys.executable, "-m", *launcher, Path(out, "jobs.json"), out]
         job = subprocess.run(command, env=environment | {"TORCHDYNAMO_DISABLE": "1"}, capture_output=True, text=True)
         assert job.returncode == 0, job.stderr[-4000:]
         results = {name: [torch.load(Path(out, f"{name}.{rank}.pt")) for rank in range(ranks)] for name in jobs}
