@@ -12,7 +12,7 @@ demo: $(INSTALLED)
 	$(BIN)/stagewise demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-peers: $(PEERS)/.with-deepspeed
 	$(PEERS)/bin/pytest tests/peers/test_against_deepspeed.py

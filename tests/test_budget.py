@@ -106,6 +106,36 @@ def test_profiling_leaves_no_trace():
     on_ranks(2, profile_and_look)
 
 
+class FirstCall(nn.Linear):
+    """Sets itself up from its first input, and keeps notes outside its buffers."""
+
+    def __init__(self):
+        super().__init__(32, 32)
+        self.is_ready, self.seen, self.calls = False, [], torch.zeros(())
+
+    def forward(self, x):
+        if not self.is_ready:
+            self.bias.data.copy_(-x.detach().mean(0))
+            self.register_buffer("first", x.detach()[0].clone())
+            self.is_ready = True
+        self.seen.append(len(x))
+        self.calls += 1
+        return super().forward(x) + self.first + 0.01 * (len(self.seen) + self.calls)
+
+
+def train_after_profiling(partition):
+    layers, data = [FirstCall(), FirstCall()], batches(5, rows=8)
+    want = train_plainly(copy.deepcopy(layers), F.mse_loss, data[1:], 4)[1]
+    module = {"partition_method": partition, "example": data[0]}
+    engine = make_engine(layers, 2, F.mse_loss, {"memory_budget": "1GiB"}, module)
+    assert float(engine.train_batch(iter(data[1:]))) == pytest.approx(want[0], rel=1e-6)
+
+
+@pytest.mark.parametrize("partition", ["auto", "uniform"])
+def test_a_layer_does_not_learn_of_the_trials(partition):
+    on_ranks(2, train_after_profiling, partition)
+
+
 def save_and_give_back(path):
     first = planned(int(1.3 * least_that_fits("auto")))
     first.plan.save(path)

@@ -86,7 +86,10 @@ def test_what_cannot_be_trusted_is_refused(exported, tmp_path):
     with_state(folder, [2, 2])
     refused("No cut of this model")
     refused("ambiguous", True)
-    (folder / "mp_rank_01_model_states.pt").unlink()
+    second = folder / "mp_rank_01_model_states.pt"
+    torch.save(torch.load(second) | {"global_steps": 20, "out": Path("mine")}, second)
+    refused("mixes two saves")
+    second.unlink()
     refused("mp_rank_01_model_states.pt is missing")
 
     layer = folder / "layer_03-model_states.pt"

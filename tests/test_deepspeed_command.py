@@ -32,7 +32,7 @@ from deepspeed.utils.logging import logger
 parser = deepspeed.add_config_arguments(argparse.ArgumentParser())
 parser.add_argument("--local_rank", type=int)
 args = parser.parse_args()
-deepspeed.init_distributed(dist_backend=get_accelerator().communication_backend_name())
+deepspeed.init_distributed(get_accelerator().communication_backend_name(), distributed_port=1)  # the launcher's wins
 rank = get_rank()
 assert (args.local_rank, args.deepspeed, comm.get_world_size(comm.get_world_group())) == (rank, True, 2)
 assert [os.environ[name] for name in ("LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")] == ["2", "0", "1"]
@@ -59,7 +59,7 @@ assert len(model.forward_funcs) == 2 - rank and isinstance(model.topology(), Pro
 engine, optimizer, loader, scheduler = deepspeed.initialize(args, model)
 assert isinstance(engine, PipelineEngine) and optimizer is loader is scheduler is None
 engine.optimizer = FusedAdam(model.parameters(), lr=0.1)
-engine.lr_scheduler = WarmupLR(engine.optimizer, warmup_num_steps=2, warmup_type="linear")
+engine.lr_scheduler = WarmupLR(engine.optimizer, 0, 0.1, 2, warmup_type="linear")
 engine.communication_data_type = torch.float32
 engine.set_dataiterator(deepspeed.utils.RepeatingLoader([torch.ones(2, 4)]))
 engine.set_batch_fn(lambda item: (item, -item))
@@ -86,6 +86,22 @@ for line in ("deepspeed.zero", "from deepspeed import zero", "import deepspeed.m
         exec(line)
 with pytest.raises(ValueError, match="stagewise.split"):
     deepspeed.initialize(args, torch.nn.Linear(1, 1))
+for arguments in ({"mpu": object()}, {"mesh_param": (1, 2)}):
+    pytest.raises(ValueError, deepspeed.initialize, args, Model(), **arguments).match(next(iter(arguments)))
+pytest.raises(Exception, engine.load_checkpoint, ".", custom_load_fn=print).match("takes no custom_load_fn")
+
+seeds = []
+kinds = torch.nn.Embedding, torch.nn.Linear
+ends = [TiedLayerSpec("ends", kind, 4, 4, tied_weight_attr=["weight"]) for kind in kinds]
+model = PipelineModule(ends, 2, loss_fn=lambda out, _: out.float().sum(), partition_method="uniform",
+                       dynamic_shape=True, seed_layers=True, base_seed=7, seed_fn=seeds.append)
+scaling = {"enabled": True, "initial_scale_power": 2, "consecutive_hysteresis": True}
+config = {"train_batch_size": 2, "optimizer": {"type": "Adam"}, "fp16": scaling, "pipeline": {"pipe_partitioned": True}}
+engine, *_ = deepspeed.initialize(model=model, config_params=config, dist_init_required=False, training_data=[1, 2],
+                                  collate_fn=lambda rows: (torch.tensor(rows), torch.zeros(2)))
+engine.train_batch()
+weights = engine.full_state_dict()
+assert 7 + rank in seeds and engine.loss_scale == 4 and (rank or weights["0.weight"].equal(weights["1.weight"]))
 logger.info("rank %d is done", rank)
 """
 RECORD = """

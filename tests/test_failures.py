@@ -94,3 +94,33 @@ def train_or_save(folder):
 
 def test_one_rank_trains_and_one_saves(tmp_path):
     on_ranks(2, train_or_save, tmp_path)
+
+
+def save_in_background(folder, act, waits):
+    ids = [None] * 2
+    dist.all_gather_object(ids, os.getpid())
+    engine = make_engine([nn.Linear(8, 8), nn.Linear(8, 8)], 2, F.mse_loss, {"timeout": 2})
+    if dist.get_rank() == 1:
+        os.fsync = lambda _: act()
+    engine.save_checkpoint(folder, background=True)
+    try:
+        if waits:
+            engine.wait_for_checkpoint()
+    finally:
+        if act is freeze and dist.get_rank() == 0:
+            os.kill(ids[1], signal.SIGKILL)
+
+
+def fill_the_disk():
+    raise OSError("No space left on device")
+
+
+def test_a_rank_that_freezes_in_a_background_save_is_named(tmp_path):
+    ending = on_fresh_ranks(2, save_in_background, tmp_path, freeze, True, seconds=30)[0]
+    assert ending.error.startswith("PipelineError: rank 1 (stage 1")
+
+
+def test_a_job_whose_last_save_fails_does_not_end_well(tmp_path):
+    for ending in on_fresh_ranks(2, save_in_background, tmp_path, fill_the_disk, False, seconds=30):
+        assert (ending.error, ending.exit_code) == (None, 1)
+        assert "No space left" in ending.output

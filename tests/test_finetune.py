@@ -1,6 +1,8 @@
 """`stagewise finetune`: its reading of files, its rows, and whole runs on a tiny model."""
 
+import fcntl
 import json
+import os
 import re
 
 import numpy as np
@@ -15,6 +17,7 @@ from stagewise import ConfigError
 from stagewise.cli import main
 from stagewise.huggingface.finetune.records import read_records
 from stagewise.huggingface.finetune.rows import Rows, collate, write_rows
+from stagewise.huggingface.finetune.suitability import require_suitable
 
 CHAT = [
     {"role": role, "content": content}
@@ -42,9 +45,10 @@ def test_files_as_people_save_them(tmp_path, form, text):
     assert list(read_records(tmp_path / "saved")) == list(read_records(tmp_path / "clean")) != []
 
 
-def test_blank_lines_comments_and_capitals(tmp_path):
-    (tmp_path / "a.JSONL").write_text('\n# mine\n{"Text": "a", "messages": null}\n  \n')
-    assert [(record.line, record.text) for record in read_records(tmp_path / "a.JSONL")] == [(3, "a")]
+@pytest.mark.parametrize("name", ["a.JSONL", "a.txt"])
+def test_blank_lines_comments_and_capitals(tmp_path, name):
+    (tmp_path / name).write_text('\n# mine\n{"Text": "a", "messages": null}\n  \n')
+    assert [(record.line, record.text) for record in read_records(tmp_path / name)] == [(3, "a")]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +75,9 @@ def test_a_bad_line_is_named_before_the_model_is_looked_for(tmp_path, capsys, li
 def rows_of(tmp_path, text, length, pack=False, template=TEMPLATE):
     """Each row's words, with those that are learned in capitals; and the batch of all rows."""
     (tmp_path / "data").write_text(text, encoding="utf-8")
-    rows = Rows(tmp_path, range(write_rows(tmp_path / "data", make_tokenizer(template), length, pack, tmp_path).rows))
+    rows = Rows(
+        tmp_path, range(write_rows(tmp_path / "data", make_tokenizer(template), 11, length, pack, tmp_path).rows)
+    )
     batch, shown = collate(list(rows), pack), []
     for row, ids, labels in zip(rows, batch["input_ids"], batch["labels"], strict=True):
         assert (labels[len(row) :] == -100).all()
@@ -93,6 +99,14 @@ def test_a_template_that_rewrites_earlier_turns(tmp_path):
     assert row == "user the cat <end> assistant A DOG <END> user a dog <end> assistant . SEES <END>"
     with pytest.raises(ConfigError, match="line 1: the tokenizer has no chat template"):
         rows_of(tmp_path, as_lines(LINES[2:]), 20, template=None)
+
+
+def test_tool_calls_and_short_replies_under_such_a_template(tmp_path):
+    body = "{{ '. ' if loop.last else '' }}{{ m.content }}{{ m.tool_calls }}"
+    template = "{{ tools[0] }} " + TEMPLATE.replace("{{ m.content }} ", body)
+    chat = [CHAT[0], {"role": "assistant", "tool_calls": "sees"}, CHAT[0], {"role": "assistant", "content": "a"}]
+    (row,) = rows_of(tmp_path, as_lines([{"messages": chat + CHAT[2:], "tools": ["dog"]}]), 40, template=template)[0]
+    assert row.startswith("dog user the cat <end> assistant SEES <END> user the cat <end> assistant A <END> user a")
 
 
 def test_packing_keeps_examples_whole_and_apart(tmp_path):
@@ -152,3 +166,40 @@ def test_a_lora_run_loads_in_peft(folder):
     assert losses[-1] < losses[0]
     model = peft.AutoPeftModelForCausalLM.from_pretrained(folder / "out")
     assert held_back_loss(model, folder) == pytest.approx(losses[-1], abs=1e-4)
+
+
+def test_nothing_in_the_output_folder_is_lost(folder, capsys):
+    def refused(problem):
+        before = {path: path.read_bytes() for path in out.iterdir()}
+        assert main(["finetune", str(folder / "base"), str(folder / "text.txt"), "--stages=1", f"--out={out}"]) == 2
+        assert problem in capsys.readouterr().err
+        assert {path: path.read_bytes() for path in out.iterdir()} == before
+
+    (out := folder / "out").mkdir()
+    (out / "validation.jsonl").write_text("mine")
+    refused("would overwrite 'validation.jsonl'")
+    for name in ("finetune.json", "config.json"):
+        (out / name).write_text("{}")
+    refused("a finished model")
+    descriptor = os.open(out, os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    refused("Another stagewise finetune")
+    os.close(descriptor)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "opt", "gptj", "falcon", "jamba", "qwen3_next"])
+def test_packing_is_refused_where_examples_would_see_each_other(family):
+    model, positions = tiny_model(family).eval(), torch.tensor([[0, 1, 2, 0, 1, 2]])
+    rows = [torch.tensor([[first, 3, 4, 5, 6, 7]]) for first in (2, 9)]
+    one, other = (model(ids, position_ids=positions, use_cache=False).logits[0, 3:] for ids in rows)
+    if torch.allclose(one, other, rtol=0, atol=1e-6):
+        require_suitable(model, 1, pack=True, lora=None)
+    else:
+        with pytest.raises(ConfigError, match="--pack"):
+            require_suitable(model, 1, pack=True, lora=None)
+
+
+def test_a_model_that_sees_later_tokens_is_refused():
+    require_suitable(tiny_model("bert"), 1, pack=False, lora=2)
+    with pytest.raises(ConfigError, match="see later ones"):
+        require_suitable(tiny_model("bert", is_decoder=False), 1, pack=False, lora=None)

@@ -144,3 +144,44 @@ def load_weights_midway():
 
 def test_masters_follow_weights_that_the_user_loads():
     on_ranks(1, load_weights_midway)
+
+
+class Recurrent(nn.Linear):
+    def forward(self, x):
+        return sum(super(Recurrent, self).forward(x).float() for _ in range(600)) / 600
+
+
+def norm_and_hook_calls(schedule):
+    layers, calls = [nn.Linear(8, 8), Recurrent(8, 8)], []
+    layers[0].weight.register_post_accumulate_grad_hook(lambda weight: calls.append(weight.grad is not None))
+    engine = make_engine(
+        layers, 1, float_loss, {"schedule": schedule}, {"chunks_per_stage": 2} | PLACED[schedule], config=BF16
+    )
+    engine.train_batch(map(vectors, range(4)))
+    return engine.get_global_grad_norm(), calls
+
+
+PLACED = {"interleaved": {"placement": "loop"}, "zb-v": {"placement": "v"}}
+
+
+def test_deferred_gradients_are_summed_in_fp32_and_hooks_fire_once():
+    (want, _), (got, calls) = (on_ranks(1, norm_and_hook_calls, schedule)[0] for schedule in PLACED)
+    assert got == pytest.approx(want, rel=1e-5)
+    assert calls == [True] * 4
+
+
+def write_behind_autograds_back():
+    layers = [nn.Embedding(4, 8, max_norm=1.0), nn.Linear(8, 8)]
+    engine = make_engine(layers, 1, float_loss, config=BF16, optimizer=lambda p: torch.optim.SGD(p, 1e-4))
+    for _ in range(2):
+        assert layers[1].weight.abs().max() > 0.02
+        batch = torch.arange(4), torch.ones(4, 8)
+        engine.train_batch(iter([batch] * 4))
+    layers[1].weight.data.clamp_(-0.01, 0.01)
+    engine.train_batch(iter([batch] * 4))
+    assert layers[1].weight.abs().max() < 0.02
+    assert layers[0].weight.norm(dim=1).max() < 1.02
+
+
+def test_master_weights_follow_every_write():
+    on_ranks(1, write_behind_autograds_back)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from torch import nn
 
 import stagewise
 from stagewise.cli import main
+from stagewise.storage.groups import regrouped
 
 ZERO, BF16 = {"zero_optimization": {"stage": 1}}, {"bf16": {"enabled": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 2}}
@@ -125,6 +127,14 @@ def test_groups_follow_their_members(tmp_path):
     assert_same(on_ranks(1, train_in_groups, tmp_path, 1, True)[0], want)
 
 
+def test_a_schedulers_other_lists_stay():
+    stages = [{"groups": [{}, {}], "schedule": {"base_lrs": [1, 2], "boundaries": [3, 6]}}]
+    assert regrouped(stages, [(0, 1)], {"base_lrs": [0], "boundaries": [0, 0]}) == {
+        "base_lrs": [2],
+        "boundaries": [3, 6],
+    }
+
+
 class Counting:
     def __init__(self):
         self.position = 0
@@ -160,6 +170,7 @@ class Remembering(nn.Linear):
 
 CLIENT_STATE = {
     "arguments": argparse.Namespace(rate=float("inf"), out=Path("a/b")),
+    "window": deque([1], 3),
     (1, "b"): [None, {2}, b"\0", torch.float16, np.float32(0.5), 2**80],
 }
 
@@ -179,13 +190,49 @@ def restore_what_is_the_users(folder):
 
     state = second.load_checkpoint(folder)[1]
     torch.testing.assert_close({key: state.pop(key) for key in own}, own)
-    assert state == CLIENT_STATE
+    assert (state, state["window"].maxlen) == (CLIENT_STATE, 3)
     assert second.train_batch(other) == loss
     assert (loader.position, second.module.forward_funcs[0].calls) == ([8, 0][dist.get_rank()], 8)
 
 
 def test_client_state_loaders_and_the_layers_own_state(tmp_path):
     on_ranks(2, restore_what_is_the_users, tmp_path)
+
+
+def resume_noisy_replicas(folder):
+    def run():
+        layer = Remembering()
+        del layer.table
+        layer.generator.manual_seed(dist.get_rank())
+        return make_engine([layer], 1, F.mse_loss)
+
+    first, second = run(), run()
+    first.train_batch(map(vectors, range(4)))
+    first.save_checkpoint(folder)
+    second.load_checkpoint(folder)
+    assert first.train_batch(map(vectors, range(4))) == second.train_batch(map(vectors, range(4)))
+    with pytest.raises(stagewise.ConfigError, match="disagree on the checkpoint's tag"):
+        second.load_checkpoint(folder, dist.get_rank())
+
+
+def test_each_replica_gets_its_own_generators(tmp_path):
+    on_ranks(2, resume_noisy_replicas, tmp_path)
+
+
+def keep_beside_links(folder):
+    engine = make_run({"num_stages": 1}, {})
+    engine.save_checkpoint(folder / "other", "final")
+    engine.save_checkpoint(folder / "run", "a")
+    (folder / "run" / "pretrained").symlink_to(folder / "other" / "final")
+    (folder / "run" / "best").symlink_to("a")
+    for tag in "abc":
+        engine.save_checkpoint(folder / "run", tag, keep=1)
+    assert not (folder / "run" / "b").exists()
+    assert all(engine.load_checkpoint(folder / "run", tag)[0] for tag in ("pretrained", "best", "c"))
+
+
+def test_keep_spares_links_and_what_they_name(tmp_path):
+    on_ranks(1, keep_beside_links, tmp_path)
 
 
 def load_in_part(folder):

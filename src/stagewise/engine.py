@@ -85,7 +85,6 @@ class PipelineEngine(Accessors):
                 conclude=lambda _, loss: losses.share(loss()),
                 completing=self._updater.replica_sums.completing if self.is_data_parallel else None,
             )
-            self._updater.adopt(self.optimizer)
             self._updater.clear_gradients(self.optimizer)
             try:
                 with self.module._streams.borrowed(), self._tracer.step(self.plan):
@@ -223,11 +222,14 @@ class PipelineEngine(Accessors):
         with self._checkpointing("load_checkpoint") as run:
             if custom_load_fn is not None:
                 raise CheckpointError("A pipeline takes no custom_load_fn. Change the weights after loading them.")
+            wanted = load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
+            self._cluster.require_agreement(
+                {"the checkpoint's tag": str(tag), "what to load": str([*map(bool, wanted)])}
+            )
             if (found := open_together(self._cluster, Folder(load_dir), tag)) is None:
                 return None, None
             with_optimizer = load_optimizer_states and not load_module_only
             saved = open_deepspeeds(found, run, with_optimizer) if isinstance(found, Path) else found
-            wanted = load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
             return str(saved.path), Loading(run, saved).load(*wanted)
 
     def wait_for_checkpoint(self) -> None:

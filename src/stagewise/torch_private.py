@@ -1,5 +1,6 @@
 """Every use of torch's private API, so that a new torch release needs one file read."""
 
+import functools
 from typing import Any
 
 import torch
@@ -60,8 +61,13 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+class EngineHook(functools.partial[None]):
+    """One that copes with being called early, and again."""
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+    afterwards = tensor._post_accumulate_grad_hooks or {}
+    return bool(tensor._backward_hooks) or any(type(hook) is not EngineHook for hook in afterwards.values())
 
 
 def is_profiling() -> bool:

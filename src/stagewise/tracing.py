@@ -135,7 +135,9 @@ class Trace:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._tracer.records.remove(self._record)
-        if kind not in (None, EndOfData):  # the other ranks may not be here
+        if kind not in (None, EndOfData):  # the other ranks may not be here, so rank 0 writes its own part
+            with contextlib.suppress(ConfigError):
+                self._write(json.dumps({"traceEvents": list(self._events())}))
             return
         with self._cluster.call("trace"):
             self._cluster.meet("the end of a trace")

@@ -1,8 +1,11 @@
 """`stagewise finetune`: fine-tune a language model with no script."""
 
 import argparse
+import contextlib
+import fcntl
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from stagewise.cli import arguments as kinds
@@ -55,10 +58,30 @@ def execute(options: argparse.Namespace) -> int:
 
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
-        prepare(options, options.replicas)
-        program = ["-P", "-m", "stagewise.huggingface.finetune.training", str(options.out)]
-        return launch(program, options.stages * options.replicas)
+        with _alone_in(options.out, options.out / TOKENS):
+            prepare(options)
+            program = ["-P", "-m", "stagewise.huggingface.finetune.training", str(options.out)]
+            return launch(program, options.stages * options.replicas)
     except OSError as error:
         raise UsageError(f"'{error.filename or options.out}' cannot be written: {error.strerror}.") from None
-    finally:
-        shutil.rmtree(options.out / TOKENS, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path, scratch: Path) -> Iterator[None]:
+    """A second command would rewrite the tokens under a running one."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"Another stagewise finetune is at work in '{folder}'.") from None
+        except OSError:  # some network file systems lock no folders
+            pass
+        try:
+            yield
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            if is_new and not any(folder.iterdir()):
+                folder.rmdir()

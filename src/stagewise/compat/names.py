@@ -24,7 +24,15 @@ barrier broadcast broadcast_object_list destroy_process_group gather get_global_
 is_available is_initialized isend monitored_barrier new_group recv reduce reduce_scatter reduce_scatter_tensor scatter
 send
 """
-_SCHEDULES = "WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle"
+_SCHEDULES = {  # with their arguments in order
+    "WarmupLR": "warmup_min_lr warmup_max_lr warmup_num_steps warmup_type",
+    "WarmupDecayLR": "total_num_steps warmup_min_lr warmup_max_lr warmup_num_steps warmup_type",
+    "WarmupCosineLR": "total_num_steps warmup_min_ratio warmup_num_steps cos_min_ratio warmup_type",
+    "LRRangeTest": "lr_range_test_min_lr lr_range_test_step_size lr_range_test_step_rate lr_range_test_staircase",
+    "OneCycle": "cycle_min_lr cycle_max_lr decay_lr_rate cycle_first_step_size cycle_second_step_size "
+    "cycle_first_stair_count cycle_second_stair_count decay_step_size cycle_momentum cycle_min_mom cycle_max_mom "
+    "decay_mom_rate",
+}
 
 
 def _logger() -> logging.Logger:
@@ -49,8 +57,9 @@ def set_random_seed(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def _schedule(name: str, optimizer: Any, **params: Any) -> Any:
-    return build_scheduler(Choice(name, params), optimizer)
+def _schedule(name: str, optimizer: Any, *args: Any, **params: Any) -> Any:
+    keys = [*_SCHEDULES[name].split(), "last_batch_iteration"][: len(args)]
+    return build_scheduler(Choice(name, dict(**dict(zip(keys, args, strict=True)), **params)), optimizer)
 
 
 def _launch(args: Sequence[str] | None = None) -> None:

@@ -13,7 +13,7 @@ from stagewise.values.tree import flatten
 _LABELS = "labels", "shift_labels"
 _ENGINES = "use_cache", "return_dict", "num_items_in_batch"  # the engine's to say
 _NOT_TEXT = "pixel_values", "pixel_values_videos", "input_features", "encoder_hidden_states", "inputs_embeds"
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100
 
 
 class Batch(NamedTuple):
@@ -55,4 +55,4 @@ def _digest(inputs: dict[str, Any]) -> str:
 def counted_labels(labels: dict[str, Tensor], shifts: bool) -> Tensor:
     """What the model's own mean loss divides by."""
     targets = labels.get("shift_labels", labels["labels"][:, 1:]) if shifts else labels["labels"]
-    return torch.count_nonzero(targets != _IGNORED_LABEL)
+    return torch.count_nonzero(targets != IGNORED_LABEL)

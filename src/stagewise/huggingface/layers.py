@@ -134,6 +134,7 @@ class Tail(Part):
 
     def _slice_total(self, carried: Carried, part: slice) -> Any:
         labels = {name: tensor[:, part].contiguous() for name, tensor in carried.batch.labels.items()}
+        # Each slice runs the tail's dropout again, and must draw the same masks.
         with _same_draws(carried.batch), _narrowed(self.inner.get_output_embeddings(), part):  # type: ignore[operator]
             return self._mean(self._run(carried, labels).loss, labels).total
 

@@ -23,7 +23,7 @@ from stagewise.storage.run import attempt
 from stagewise.storage.tensor_files import Lazy, write_tensors
 
 Gather = Callable[[Collection[str]], dict[str, Any] | None]
-_OLD_WEIGHTS = re.compile(r"model(-[\w-]+)?\.safetensors|adapter_(model\.safetensors|config\.json)")
+_OLD_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors|adapter_(model\.safetensors|config\.json)")
 
 
 def save_pretrained(module: PipelineModule, skeleton: Any, folder: str | os.PathLike[str], gather: Gather) -> None:
@@ -114,4 +114,5 @@ def _move_in(draft: Path) -> None:
     for path in new:
         target = draft.parent / path.relative_to(draft)
         target.parent.mkdir(exist_ok=True)
-        os.replace(path, target)
+        if not (path.name == "README.md" and target.exists()):  # PEFT's blank model card
+            os.replace(path, target)

@@ -95,7 +95,9 @@ class Plan:
             else:
                 runs.append([layer, layer + 1, cheap, count])
         parts = [
-            format_range(start, stop) + " cheaply" * cheap + f" ({count}×)" * (count < self.micro_batches)
+            format_range(start, stop)
+            + " cheaply" * cheap
+            + f" ({count} of {self.micro_batches})" * (count < self.micro_batches)
             for start, stop, cheap, count in sorted(runs)
         ]
         return ", ".join(parts) or "none"

@@ -31,7 +31,7 @@ def slots_of(layers: Iterable[Layer]) -> list[Slot]:
     return [(module, name) for module in _modules_of(layers) for name in torch_private.own_buffers(module)]
 
 
-class _Value(NamedTuple):
+class Recorded(NamedTuple):
     tensor: Tensor | None
     memory: Tensor | None = None  # where the tensor lay, since `.data` can be assigned
     copy: Tensor | None = None
@@ -44,18 +44,26 @@ class _Value(NamedTuple):
             return True
         return torch.equal(span(self.memory).view(torch.uint8), self.copy.view(torch.uint8))
 
+    def restore(self) -> None:
+        if self.tensor is None or self.memory is None or self.copy is None:
+            return
+        if self.memory.nbytes <= _LARGE_BYTES or not self.is_intact():
+            span(self.memory).copy_(self.copy)
+        self.tensor.data = self.memory
+        torch_private.set_version(self.tensor, self.version)
 
-def _record(tensor: Tensor | None) -> _Value:
+
+def record(tensor: Tensor | None) -> Recorded:
     if tensor is None or not is_ordinary(tensor) or tensor.is_inference() or tensor.grad_fn is not None:
-        return _Value(tensor)
+        return Recorded(tensor)
     memory = tensor.data
     copy = torch_private.lazy_copy(span(memory)) if memory.nbytes > _LARGE_BYTES else span(memory).clone()
-    return _Value(tensor, memory, copy, torch_private.version(tensor))
+    return Recorded(tensor, memory, copy, torch_private.version(tensor))
 
 
 class Snapshot:
     def __init__(self, slots: Iterable[Slot]) -> None:
-        self._values = {slot: _record(torch_private.own_buffers(slot[0]).get(slot[1])) for slot in slots}
+        self._values = {slot: record(torch_private.own_buffers(slot[0]).get(slot[1])) for slot in slots}
 
     def changed(self) -> list[Slot]:
         return [
@@ -83,12 +91,7 @@ class Snapshot:
         for module, name in slots:
             value = self._values[module, name]
             torch_private.own_buffers(module)[name] = value.tensor
-            if value.tensor is None or value.memory is None or value.copy is None:
-                continue
-            if value.memory.nbytes <= _LARGE_BYTES or not value.is_intact():
-                span(value.memory).copy_(value.copy)
-            value.tensor.data = value.memory
-            torch_private.set_version(value.tensor, value.version)
+            value.restore()
 
 
 class Stateful(NamedTuple):

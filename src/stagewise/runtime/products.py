@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from stagewise import torch_private
 from stagewise.errors import PipelineError
+from stagewise.model.casting import gradient_dtype
 from stagewise.runtime.boundary import propagate
 
 _Later = Callable[[], Sequence[Tensor | None]]
@@ -62,10 +63,16 @@ class Deferred:
         while self._queue:
             parameters, uses = self._queue.pop(next(iter(self._queue)))
             with torch.no_grad():
-                sums = functools.reduce(_add, (later() for later in uses))
+                sums = functools.reduce(_add, (_widened(later(), parameters) for later in uses))
             del uses
             propagate(parameters, sums)  # through autograd, so that hooks fire
             del sums
+
+
+def _widened(gradients: Sequence[Tensor | None], parameters: Sequence[Any]) -> list[Tensor | None]:
+    """Autograd, too, casts each use's gradient before it adds them."""
+    pairs = zip(gradients, parameters, strict=True)
+    return [None if gradient is None else gradient.to(gradient_dtype(parameter)) for gradient, parameter in pairs]
 
 
 def _add(first: Sequence[Tensor | None], second: Sequence[Tensor | None]) -> list[Tensor | None]:

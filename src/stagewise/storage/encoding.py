@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
+_SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 _NAMESPACES: dict[str, Any] = {"arguments": argparse.Namespace, "namespace": SimpleNamespace}
 
@@ -38,6 +38,8 @@ def encode(value: Any, path: str, put: Callable[[str, Tensor], Any]) -> Any:
         return {"array": put(path, torch.from_numpy(value.copy()))}
     if isinstance(value, list):
         return [part(item, index) for index, item in enumerate(value)]
+    if isinstance(value, deque):
+        return {"deque": [encode(list(value), path, put), value.maxlen]}
     for tag, kind in _SEQUENCES.items():
         if isinstance(value, kind):
             return {tag: [part(item, index) for index, item in enumerate(value)]}
@@ -87,6 +89,7 @@ def _sparse(parts: list[Any]) -> Tensor:
 
 _OTHERS: dict[str, Callable[[Any], Any]] = {
     "sparse": _sparse,
+    "deque": lambda parts: deque(*parts),
     "array": Tensor.numpy,
     "bytes": base64.b64decode,
     "float": float,

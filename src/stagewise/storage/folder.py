@@ -105,10 +105,13 @@ class Folder:
             _replace(self.path / LATEST, tag.encode(), save)
 
     def keep_newest(self, count: int, newest: str) -> None:
-        """The tag that `latest` names stays in any case."""
-        for tag in set([tag for tag in self.tags() if tag != newest][count - 1 :]) - {self.latest()}:
-            self._announce(tag, is_removal=True)
-            (self.path / tag / manifest.NAME).unlink()
+        """Links are the user's. They stay, as do the tags that they and `latest` name."""
+        links = [path for path in self.path.iterdir() if path.is_symlink()]
+        named = {os.path.realpath(path) for path in (*links, self.path / (self.latest() or newest))}
+        for tag in [tag for tag in self.tags() if tag != newest and self.path / tag not in links][count - 1 :]:
+            if os.path.realpath(self.path / tag) not in named:
+                self._announce(tag, is_removal=True)
+                (self.path / tag / manifest.NAME).unlink()
 
     def _announce(self, tag: str, is_removal: bool = False) -> str:
         save = secrets.token_hex(6)

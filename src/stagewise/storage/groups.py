@@ -33,24 +33,27 @@ def find_origins(
     return [origin or (None if alike is None else (alike, number)) for number, origin in enumerate(origins)]
 
 
-def regrouped(stages: Sequence[Mapping[str, Any]], origins: Sequence[Origin | None]) -> Any:
-    """A scheduler's state, in which each list with an item for each group follows the new groups."""
+def regrouped(stages: Sequence[Mapping[str, Any]], origins: Sequence[Origin | None], present: Any) -> Any:
+    """A scheduler's state. A list follows the new groups if it had an item for each group, and has so at `present`."""
     known = [origin or next(filter(None, origins), (0, 0)) for origin in origins]
     base = known[0][0] if known else 0
 
-    def follow(values: Mapping[int, Any]) -> Any:
+    def follow(values: Mapping[int, Any], now: Any) -> Any:
         value = values[base]
         if type(value) is dict:
-            return {key: value[key] if key == "_milestones" else follow(_inside(values, key)) for key in value}
+            return {key: follow(_inside(values, key), (now or {}).get(key)) for key in value}
         if type(value) is not list:
             return value
         if value and type(value[0]) is dict and "last_epoch" in value[0]:  # schedulers in a row
-            return [follow(_inside(values, index)) for index in range(len(value))]
-        if all(len(values[stage]) == len(stages[stage]["groups"]) for stage in values):
+            return [
+                follow(_inside(values, index), dict(enumerate(now or ())).get(index)) for index in range(len(value))
+            ]
+        was_by_group = all(len(values[stage]) == len(stages[stage]["groups"]) for stage in values)
+        if was_by_group and (not now or len(now) == len(known)):
             return [values[stage][number] for stage, number in known]
         return value
 
-    return follow({stage: stages[stage]["schedule"] for stage in {base, *(stage for stage, _ in known)}})
+    return follow({stage: stages[stage]["schedule"] for stage in {base, *(stage for stage, _ in known)}}, present)
 
 
 def _inside(values: Mapping[int, Any], key: Any) -> dict[int, Any]:

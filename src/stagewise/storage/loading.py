@@ -45,8 +45,10 @@ class Loading:
             self._load_model(items)
             if optimizer:
                 self._load_optimizer()
-            if scheduler and self._stages and self._stages[0]["scheduler"]:
-                run.scheduler.load_state_dict(regrouped(self._stages, self._origins))
+            if scheduler and self._stages[0]["scheduler"]:
+                run.scheduler.load_state_dict(regrouped(self._stages, self._origins, run.scheduler.state_dict()))
+            elif scheduler:
+                self._warn("The checkpoint has no state for the scheduler, which therefore starts from its beginning.")
             if not module_only:
                 self._load_progress()
             client_state = self._client_state()
@@ -158,9 +160,12 @@ class Loading:
         run.module._streams.seed = facts.get("seed", run.module._streams.seed)
         if facts["loss_scale"] and run.updater.scaler.settings.is_dynamic:
             run.updater.scaler.state = ScaleState(**facts["loss_scale"])
+        replica, shard = self._grid.data_parallel_id, self._grid.get_slice_parallel_rank()
+        states = saved.section(f"generators/{replica}/{shard}") or saved.section(f"generators/{replica}/0")
+        states = states or saved.section("generators")
         for name, generator in run.generators().items():
-            if name in saved.section("generators"):
-                generator.set_state(saved.value(saved.section("generators")[name]))
+            if name in states:
+                generator.set_state(saved.value(states[name]))
         loaders = saved.section("loaders")
         if loaders and facts["replicas"] != self._grid.data_parallel_size:
             self._warn(f"Your loader's position is not restored: it was saved for {facts['replicas']} replicas.")

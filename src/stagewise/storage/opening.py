@@ -48,16 +48,21 @@ def open_together(cluster: Cluster, folder: Folder, tag: object) -> Checkpoint |
     found = None
     try:
         found = cluster.share(attempt(cluster, lambda: None if cluster.rank else find_tag(folder, tag)))
-        if found is None and cluster.rank == 0 and (tags := folder.tags()):
-            warnings.warn(
-                f"Nothing is loaded: {folder.path} has no file {LATEST!r}. Pass tag={tags[0]!r}.", stacklevel=4
-            )
+        if found is None and cluster.rank == 0:
+            _say_nothing_is_loaded(folder)
         if found is not None and all(cluster.exchange(_is_foreign(folder.path / found))):
             return folder.path / found
         return None if found is None else _verified(cluster, folder, found)
     except CheckpointError as error:
         others = cluster.share(None if cluster.rank else [each for each in folder.tags() if each != found])
         raise _with_advice(error, others, lambda each: _verified(cluster, folder, each)) from None
+
+
+def _say_nothing_is_loaded(folder: Folder) -> None:
+    if tags := folder.tags() or [path.name for path in sorted(folder.path.glob("*/")) if is_deepspeeds(path)]:
+        warnings.warn(f"Nothing is loaded: {folder.path} has no file {LATEST!r}. Pass tag={tags[0]!r}.", stacklevel=5)
+    else:
+        print(f"stagewise: {folder.path} holds no checkpoint, so nothing is loaded.", flush=True)
 
 
 def _is_foreign(path: Path) -> bool:

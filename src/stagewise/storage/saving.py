@@ -1,11 +1,13 @@
 """Save a run. Each rank writes its share, and rank 0 then commits them all with one rename."""
 
 import contextlib
+import os
 import sys
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from stagewise.cluster.cluster import Cluster
@@ -58,6 +60,7 @@ class Saver:
             # Not a daemon, so that a script that ends waits for it.
             self._thread = threading.Thread(target=self._finish, args=(job, is_latest, keep), name="stagewise save")
             self._thread.start()
+            _unawaited[self] = os.getpid()
         else:
             job.finish(is_latest, keep)
 
@@ -71,11 +74,29 @@ class Saver:
 
     def wait(self) -> None:
         """For a save in the background. Its failure is raised here."""
-        if self._thread is not None:
-            self._thread.join()
-        failure, self._thread, self._failure = self._failure, None, None
-        if failure is not None:
-            raise failure
+        if self._thread is None:
+            return
+        with self._cluster.call("the wait for a save in the background"):
+            self._cluster.wait(SimpleNamespace(wait=self._thread.join))
+            failure, self._thread, self._failure = self._failure, None, None
+            del _unawaited[self]
+            if failure is not None:
+                raise self._cluster.everywhere(failure) if isinstance(failure, CheckpointError) else failure
+
+
+def _wait_at_exit() -> None:
+    """A job whose last save fails must not seem to have ended well."""
+    for saver in [saver for saver, process in _unawaited.items() if process == os.getpid()]:
+        try:
+            saver.wait()
+        except Exception as error:
+            sys.stdout.flush()
+            print(f"stagewise: the last checkpoint was not saved: {error}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+
+_unawaited: dict[Saver, int] = {}  # with its process, since a loader's forked workers exit too
+threading._register_atexit(_wait_at_exit)  # type: ignore[attr-defined]  # atexit would come after the threads' ends
 
 
 class _Save:

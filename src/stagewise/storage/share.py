@@ -91,8 +91,9 @@ class Share:
         for layer in module._layers.values() if self._leads_stage else ():
             if isinstance(layer.function, nn.Module) and layer is not module._loss:
                 self.state["layers"][str(layer.index)] = module._prefix(layer.index)
-        for name, generator in self._run.generators().items() if self._leads_stage else ():
-            self.add("generators", name, generator.get_state())
+        section = "generators" if self._leads_stage else f"generators/{self._grid.data_parallel_id}/{self._shard}"
+        for name, generator in self._run.generators().items():
+            self.add(section, name, generator.get_state())
 
     def _collect_optimizer(self) -> None:
         run, saved = self._run, self._run.optimizer.state_dict()

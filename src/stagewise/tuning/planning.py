@@ -85,6 +85,7 @@ class Planning:
     def settle(self, example: Example | None, optimizer: Any) -> None:
         """Make the plan final, now that there is an optimizer."""
         if self._settings.pipeline.plan is not None:
+            self._shapes.add(shapes_of(example[:2]) if example else [])
             return
         if self._optimizer is None and (self.budget is not None or self._profile is not None):
             self._measure_optimizer(optimizer)

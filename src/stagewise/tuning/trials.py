@@ -1,9 +1,11 @@
 """Measure one layer, by running it through the executor's own code in each way that a plan may ask for."""
 
 import contextlib
+import copy
 import functools
 import statistics
 import weakref
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,13 +17,14 @@ from stagewise.model.chunk import Layer
 from stagewise.plan.actions import Block, Method
 from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes
 from stagewise.runtime.boundary import Inlet, propagate
-from stagewise.runtime.buffers import LayerState, Stateful
+from stagewise.runtime.buffers import LayerState, Stateful, record
 from stagewise.runtime.passes import Pass, why_unchecked
 from stagewise.runtime.runner import Runner
 from stagewise.tuning.meters import MemoryMeter, Pace
 from stagewise.values.strides import faithful_copy, is_ordinary
 from stagewise.values.tree import Flat, flatten
 
+_CONTAINERS = dict, OrderedDict, defaultdict, Counter, set, list, deque
 _ENOUGH_SECONDS = 0.03  # a quick layer gets more rounds, until they add up to this
 
 
@@ -41,7 +44,7 @@ def detached(value: Any) -> Flat:
 
 @contextlib.contextmanager
 def untouched(layer: Layer) -> Iterator[None]:
-    """Whatever runs inside leaves the layer's weights, gradients and buffers as they were."""
+    """Whatever runs inside leaves the layer's weights, gradients, buffers and attributes as they were."""
     parameters = list(layer.module.parameters()) if layer.module is not None else []
     # Some forward passes change weights, as Embedding's does with max_norm.
     values = [p.detach().to("cpu", copy=True) if is_ordinary(p) else None for p in parameters]
@@ -49,13 +52,31 @@ def untouched(layer: Layer) -> Iterator[None]:
     for parameter in parameters:
         parameter.grad = None
     try:
-        with LayerState(Stateful.of([layer])).restored(), reporting_to(None), torch.enable_grad():
+        state = LayerState(Stateful.of([layer]))
+        with _same_attributes(layer), state.restored(), reporting_to(None), torch.enable_grad():
             yield
     finally:
         for parameter, value, gradient in zip(parameters, values, gradients, strict=True):
             parameter.grad = gradient
             if value is not None:
                 parameter.data.copy_(value)
+
+
+@contextlib.contextmanager
+def _same_attributes(layer: Layer) -> Iterator[None]:
+    """A layer that notes its first call in a flag, or counts its calls, must not learn of the trials."""
+    tables = [vars(part) for part in layer.module.modules()] if layer.module is not None else []
+    values = [value for table in tables for value in table.values()]
+    containers = [(each, copy.copy(each)) for each in (*tables, *values) if type(each) in _CONTAINERS]
+    tensors = [record(value) for value in values if type(value) is Tensor]
+    try:
+        yield
+    finally:
+        for container, content in containers:
+            container.clear()
+            container.extend(content) if isinstance(container, list | deque) else container.update(content)
+        for tensor in tensors:
+            tensor.restore()
 
 
 class Trials:

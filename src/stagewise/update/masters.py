@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from stagewise.model.casting import gradient_dtype
 from stagewise.model.catalog import Key
 from stagewise.model.sharding import replacement
-from stagewise.torch_private import version
 from stagewise.values.shards import is_distributed, local
 
 
@@ -20,10 +19,9 @@ class Masters:
     def __init__(self) -> None:
         self.stand_ins: dict[Key, Tensor] = {}
         self.left_out: dict[Key, int] = {}  # the group of each parameter that another rank steps
-        self._seen: dict[Key, int] = {}  # each parameter's version when it last matched its master
 
     def adopt(self, optimizer: Any, parameters: Mapping[Key, Tensor], steps: Callable[[Key], bool]) -> None:
-        """Before each step, since the user may add groups, thaw weights or write to them."""
+        """Before each update, since groups may have been added, and weights thawed or written to."""
         keys = {id(parameter): key for key, parameter in parameters.items()}
         for number, group in enumerate(optimizer.param_groups):
             members = (keys.get(id(replacement(tensor))) for tensor in group["params"])
@@ -39,8 +37,8 @@ class Masters:
             weight = local(parameters[key])
             if master.dtype is weight.dtype:
                 master.data = weight
-            elif self._seen.get(key) != version(parameters[key]):
-                master.data = torch.where(master.data.to(weight.dtype) == weight, master.data, weight)
+            else:  # by value, since a write through `.data` leaves no other sign
+                torch.where(master.data.to(weight.dtype) == weight, master.data, weight, out=master.data)
 
     def _stepped(
         self, optimizer: Any, key: Key | None, parameter: Tensor, steps: Callable[[Key], bool]
@@ -65,6 +63,3 @@ class Masters:
         for key, master in self.stand_ins.items():
             if key in changed and master.dtype is not parameters[key].dtype:
                 local(parameters[key]).copy_(master.detach())
-
-    def note_versions(self, parameters: Mapping[Key, Tensor]) -> None:
-        self._seen = {key: version(parameters[key]) for key in self.stand_ins}

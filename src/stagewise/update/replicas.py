@@ -7,7 +7,6 @@ its bucket has left is summed at the end, so an early start can cost time but ne
 
 import bisect
 import contextlib
-import functools
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from stagewise.model.catalog import Key
+from stagewise.torch_private import EngineHook
 from stagewise.update.buckets import Sum
 from stagewise.update.teams import Form, Gradients, Team, in_form
 from stagewise.values.shards import is_distributed
@@ -59,7 +59,7 @@ class ReplicaSums:
         with contextlib.ExitStack() as hooks:
             for key in own:
                 if self._early[key].requires_grad:
-                    hook = functools.partial(self._note_complete, [key])
+                    hook = EngineHook(self._note_complete, [key])
                     hooks.enter_context(self._early[key].register_post_accumulate_grad_hook(hook))
             yield
         self._note_complete(own)

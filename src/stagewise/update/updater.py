@@ -114,6 +114,7 @@ class Updater:
         """Sum over shards, ties and replicas. Return this rank's part of the table of norms that `step` needs."""
         parameters = self._tensors(self._held)
         self._refuse_stray_gradients(optimizer, parameters)
+        self.adopt(optimizer)
         gradients = take_gradients(parameters)
         self._model_axis.sum_partial_gradients(parameters, gradients)
         for tie in self._ties:
@@ -175,7 +176,6 @@ class Updater:
         for tie in self._ties:
             weights = self._tensors(tie.weights).values()
             tie.team.copy_from(tie.owner, [weight for weight in weights if weight.requires_grad])
-        self.masters.note_versions(own)
 
     def clear_gradients(self, optimizer: Any) -> None:
         self._gradients = {}

@@ -48,7 +48,7 @@ def render_page(shown: Preview) -> str:
         ),
         _section(
             "Stages",
-            "The bubble is the share of a step in which a stage waits. (3×) means in three micro-batches only.",
+            "The bubble is the share of a step in which a stage waits. (3 of 8) counts micro-batches.",
             element("table", element("tr", *(_words("th", cell) for cell in header)), *table),
         ),
     ]

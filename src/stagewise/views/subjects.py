@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from stagewise.config import Precision
-from stagewise.errors import ConfigError
+from stagewise.errors import ConfigError, PipelineError
 from stagewise.huggingface.entry import require_extra
 from stagewise.model.module import PipelineModule
 from stagewise.plan.costs import Link
@@ -53,7 +53,10 @@ class Subject:
             self._build()
 
     def _is_small(self) -> bool:
-        layers = self.profile(1).layers
+        try:
+            layers = self.profile(1).layers
+        except PipelineError:  # as from a layer that checks its values
+            return True
         largest = max(layer.bytes.weights + layer.bytes.trainable + layer.bytes.backward_peak for layer in layers)
         operations = self._counting.operations if self._counting else math.inf
         return largest <= _MEASURABLE_BYTES and operations <= _MEASURABLE_OPERATIONS
@@ -99,8 +102,12 @@ class Subject:
         if slices not in self._profiles:
             self.module._slice_loss(slices)
             pace = CountedPace(self._counting) if self._counting else None
-            with self._counting or contextlib.nullcontext():
-                found = Profiler(self.module, Wire(self.module.mpu()), True, pace).run(self._example)[0]
+            try:
+                with self._counting or contextlib.nullcontext():
+                    found = Profiler(self.module, Wire(self.module.mpu()), True, pace).run(self._example)[0]
+            except PipelineError as error:
+                hint = "\nCounting runs the layers on meaningless values. Try --method measure."
+                raise PipelineError(f"{error}{hint * bool(self._counting)}") from error
             link, stages = Link(_LINK_LATENCY, 1e-9 / self._question.link), range(self._question.stages)
             links = {(low, high): link for low in stages for high in stages if low < high}
             self._profiles[slices] = dataclasses.replace(found, links=links, optimizer=self._optimizer())

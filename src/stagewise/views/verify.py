@@ -24,9 +24,11 @@ from stagewise.errors import ConfigError, PipelineError
 from stagewise.model.catalog import Key
 from stagewise.model.chunk import Layer
 from stagewise.model.module import PipelineModule
+from stagewise.runtime.wire import Wire
 from stagewise.startup import initialize
 from stagewise.text import counted
 from stagewise.torch_private import has_gradient_hooks
+from stagewise.tuning.profiling import Example, Profiler
 from stagewise.values.tree import flatten, map_tensors
 from stagewise.views.targets import call_target, token_example
 
@@ -93,6 +95,8 @@ def _through_pipeline(module: PipelineModule, batches: Sequence[Any]) -> _Notes:
         engine, optimizer, *_ = initialize(
             model=module, config=config | pipeline, optimizer=lambda p: torch.optim.SGD(p, 0)
         )
+    example = Example.of(module, batches[0], labels_travel=True)
+    Profiler(module, Wire(module.mpu()), recomputing=True).run(example)  # as under a budget, and it must leave no trace
     numbers = {module._streams.number(0, number): number for number in range(count)}
     engine._runner.watch(lambda layer, stream, value: notes.output(layer, numbers[stream], value))
     catalog = module._catalog

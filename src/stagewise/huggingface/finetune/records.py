@@ -20,6 +20,7 @@ class Record(NamedTuple):
     text: str = ""  # to learn
     prompt: str = ""  # comes before the text, and is not learned
     messages: list[dict[str, Any]] | None = None
+    tools: Any = None  # for the chat template
     first_learned: int = 0  # of the messages
     is_example: bool = False  # and so is cut off, where a document is continued in the next row
 
@@ -32,8 +33,12 @@ class BadLine(ConfigError):
 def is_json_lines(path: Path) -> bool:
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         return True
-    first = next((line for _, line in _lines(path) if line.strip()), "")
+    first = next((line for _, line in _lines(path) if _holds_data(line)), "")
     return re.match(r'\s*\{\s*"', first) is not None
+
+
+def _holds_data(line: str) -> bool:
+    return bool(line.strip()) and not line.lstrip().startswith(("#", "//"))
 
 
 def read_records(path: Path) -> Iterator[Record]:
@@ -76,7 +81,7 @@ def _from_json(path: Path) -> Iterator[Record]:
     for number, line in _lines(path):
         if len(line) == MOST_LINE:
             raise BadLine(path, number, f"it is over the limit of {MOST_LINE:,} characters")
-        if (line := line.lstrip("\ufeff").strip()) and not line.startswith(("#", "//")):
+        if _holds_data(line := line.lstrip("\ufeff").strip()):
             try:
                 record = _record(number, _parsed(line))
                 json.dumps(record, ensure_ascii=False).encode()
@@ -107,13 +112,14 @@ def _fields(value: Any, what: str) -> dict[str, Any]:
 
 def _record(line: int, value: Any) -> Record:
     fields = _fields(value, "each line")
+    tools = _parsed(tools) if isinstance(tools := fields.get("tools") or None, str) else tools
     if "messages" in fields:
-        return Record(line, messages=_messages(fields["messages"], "messages"), is_example=True)
+        return Record(line, messages=_messages(fields["messages"], "messages"), tools=tools, is_example=True)
     if "prompt" in fields and "completion" in fields:
         prompt, completion = fields["prompt"], fields["completion"]
         if isinstance(prompt, list) and isinstance(completion, list):
             messages = _messages(prompt + completion, "completion", len(prompt))
-            return Record(line, messages=messages, first_learned=len(prompt), is_example=True)
+            return Record(line, messages=messages, tools=tools, first_learned=len(prompt), is_example=True)
         return Record(line, _text(completion, "completion"), _text(prompt, "prompt"), is_example=True)
     if "text" in fields:
         return Record(line, _text(fields["text"], "text"))

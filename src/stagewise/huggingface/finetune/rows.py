@@ -1,8 +1,9 @@
 """Tokenize the records into files on the disk, and read them back as rows, so that no corpus has to fit in memory."""
 
 import array
+import functools
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,12 +12,13 @@ import torch
 from torch import Tensor
 
 from stagewise.errors import ConfigError
+from stagewise.huggingface.batches import IGNORED_LABEL
 from stagewise.huggingface.finetune.records import BadLine, Record, is_json_lines, read_records
 
 # A token is stored with two flags.
 _LEARNED, _STARTS = np.uint32(1 << 31), np.uint32(1 << 30)
 _ID = np.uint32((1 << 30) - 1)
-_IGNORED_LABEL = -100
+_OTHER_REPLY = "\ue000"  # for private use, so no chat holds it
 
 
 class Census(NamedTuple):
@@ -27,13 +29,15 @@ class Census(NamedTuple):
     digest: str
 
 
-def write_rows(data: Path, tokenizer: Any, length: int, pack: bool, folder: Path) -> Census:
+def write_rows(data: Path, tokenizer: Any, vocabulary: int, length: int, pack: bool, folder: Path) -> Census:
     """With `pack`, a row holds as many whole examples as fit, and documents run on from row to row."""
     ends, digest, is_stream = array.array("q", [0]), hashlib.sha256(), not is_json_lines(data)
     total = cut_off = dropped = 0
     with open(folder / "tokens", "wb") as file:
         for record in read_records(data):
             tokens = _tokens(data, record, tokenizer, is_stream)
+            if (largest := (tokens & _ID).max(initial=0)) >= vocabulary:
+                raise BadLine(data, record.line, f"token {largest} is beyond the model's {vocabulary} embeddings")
             if record.is_example:
                 cut_off, tokens = cut_off + (len(tokens) > length), tokens[:length]
             if not (tokens[int(not is_stream) :] & _LEARNED).any():
@@ -58,8 +62,8 @@ def _tokens(data: Path, record: Record, tokenizer: Any, is_stream: bool) -> np.n
         raise BadLine(data, record.line, "the tokenizer has no chat template. Use 'prompt' and 'completion'")
     else:
         try:
-            text = tokenizer.apply_chat_template(record.messages, tokenize=False)
-            learned = list(_replies(record, text, tokenizer))
+            render = functools.partial(tokenizer.apply_chat_template, tools=record.tools, tokenize=False)
+            text, learned = render(record.messages), list(_replies(record, render, tokenizer.all_special_tokens))
         except Exception as error:
             raise BadLine(data, record.line, f"the chat template fails: {error}") from None
     is_first = record.line == 1 or not is_stream
@@ -76,24 +80,30 @@ def _tokens(data: Path, record: Record, tokenizer: Any, is_stream: bool) -> np.n
     return tokens
 
 
-def _replies(record: Record, text: str, tokenizer: Any) -> Iterator[tuple[int, int]]:
+def _replies(record: Record, render: Callable[..., str], marks: Sequence[str]) -> Iterator[tuple[int, int]]:
     """Where each reply lies in the whole chat, with the token that ends it."""
-    messages, position = record.messages or [], 0
+    messages = record.messages or []
+    text = render(messages)
     for number, message in enumerate(messages):
         if message["role"] != "assistant" or number < max(record.first_learned, 1):
-            position = max(text.find(message["content"].strip(), position), position)
             continue
-        before = tokenizer.apply_chat_template(messages[:number], tokenize=False, add_generation_prompt=True)
-        through = tokenizer.apply_chat_template(messages[: number + 1], tokenize=False)
+        before, through = render(messages[:number], add_generation_prompt=True), render(messages[: number + 1])
         if text.startswith(through) and through.startswith(before):
-            start, position = len(before), len(through)
-        else:  # the template rewrites earlier turns, as to drop their reasoning
-            content = message["content"].rpartition("</think>")[2].strip()
-            asked = messages[number - 1]["content"].strip()
-            start = text.index(content, position + len(asked) * text.startswith(asked, position))
-            position = start + len(content)
-            position += next((len(mark) for mark in tokenizer.all_special_tokens if text.startswith(mark, position)), 0)
-        yield start, position
+            yield len(before), len(through)
+            continue
+        # The template rewrites earlier turns, as to drop their reasoning. The reply is what changes with it.
+        other = [*messages[:number], {"role": "assistant", "content": _OTHER_REPLY}, *messages[number + 1 :]]
+        head, found, tail = render(other).partition(_OTHER_REPLY)
+        if not found:
+            raise ValueError(f"it leaves message {number + 1} out")
+        start = _common_length(text, head)
+        rest = text[len(text) - _common_length(text[start:][::-1], tail[::-1]) :]
+        ending = next((mark for mark in marks if rest.lstrip().startswith(mark)), None)
+        yield start, len(text) - len(rest.lstrip()[len(ending) :] if ending else rest)
+
+
+def _common_length(one: str, other: str) -> int:
+    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
 class Rows:
@@ -112,16 +122,18 @@ class Rows:
         return int(np.diff(self._ends).max())
 
 
-def collate(rows: Iterable[np.ndarray], pack: bool) -> dict[str, Tensor]:
-    """Padding comes last, so no token sees it, and it needs no mask. Positions keep packed documents apart."""
+def collate(rows: Iterable[np.ndarray], pack: bool, mask: bool = False) -> dict[str, Tensor]:
+    """Padding comes last, so no token sees it, and only a router needs a mask. Positions keep documents apart."""
     rows = list(rows)
     tokens = np.zeros((len(rows), max(2, *map(len, rows))), np.uint32)
     for padded, row in zip(tokens, rows, strict=True):
         padded[: len(row)] = row
     ids, starts = (tokens & _ID).astype(np.int64), (tokens & _STARTS) > 0
-    batch = {"input_ids": ids, "labels": np.where(((tokens & _LEARNED) > 0) & ~starts, ids, _IGNORED_LABEL)}
+    batch = {"input_ids": ids, "labels": np.where(((tokens & _LEARNED) > 0) & ~starts, ids, IGNORED_LABEL)}
+    columns = np.arange(tokens.shape[1])
+    if mask:
+        batch["attention_mask"] = (columns < np.array([[max(len(row), 1)] for row in rows])).astype(np.int64)
     if pack:
-        columns = np.arange(tokens.shape[1])
         batch["position_ids"] = columns - np.maximum.accumulate(np.where(starts, columns, 0), axis=1)
     return {name: torch.from_numpy(values) for name, values in batch.items()}
 

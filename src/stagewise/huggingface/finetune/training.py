@@ -14,7 +14,7 @@ from tqdm import tqdm
 from stagewise.engine import PipelineEngine
 from stagewise.errors import CheckpointError, ConfigError
 from stagewise.huggingface.entry import from_pretrained
-from stagewise.huggingface.finetune.job import CHECKPOINTS, RECORD, TOKENS, Job
+from stagewise.huggingface.finetune.job import CHECKPOINTS, HELD_BACK, RECORD, TOKENS, Job
 from stagewise.huggingface.finetune.rows import Rows, collate, hardest_row
 from stagewise.huggingface.loading import usual_lora
 from stagewise.startup import initialize
@@ -40,7 +40,7 @@ class Training:
             usual_lora(job.lora) if job.lora else None,
             dtype=dtype,
             partition_method="auto",
-            example=collate([hardest_row(rows.longest())] * job.micro_batch, job.pack),
+            example=collate([hardest_row(rows.longest())] * job.micro_batch, job.pack, job.mask),
         )
         config = {
             "train_batch_size": job.batch,
@@ -55,7 +55,7 @@ class Training:
 
     def _collate(self, rows: list[np.ndarray]) -> Any:
         self._tokens += sum(map(len, rows))
-        return collate(rows, self._job.pack)
+        return collate(rows, self._job.pack, self._job.mask)
 
     def run(self) -> None:
         job, engine = self._job, self._engine
@@ -68,7 +68,7 @@ class Training:
         ) as bar:
             while engine.global_steps < job.steps:
                 for group in engine.optimizer.param_groups:
-                    group["lr"] = self._rate(engine.global_steps)
+                    group.update(lr=self._rate(engine.global_steps), weight_decay=job.weight_decay)
                 self._tokens, start = 0, time.perf_counter()
                 loss = float(engine.train_batch())
                 speed = self._tokens * engine.grid.data_parallel_size / (time.perf_counter() - start)
@@ -100,7 +100,7 @@ class Training:
         if self._engine.global_rank == 0:
             batches = (collate([self._held_back[row]], self._job.pack) for row in range(len(self._held_back)))
             lines = (json.dumps({name: rows[0].tolist() for name, rows in batch.items()}) + "\n" for batch in batches)
-            (self._out / "validation.jsonl").write_text("".join(lines))
+            (self._out / HELD_BACK).write_text("".join(lines))
 
     def _say(self, text: str) -> None:
         if self._engine.global_rank == 0:

@@ -1,5 +1,6 @@
 """A DeepSpeed checkpoint in the sections of one of ours, so that the same code loads both."""
 
+import contextlib
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from stagewise.model.catalog import Key
 from stagewise.storage.deepspeed import files
 from stagewise.storage.deepspeed.optimizers import Found, from_flat, from_numbers, in_deepspeeds_order
 from stagewise.storage.run import Run, attempt
+from stagewise.storage.share import fingerprint
 from stagewise.storage.tensor_files import Lazy
 from stagewise.values.shards import Span
 
@@ -46,6 +48,11 @@ class DeepSpeedCheckpoint:
         self._read_layers()
         stages = [first, *(files.read(folder / files.stage_file(stage)) for stage in range(1, first["mp_world_size"]))]
         for number, stage in enumerate(stages):
+            if stage["global_steps"] != first["global_steps"]:
+                raise CheckpointError(
+                    f"{folder} mixes two saves: {files.stage_file(0)} is of step {first['global_steps']}, and "
+                    f"{files.stage_file(number)} of step {stage['global_steps']}. Load another tag."
+                )
             schedule = stage["lr_scheduler"]
             own = run.scheduler.state_dict() if hasattr(run.scheduler, "state_dict") else {}
             is_like = schedule and ("last_epoch" in schedule) == ("last_epoch" in own)
@@ -64,7 +71,17 @@ class DeepSpeedCheckpoint:
             "skipped_steps": first["skipped_steps"],
         }
         self.state["run"] = {"counts": counts, "loss_scale": None, "training_data": None}
-        self.state["client"]["0"] = {key: value for key, value in first.items() if key not in _DEEPSPEEDS_KEYS.split()}
+        self.state["client"]["0"] = self._client_state(stages)
+
+    def _client_state(self, stages: list[Any]) -> dict[str, Any]:
+        states = [{key: each[key] for key in each if key not in _DEEPSPEEDS_KEYS.split()} for each in stages]
+        if len(states) == self._module.num_stages:
+            return states[self._module.stage_id]
+        with contextlib.suppress(CheckpointError):  # a value that cannot be compared
+            if self._module.mpu().global_rank == 0 and len({fingerprint(each, "") for each in states}) > 1:
+                text = "The stages saved different client states. On this other layout, all get stage 0's."
+                warnings.warn(text, RuntimeWarning, stacklevel=2)
+        return states[0]
 
     def _read_layers(self) -> None:
         module, model = self._module, self.state["model"]

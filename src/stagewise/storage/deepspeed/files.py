@@ -40,6 +40,7 @@ def _harmless() -> dict[str, Any]:
         "argparse.Namespace": argparse.Namespace,
         "numpy.ndarray": np.ndarray,
         "numpy.dtype": np.dtype,
+        **{f"{module}.PosixPath": Path for module in ("pathlib", "pathlib._local")},
     }
     for name, maker in {"_reconstruct": np.empty(0).__reduce__()[0], "scalar": np.float64().__reduce__()[0]}.items():
         known |= {f"numpy.{core}.multiarray.{name}": maker for core in ("core", "_core")}
