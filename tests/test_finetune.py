@@ -103,9 +103,11 @@ def test_a_template_that_rewrites_earlier_turns(tmp_path):
 
 def test_tool_calls_and_short_replies_under_such_a_template(tmp_path):
     body = "{{ '. ' if loop.last else '' }}{{ m.content }}{{ m.tool_calls }}"
-    template = "{{ tools[0] }} " + TEMPLATE.replace("{{ m.content }} ", body)
+    template = "{{ tools[0].name }} " + TEMPLATE.replace("{{ m.content }} ", body)
     chat = [CHAT[0], {"role": "assistant", "tool_calls": "sees"}, CHAT[0], {"role": "assistant", "content": "a"}]
-    (row,) = rows_of(tmp_path, as_lines([{"messages": chat + CHAT[2:], "tools": ["dog"]}]), 40, template=template)[0]
+    (row,) = rows_of(
+        tmp_path, as_lines([{"messages": chat + CHAT[2:], "tools": [{"name": "dog"}]}]), 40, template=template
+    )[0]
     assert row.startswith("dog user the cat <end> assistant SEES <END> user the cat <end> assistant A <END> user a")
 
 

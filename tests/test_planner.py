@@ -35,7 +35,10 @@ def test_the_least_that_would_fit_does(layers, stages, count, share):
     with pytest.raises(NothingFits) as refusal:
         plan_for(layers, stages, count, budget=1)
     budget = int(share * refusal.value.least)
-    plan = plan_for(layers, stages, count, budget=budget)
+    measured_again = [own._replace(times=other.times) for own, other in zip(layers, reversed(layers), strict=True)]
+    with pytest.raises(NothingFits, match=f"^{refusal.value.least}$"):
+        plan_for(measured_again, stages, count, budget=1)
+    plan = plan_for(measured_again, stages, count, budget=budget)
     check(plan.programs, plan.layout, plan.bounds, count, plan.bundle)
     assert max(plan.prediction.peak_bytes) <= budget
 

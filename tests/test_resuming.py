@@ -206,11 +206,11 @@ def resume_noisy_replicas(folder):
         layer.generator.manual_seed(dist.get_rank())
         return make_engine([layer], 1, F.mse_loss)
 
-    first, second = run(), run()
-    first.train_batch(map(vectors, range(4)))
+    first, second, batches = run(), run(), list(map(vectors, range(4)))
+    first.train_batch(iter(batches))
     first.save_checkpoint(folder)
     second.load_checkpoint(folder)
-    assert first.train_batch(map(vectors, range(4))) == second.train_batch(map(vectors, range(4)))
+    assert first.train_batch(iter(batches)) == second.train_batch(iter(batches))
     with pytest.raises(stagewise.ConfigError, match="disagree on the checkpoint's tag"):
         second.load_checkpoint(folder, dist.get_rank())
 

@@ -156,7 +156,7 @@ def test_a_run_shorter_than_its_warm_up_warns():
         ("StepLR", {}, "'scheduler.params.step_size' is missing"),
         ("StepLR", {"step_size": True}, "'scheduler.params.step_size' is True"),
         ("LambdaLR", {"lr_lambda": "lambda i: 1"}, "a function"),
-        ("LinearLR", {"start_factor": 2}, "torch cannot build LinearLR"),
+        ("LinearLR", {"start_factor": 2}, "is refused: Starting multiplicative factor"),
         ("ReduceLROnPlateau", {}, "needs a metric"),
         ("SequentialLR", {}, "other schedulers"),
     ],

@@ -44,8 +44,7 @@ def whole(layer: LayerCost) -> Piece:
     return Piece(*times, *sizes, b.deferring_peak, b.deferred, max(b.weights_peak - b.deferred, 0))
 
 
-def joined(first: Piece, second: Piece, held: int = 0) -> Piece:
-    """`held` bytes stay through the backward pass of `first`, beside what that counts itself."""
+def joined(first: Piece, second: Piece) -> Piece:
     beneath = first.saved - min(first.saved_output, second.saved_input)
     return Piece(
         first.forward + second.forward,
@@ -60,8 +59,8 @@ def joined(first: Piece, second: Piece, held: int = 0) -> Piece:
         first.saved_input,
         second.saved_output,
         max(first.forward_peak, first.saved - first.saved_output + second.forward_peak),
-        max(first.backward_peak + held, beneath + second.backward_peak),
-        max(first.deferring_peak + held + second.deferred, beneath + second.deferring_peak),
+        max(first.backward_peak, beneath + second.backward_peak),
+        max(first.deferring_peak + second.deferred, beneath + second.deferring_peak),
         first.deferred + second.deferred,
         max(first.weights_temporaries, second.weights_temporaries),
     )
@@ -120,8 +119,7 @@ class Estimator:
             pieces.append(whole(profile.loss))
         sent, gradient = (0, 0) if is_last else self.messages(stop)
         received, returned = self.messages(start) if start else (0, 0)
-        # The gradient that came in lives to the end of the backward pass.
-        total = joined(functools.reduce(joined, pieces[:-1]), pieces[-1], gradient) if pieces[1:] else pieces[0]
+        total = functools.reduce(joined, pieces)
 
         # A message is one allocation, which any tensor in it keeps alive, the labels too.
         rest_of_input = max(max(received, total.input) - total.saved_input, 0)

@@ -80,6 +80,15 @@ class Profile:
     header_bytes: int = 0  # likewise
     bucket_bytes: int = 0  # the most that summing gradients over ranks takes beside them
 
+    def timed_by_size(self) -> "Profile":
+        """With times that follow from the sizes, and so are the same whenever the model is measured."""
+
+        def timed(layer: LayerCost) -> LayerCost:
+            unit = 1.0 + layer.bytes.saved
+            return layer._replace(times=LayerTimes(unit, 2 * unit, *[unit] * 6)._replace(cheap_replay=unit / 4))
+
+        return replace(self, layers=tuple(map(timed, self.layers)), loss=self.loss and timed(self.loss), call_seconds=0)
+
     def covering(self, other: "Profile") -> "Profile":
         """With sizes that hold for both profiles' micro-batches."""
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from stagewise.torch_private import apply_directly, run_backward
 
@@ -33,6 +33,23 @@ class Inlet:
         wanted = select(tensors, requires_grad)
         self.gradients += [None] * len(wanted)
         return merge(tensors, requires_grad, apply_directly(_Admit, self.gradients, mark(), wanted))
+
+
+class Outlet:
+    """Where a graph ends. It holds no output, so their memory can go."""
+
+    def __init__(self, outputs: Sequence[Tensor], lets_go: bool) -> None:
+        """With `lets_go`, each gradient is freed once it is used, and not at the end of the backward pass."""
+        self.gradients: list[Tensor | None] = []  # one for each output
+        self._edges = list(map(get_gradient_edge, outputs))
+        self._root = apply_directly(_Release, self.gradients, *outputs) if lets_go and outputs else None
+
+    def propagate(self) -> None:
+        if self._root is None or any(gradient is None for gradient in self.gradients):
+            propagate(self._edges, self.gradients)
+        else:
+            propagate([self._root], [self._root.detach()])
+        self.gradients.clear()
 
 
 def stand_ins(tensors: Sequence[Tensor], make: Callable[[Tensor], Tensor] = Tensor.detach) -> list[Tensor]:
@@ -73,6 +90,19 @@ class _Admit(torch.autograd.Function):
             if new is not None:
                 ctx.sink[index] = new if old is None else old + new
         return None, None, None
+
+
+class _Release(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor], *outputs: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return torch.empty(0, device=outputs[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, _gradient: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = tuple(ctx.gradients)
+        ctx.gradients.clear()
+        return None, *gradients
 
 
 class _StandIn(torch.autograd.Function):

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from stagewise.averages import Tally, reporting_to
 from stagewise.cluster.grid import PipelineParallelGrid
@@ -18,13 +17,14 @@ from stagewise.errors import PipelineError
 from stagewise.model.chunk import Chunk, Layer, title_of
 from stagewise.plan.actions import RECEIVES, Action, Kind, Message, Program, message_of, with_kind
 from stagewise.plan.layout import Layout
-from stagewise.runtime.boundary import Inlet, propagate
+from stagewise.runtime.boundary import Inlet, Outlet, propagate
 from stagewise.runtime.buffers import BufferHistory, Snapshot
 from stagewise.runtime.passes import Pass
 from stagewise.runtime.runner import Runner
-from stagewise.runtime.wire import Wire
+from stagewise.runtime.wire import HEADER_BYTES, Wire
 from stagewise.torch_private import awaited, is_profiling, version
 from stagewise.values.parcel import CannotCross
+from stagewise.values.strides import faithful_copy
 from stagewise.values.tree import flatten
 
 _EVALUATION_BACKLOG = 2  # no gradient comes back to say that a message was taken, so the sender waits instead
@@ -48,7 +48,7 @@ class _Flight:
 
     run: Pass
     inlet: Inlet = field(default_factory=Inlet)
-    roots: list[GradientEdge] = field(default_factory=list)  # edges, so that the outputs' memory can go
+    outlet: Outlet | None = None
     loss: tuple[Tensor, Tensor] | None = None
     buffers: Snapshot | None = None
 
@@ -202,13 +202,13 @@ class Executor:
                 value, lambda: flight.run.run([loss], value, flight.run.labels) if loss else value
             )
         else:
-            flight.roots = self._hand_on(Message(chunk, number, False), value, labels)
+            flight.outlet = self._hand_on(Message(chunk, number, False), value, labels)
         flight.run.end_forward()
         if history:
             flight.buffers = history.after_forward()
             self._flights[chunk, number] = flight
 
-    def _hand_on(self, message: Message, value: Any, labels: Any) -> list[GradientEdge]:
+    def _hand_on(self, message: Message, value: Any, labels: Any) -> Outlet:
         flat = flatten((value, labels))
         try:
             self.wire.put(message, flat)
@@ -222,16 +222,21 @@ class Executor:
                 f"its output{error.path[3:]} is {error.what}, which cannot cross to the next stage. Return dense "
                 "tensors and plain values, or cut the model elsewhere"
             ) from None
-        return [get_gradient_edge(tensor) for tensor in flat.tensors if tensor.requires_grad]
+        outputs = [tensor for tensor in flat.tensors if tensor.requires_grad]
+        return Outlet(outputs, lets_go=sum(tensor.nbytes for tensor in outputs) > HEADER_BYTES)
 
     def _backward(self, action: Action, _step: Step) -> None:
         _, chunk, number, _ = action
         flight = self._flights.pop((chunk, number))
-        gradients = () if chunk == self._last else self.wire.take(Message(chunk, number, True))[0].build()
-        roots, gradients = (flight.loss[:1], flight.loss[1:]) if flight.loss else (flight.roots, gradients)
+        start: Callable[[], None]
+        if flight.outlet is not None:
+            flight.outlet.gradients += self._take_gradients(Message(chunk, number, True))
+            start = flight.outlet.propagate
+        else:
+            loss = flight.loss or ()
+            start = functools.partial(propagate, loss[:1], loss[1:])
         with self._histories[chunk].as_of(flight.buffers):
-            flight.run.go_backward(self._layers[chunk], functools.partial(propagate, roots, gradients))
-        del roots, gradients
+            flight.run.go_backward(self._layers[chunk], start)
         if flight.run.deferred is not None:
             self._flights[chunk, number] = _Flight(flight.run, buffers=flight.buffers)
         if chunk > 0:
@@ -240,6 +245,11 @@ class Executor:
                 for gradient in flight.inlet.gradients
             )
             self.wire.put(Message(chunk - 1, number, True), flatten(tuple(dense)))
+
+    def _take_gradients(self, message: Message) -> Sequence[Tensor | None]:
+        """A message is one allocation, so the last of several gradients to be used would keep all the others."""
+        flat = self.wire.take(message)[0]
+        return flat.build(list(map(faithful_copy, flat.tensors)) if flat.tensors[1:] else flat.tensors)
 
     def _recompute(self, action: Action, _step: Step) -> None:
         self._flights[action.chunk, action.micro_batch].run.recompute_last_block()

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import statistics
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -16,7 +15,7 @@ from stagewise.averages import reporting_to
 from stagewise.model.chunk import Layer
 from stagewise.plan.actions import Block, Method
 from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes
-from stagewise.runtime.boundary import Inlet, propagate
+from stagewise.runtime.boundary import Inlet, Outlet
 from stagewise.runtime.buffers import LayerState, Stateful, record
 from stagewise.runtime.passes import Pass, why_unchecked
 from stagewise.runtime.runner import Runner
@@ -139,9 +138,8 @@ class Trials:
         lap("forward")
         results = flatten(value).tensors
         outputs = _Storages(results)
-        seeds: list[Tensor] = []
         roots = [tensor for tensor in results if tensor.requires_grad]
-        root = _Seed.apply(seeds, *roots) if roots else None
+        outlet = Outlet(roots, lets_go=True)
         if self._gradients is None:
             self._gradients = [torch.randn_like(tensor.detach()) / tensor.numel() ** 0.5 for tensor in roots]
         run.end_forward()
@@ -153,13 +151,12 @@ class Trials:
         if way.method:
             run.recompute_last_block()
             return lap("replay")
-        seeds += [gradient.clone() for gradient in self._gradients]
+        outlet.gradients += [gradient.clone() for gradient in self._gradients]
         lap("seeded")
-        if root is not None:
-            run.go_backward((layer,), functools.partial(propagate, [root], [root.detach()]))
+        run.go_backward((layer,), outlet.propagate)
         inlet.gradients.clear()
         self._has_products |= bool(run.deferred)
-        del root
+        del outlet
         lap("backward")
         run.compute_weight_gradients()
         return lap("weights")
@@ -217,29 +214,15 @@ class _Storages:
         return sum(size for reference, size in self._watched if reference() is not None)
 
 
-class _Seed(torch.autograd.Function):
-    """Hands the outputs their gradients and lets go of them, as the next layer's backward pass would."""
-
-    @staticmethod
-    def forward(ctx: Any, seeds: list[Tensor], *outputs: Tensor) -> Tensor:
-        ctx.seeds = seeds
-        return torch.empty(0, device=outputs[0].device)
-
-    @staticmethod
-    def backward(ctx: Any, _gradient: Tensor) -> tuple[Tensor | None, ...]:
-        seeds = tuple(ctx.seeds)
-        ctx.seeds.clear()
-        return None, *seeds
-
-
 def backward_call_seconds(device: torch.device, pace: Pace) -> float:
     """What a trial's backward pass takes for a layer that does nothing."""
     seconds = []
     for _ in range(Pace.rounds[1]):
         with torch.enable_grad():
-            root = _Seed.apply([torch.ones(1, device=device)], *Inlet().admit([torch.ones(1, device=device)], [True]))
+            outlet = Outlet(Inlet().admit([torch.ones(1, device=device)], [True]), lets_go=True)
+        outlet.gradients.append(torch.ones(1, device=device))
         watch = pace.stopwatch()
-        propagate([root], [root.detach()])
+        outlet.propagate()
         watch.lap("backward")
         seconds.append(watch.seconds["backward"])
     return statistics.median(seconds)

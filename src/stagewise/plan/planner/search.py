@@ -7,7 +7,7 @@ import functools
 import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -117,7 +117,13 @@ class _Search:
             if self.effort > 0 or not (has_plan or overflow):
                 self._try(candidate)
         if not any(plan for _, plan in self.tried.values()):
-            self._fall_back()
+            candidate, plan = _Search(self.estimator.profile.timed_by_size(), self.request).leanest_plan()
+            costs = ProfiledCosts(self.estimator, plan.layout, plan.bounds)
+            plan = replace(plan, prediction=(prediction := Prediction.of(plan.programs, plan.layout, costs)))
+            if (least := max(prediction.peak_bytes)) > self.request.budget:
+                stage = prediction.peak_bytes.index(least)
+                raise NothingFits(plan, stage, least, costs.holdings[stage])
+            self._record(candidate, plan)
         for candidate in sorted(self.tried, key=self._try)[:_REFINED]:
             self._refine(candidate)
         return min((pair for pair in self.tried.values() if pair[1]), key=lambda pair: pair[0])[1]  # type: ignore[return-value]
@@ -232,17 +238,11 @@ class _Search:
             else:
                 return
 
-    def _fall_back(self) -> None:
-        """Find the plan that needs least. It depends on sizes alone, so the least that it names is sure to fit."""
+    def leanest_plan(self) -> tuple[_Candidate, Plan]:
+        """Ask it of a profile without measured times, so that the least that one run names fits the next too."""
         candidates = [self._leanest(variant) for variant in self.variants if variant.depth == variant.bundle == 1]
         _, candidate, verdicts = min(candidates, key=lambda entry: entry[0])
-        plan = self._build(candidate, verdicts, timed=False)
-        self._record(candidate, plan)
-        if plan is not None and plan.prediction is not None and self.tried[candidate][1] is None:
-            peaks = plan.prediction.peak_bytes
-            stage = peaks.index(max(peaks))
-            holdings = self.estimator.holdings(plan.layout.ranges_of(stage, plan.bounds))
-            raise NothingFits(plan, stage, max(peaks), holdings)
+        return candidate, self._build(candidate, verdicts, timed=False)  # type: ignore[return-value]
 
     def _leanest(self, variant: Variant) -> tuple[int, _Candidate, list[Verdict]]:
         layout, moments = variant.layout, self.sample(variant)[2]
