@@ -29,6 +29,7 @@ class Block(nn.Module):
 
 def peak(interval, use_reentrant):
     """The first checkpointed block starts at the embedding, and so takes token ids."""
+    torch.manual_seed(0)
     layers = [nn.Embedding(VOCABULARY, WIDTH), *(Block() for _ in range(6)), nn.Linear(WIDTH, VOCABULARY)]
     model = stagewise.PipelineModule(
         layers,

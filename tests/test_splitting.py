@@ -125,6 +125,15 @@ def test_a_tight_budget_slices_the_loss(family, tmp_path):
     assert 0 < widest <= 8
 
 
+def recomputed_last(schedule):
+    engine = start(stagewise.split(tiny_model("llama"), 1), MODES["non-reentrant"] | {"schedule": schedule})
+    return {action.blocks[-1].stop for action in engine.plan.programs[0] if action.blocks}
+
+
+def test_the_tail_is_recomputed_only_where_that_saves_memory():
+    assert [on_ranks(1, recomputed_last, schedule)[0] for schedule in ("1f1b", "gpipe")] == [{5}, {6}]
+
+
 def evaluate():
     def own_loss(logits, labels):
         return F.cross_entropy(logits[:, 0], labels[:, 3])

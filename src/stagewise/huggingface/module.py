@@ -89,8 +89,11 @@ class LanguageModel(PipelineModule):
         finally:
             self._director.wants_logits = before
 
+    def _ends_in_loss(self) -> bool:
+        return self.loss_fn is _own_loss
+
     def _loss_slices(self) -> tuple[int, ...]:
-        can_slice = self.loss_fn is _own_loss and self._skeleton.get_output_embeddings() is not None
+        can_slice = self._ends_in_loss() and self._skeleton.get_output_embeddings() is not None
         return (1, 8, 64) if can_slice else (1,)
 
     def _slice_loss(self, slices: int) -> None:

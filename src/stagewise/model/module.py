@@ -244,6 +244,10 @@ class PipelineModule(nn.Module):
         """Around an evaluation that returns outputs: a function from the last layer's result to those."""
         return contextlib.nullcontext(lambda output: output)
 
+    def _ends_in_loss(self) -> bool:
+        """Whether the last layer is known to do the loss's work."""
+        return False
+
     def _loss_slices(self) -> tuple[int, ...]:
         """In how many slices the last layer can work, to save memory. The fastest first."""
         return (1,)

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stagewise.plan.actions import Block, Method, Program, with_blocks
+from stagewise.plan.actions import Block, Kind, Method, Program, with_blocks
 from stagewise.plan.costs import Costs, UnitCosts
 from stagewise.plan.layout import Layout
 from stagewise.plan.memory import memory_levels
@@ -104,7 +104,12 @@ class Plan:
 
 
 def unmeasured_plan(
-    layout: Layout, bounds: Sequence[int], schedule: str, count: int, blocks: Sequence[tuple[Block, ...]]
+    layout: Layout,
+    bounds: Sequence[int],
+    schedule: str,
+    count: int,
+    blocks: Sequence[tuple[Block, ...]],
+    ends_in_loss: bool = False,
 ) -> Plan:
     """The plan where nothing is profiled, in which every micro-batch recomputes its chunk's `blocks`."""
     # Deferred weight gradients hold on to what checkpointing was meant to free.
@@ -117,7 +122,19 @@ def unmeasured_plan(
         with_blocks(program, dict(enumerate(blocks)), early)
         for program in computations(SCHEDULES[schedule].order, layout, count, defer=defer)
     ]
+    if ends_in_loss:
+        order = [_sparing_the_end(program, bounds[-1]) for program in order]
     return Plan(layout, tuple(bounds), schedule, count, add_traffic(order, layout, UnitCosts()))
+
+
+def _sparing_the_end(program: Program, end: int) -> Program:
+    """A block that ends in the loss, and goes backward at once, would be recomputed with nothing saved meanwhile."""
+    return tuple(
+        action._replace(blocks=action.blocks[:-1])
+        if action.blocks and action.blocks[-1].stop == end and following[:3] == (Kind.BACKWARD, *action[1:3])
+        else action
+        for action, following in zip(program, (*program[1:], ()), strict=True)
+    )
 
 
 def evaluation(layout: Layout, count: int) -> tuple[Program, ...]:

@@ -153,7 +153,9 @@ class Planning:
         module, pipeline = self._module, self._settings.pipeline
         ranges = zip(module.parts, module.parts[1:], strict=False)
         blocks = [() if self.budget else self._by_interval()(start, stop) for start, stop in ranges]
-        self.plan = unmeasured_plan(module._layout, module.parts, pipeline.schedule, self._count, blocks)
+        self.plan = unmeasured_plan(
+            module._layout, module.parts, pipeline.schedule, self._count, blocks, module._ends_in_loss()
+        )
 
     def _by_interval(self) -> Callable[[int, int], tuple[Block, ...]]:
         module = self._module
