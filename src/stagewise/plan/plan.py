@@ -19,6 +19,7 @@ from stagewise.plan.traffic import add_traffic
 from stagewise.text import counted, format_bytes, format_range, format_seconds, format_table
 
 FORMAT = 1  # of a saved plan
+_MOST_PARTS = 3  # past which a stage's recomputation is summed up
 
 
 class Prediction(NamedTuple):
@@ -100,7 +101,11 @@ class Plan:
             + f" ({count} of {self.micro_batches})" * (count < self.micro_batches)
             for start, stop, cheap, count in sorted(runs)
         ]
-        return ", ".join(parts) or "none"
+        if len(parts) <= _MOST_PARTS:
+            return ", ".join(parts) or "none"
+        passes = self.micro_batches * sum(stop - start for start, stop in self.layout.ranges_of(stage, self.bounds))
+        fully, cheaply = (sum(counts[key] for key in counts if key[1] == cheap) / passes for cheap in (False, True))
+        return f"{fully:.0%} of layer passes, {cheaply:.0%} cheaply"
 
 
 def unmeasured_plan(

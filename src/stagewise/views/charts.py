@@ -98,7 +98,8 @@ class Charts:
             parts += svg.axis_beside(ticks, time)
             parts.append(svg.line([(time.start, size.start), *outline, (time.end, size.start)], _BLUE, _SKY))
             parts.append(svg.text(f"stage {stage}: peak {format_bytes(peaks[stage])}", left, top + 15, font_weight=600))
-            parts += svg.axis_below(svg.in_seconds(time, 12 // columns + 1), size.start)
+            moments = svg.in_seconds(time, 12 // columns + 1)
+            parts += svg.axis_below([tick for tick in moments if tick[0] < time.end - 12], size.start)
             if limit:
                 parts.append(svg.line([(time.start, size(limit)), (time.end, size(limit))], stroke_dasharray="6 4"))
         return svg.picture("Each stage's memory over one step", _WIDTH, -(-len(peaks) // columns) * height, parts)
@@ -128,7 +129,8 @@ class Charts:
             parts.append(element("circle", tip, cx=size(point[0]), cy=time(point[1]), r=4, fill=_BLUE))
         x, y = size(own[0]), time(own[1])
         parts.append(element("circle", cx=x, cy=y, r=9, fill="none", stroke=svg.INK, stroke_width=2))
-        parts.append(svg.text(f"this plan, {describe_point(own)}", x, y + 28, "end" if x > _WIDTH / 2 else "start"))
+        below, anchor = (28, "end") if x > _WIDTH / 2 else (-16, "start")  # clear of a curve that only falls
+        parts.append(svg.text(f"this plan, {describe_point(own)}", x, y + below, anchor))
         return svg.picture("Step time against the memory budget", _WIDTH, 276, parts)
 
 
