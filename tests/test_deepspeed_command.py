@@ -16,7 +16,7 @@ from stagewise.cli import main
 from stagewise.compat import hosts
 
 SURFACE = """
-import argparse, base64, json, os, sys, pytest, torch, deepspeed
+import argparse, base64, json, os, sys, warnings, pytest, torch, deepspeed
 from deepspeed import comm
 from deepspeed.accelerator import get_accelerator
 from deepspeed.comm.comm import get_rank
@@ -32,7 +32,8 @@ from deepspeed.utils.logging import logger
 parser = deepspeed.add_config_arguments(argparse.ArgumentParser())
 parser.add_argument("--local_rank", type=int)
 args = parser.parse_args()
-deepspeed.init_distributed(get_accelerator().communication_backend_name(), distributed_port=1)  # the launcher's wins
+deepspeed.init_distributed(get_accelerator().communication_backend_name(), auto_mpi_discovery=False,
+                           distributed_port=1, verbose=False)  # the launcher's port wins
 rank = get_rank()
 assert (args.local_rank, args.deepspeed, comm.get_world_size(comm.get_world_group())) == (rank, True, 2)
 assert [os.environ[name] for name in ("LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")] == ["2", "0", "1"]
@@ -96,12 +97,21 @@ ends = [TiedLayerSpec("ends", kind, 4, 4, tied_weight_attr=["weight"]) for kind 
 model = PipelineModule(ends, 2, loss_fn=lambda out, _: out.float().sum(), partition_method="uniform",
                        dynamic_shape=True, seed_layers=True, base_seed=7, seed_fn=seeds.append)
 scaling = {"enabled": True, "initial_scale_power": 2, "consecutive_hysteresis": True}
-config = {"train_batch_size": 2, "optimizer": {"type": "Adam"}, "fp16": scaling, "pipeline": {"pipe_partitioned": True}}
+config = {"train_batch_size": 2, "optimizer": {"type": "Adam"}, "fp16": scaling, "steps_per_print": 10}
+config |= {"pipeline": {"pipe_partitioned": True, "grad_partitioned": True}, "gradient_predivide_factor": 2}
+config |= dict.fromkeys(["dump_state", "prescale_gradients", "zero_allow_untested_optimizer"], True)
+config |= dict.fromkeys(["flops_profiler", "comms_logger", "activation_checkpointing"], {})
+warnings.filterwarnings("error", ".*key")
 engine, *_ = deepspeed.initialize(model=model, config_params=config, dist_init_required=False, training_data=[1, 2],
                                   collate_fn=lambda rows: (torch.tensor(rows), torch.zeros(2)))
 engine.train_batch()
 weights = engine.full_state_dict()
 assert 7 + rank in seeds and engine.loss_scale == 4 and (rank or weights["0.weight"].equal(weights["1.weight"]))
+assert (engine.zero_optimization_stage(), engine.bfloat16_enabled(), engine.fp16_enabled()) == (0, False, True)
+assert engine.get_pipeline_parallel_rank() == rank
+assert (model.partitions(), model.num_pipeline_stages()) == ([0, 1, 2], 2)
+engine.set_dataloader([])
+pytest.raises(StopIteration, next, engine.data_iterator)
 logger.info("rank %d is done", rank)
 """
 RECORD = """

@@ -22,7 +22,7 @@ from torch import nn
 
 def build():
     block = type({NAME!r}, (nn.Sequential,), {{}})
-    layers = [block(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128)) for _ in range(64)]
+    layers = [block(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128)) for _ in range(40)]
     return layers, nn.MSELoss(), (torch.randn(256, 128), torch.randn(256, 128))
 """
 # The page runs no script, so this one looks at it from a frame around it.

@@ -253,6 +253,25 @@ def load_in_part(folder):
     assert all(map(torch.equal, list(first.module.parameters())[1:], list(second.module.parameters())[1:]))
 
 
+def load_into_a_longer_model(folder):
+    def run(depth):
+        config = {"scheduler": {"type": "WarmupLR"}}
+        return make_engine([nn.Linear(8, 8) for _ in range(depth)], 1, F.mse_loss, config=config)
+
+    first, second = run(1), run(2)
+    first.train_batch(map(vectors, range(4)))
+    first.save_checkpoint(folder, "a", save_latest=False)
+    with pytest.warns(UserWarning, match="Pass tag='a'"):
+        assert second.load_checkpoint(folder) == (None, None)
+    second.load_checkpoint(folder, "a", load_module_strict=False, load_lr_scheduler_states=False)
+    assert second.full_state_dict()["0.weight"].equal(first.full_state_dict()["0.weight"])
+    assert (second.global_steps, second.lr_scheduler.last_batch_iteration) == (1, -1)
+
+
+def test_a_part_is_loaded_on_request(tmp_path):
+    on_ranks(1, load_into_a_longer_model, tmp_path)
+
+
 def test_options(tmp_path):
     on_ranks(2, load_in_part, tmp_path)
 

@@ -99,7 +99,7 @@ def test_dropout_is_on_and_the_same_on_any_split():
 
 def train_in_least_memory(family, folder):
     def engine_with(pipeline):
-        model = stagewise.split(tiny_model(family, True, vocab_size=20000), 2, example=batches[2])
+        model = stagewise.split(tiny_model(family, True, vocab_size=6000), 2, example=batches[2])
         return start(model, pipeline)
 
     batches = [{name: tensor.repeat(1, 5) for name, tensor in batch.items()} for batch in padded_batches(4)]
@@ -107,14 +107,14 @@ def train_in_least_memory(family, folder):
     with pytest.raises(stagewise.ConfigError) as refusal:
         engine_with({"memory_budget": 1000})
     least = int(re.search(r"(\d+) bytes", str(refusal.value))[1])
-    assert least < roomy.prediction.peak_bytes[1] - 2 * batches[2]["labels"].numel() * 20000 * 4
+    assert least < roomy.prediction.peak_bytes[1] - 2 * batches[2]["labels"].numel() * 6000 * 4
     engine = engine_with({"memory_budget": least})
     engine.plan.save(folder / "plan.json")
     engine, widths = engine_with({"plan": folder / "plan.json"}), [0]
     for name, head in engine.module.named_modules():
         if name.endswith("lm_head"):
             head.register_forward_hook(lambda _, __, logits: widths.append(logits.shape[1]))
-    check_step(engine, tiny_model(family, True, vocab_size=20000), batches)
+    check_step(engine, tiny_model(family, True, vocab_size=6000), batches)
     return roomy.slices, engine.plan.slices, max(widths)
 
 
