@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from safetensors.torch import load_file
+from support.commands import stagewise
 from support.training import assert_same
 
 from stagewise.cli import main
@@ -47,3 +48,19 @@ def test_a_kill_and_a_preemption(tmp_path):
     with start(tmp_path / "unbroken", stopped) as job:
         job.communicate()
     assert_same(weights(tmp_path / "broken"), weights(tmp_path / "unbroken"))
+
+
+LATE = """
+import datetime, os, sys, time, torch, stagewise
+attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+time.sleep(attempt * int(os.environ["RANK"]))  # so that rank 0 comes to the store while it holds the old address
+stagewise.init_distributed(timeout=datetime.timedelta(seconds=30))
+torch.distributed.barrier()
+sys.exit(attempt == 0)
+"""
+
+
+def test_a_late_rank_is_waited_for_after_a_restart(tmp_path):
+    (tmp_path / "late.py").write_text(LATE)
+    code, _, err = stagewise(tmp_path, "run", "--ranks=2", "--max-restarts=1", "late.py")
+    assert code == 0, err

@@ -165,7 +165,8 @@ def test_zero(case, stages, replicas):
 
 
 def optimizer_bytes(config):
-    engine = make_engine([nn.Linear(8, 8) for _ in range(6)], 1, F.mse_loss, config=config, optimizer=torch.optim.Adam)
+    layers, options = [nn.Linear(8, 8) for _ in range(6)], {"config": config, "optimizer": torch.optim.Adam}
+    engine = make_engine(layers, 1, lambda out, labels: F.mse_loss(out.float(), labels), **options)
     engine.train_batch(map(vectors, range(4)))
     state = [value for each in engine.optimizer.state.values() for value in each.values() if value.dim()]
     own = set(engine.module.parameters())

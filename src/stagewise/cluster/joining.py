@@ -1,7 +1,9 @@
 """Join the job, and choose this rank's device and its share of the host's cores."""
 
 import os
+import secrets
 import socket
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -45,7 +47,34 @@ def init_distributed(
         dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout)
         return
     os.environ.setdefault("MASTER_PORT", str(distributed_port))
+    if init_method in (None, "env://") and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        store, rank, world_size = next(dist.rendezvous("env://", rank, world_size, timeout=timeout))
+        store = dist.PrefixStore(_fresh_prefix(store, rank, world_size, timeout), store)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+        return
     dist.init_process_group(backend, init_method=init_method, rank=rank, world_size=world_size, timeout=timeout)
+
+
+def _fresh_prefix(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> str:
+    """torchrun's store outlives a restart, and a rank that read a dead peer's address there would hang.
+
+    Hosts count restarts differently, so rank 0 makes a name up, and answers each rank's latest question with it.
+    """
+    own, deadline = f"stagewise/{secrets.token_hex(8)}", time.monotonic() + timeout.total_seconds()
+    if rank:
+        store.set(f"stagewise/question/{rank}", own)
+        prefix = store.get(own).decode()
+        store.set(f"{prefix}/answered/{rank}", "")
+        return prefix
+    waiting = list(range(1, world_size))
+    while waiting := [other for other in waiting if not store.check([f"{own}/answered/{other}"])]:
+        if time.monotonic() > deadline:
+            raise ConfigError(f"rank {waiting[0]} has not joined the job within {timeout}. Its own log may say why.")
+        for other in waiting:
+            if store.check([question := f"stagewise/question/{other}"]):
+                store.set(store.get(question).decode(), own)
+        time.sleep(0.01)
+    return own
 
 
 def network_identity() -> str:
