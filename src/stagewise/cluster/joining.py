@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from stagewise.errors import ConfigError
 
@@ -43,19 +44,19 @@ def init_distributed(
                     f"{name} says that this is one of several processes, but RANK and WORLD_SIZE are not set, so "
                     "each would train alone. Start the script with 'stagewise run' or torchrun."
                 )
-        store = dist.HashStore()  # type: ignore[attr-defined]
+        store: Any = dist.HashStore()  # type: ignore[attr-defined]
         dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout)
         return
     os.environ.setdefault("MASTER_PORT", str(distributed_port))
     if init_method in (None, "env://") and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        store, rank, world_size = next(dist.rendezvous("env://", rank, world_size, timeout=timeout))
-        store = dist.PrefixStore(_fresh_prefix(store, rank, world_size, timeout), store)
+        shared, rank, world_size = next(rendezvous("env://", rank, world_size, timeout=timeout))
+        store = dist.PrefixStore(_fresh_prefix(shared, rank, world_size, timeout), shared)  # type: ignore[attr-defined]
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
         return
     dist.init_process_group(backend, init_method=init_method, rank=rank, world_size=world_size, timeout=timeout)
 
 
-def _fresh_prefix(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> str:
+def _fresh_prefix(store: Any, rank: int, world_size: int, timeout: timedelta) -> str:
     """torchrun's store outlives a restart, and a rank that read a dead peer's address there would hang.
 
     Hosts count restarts differently, so rank 0 makes a name up, and answers each rank's latest question with it.
