@@ -48,15 +48,7 @@ def execute(options: argparse.Namespace) -> int:
     for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):  # this process joins no job
         os.environ.pop(name, None)
     subject = Subject(Question(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Question)}))
-    shapes = (
-        "" if names_function(options.model) else f", {counted(options.micro_batch, 'row')} of {options.length} tokens"
-    )
-    title = f"{options.model} on {counted(options.stages, 'stage')}{shapes}" + f", {subject.dtype}" * bool(
-        subject.dtype
-    )
-    shown = preview(
-        subject, title + f", LoRA of rank {options.lora}" * bool(options.lora), options.stages, count, options.memory
-    )
+    shown = preview(subject, _title(options, subject.dtype), options.stages, count, options.memory)
     print(shown, flush=True)
     for path, render in ((options.html, render_page), (options.svg, lambda shown: Charts(shown).timeline())):
         try:
@@ -65,3 +57,14 @@ def execute(options: argparse.Namespace) -> int:
         except OSError as error:
             raise UsageError(f"'{path}' cannot be written: {error.strerror}.") from None
     return 0
+
+
+def _title(options: argparse.Namespace, dtype: str | None) -> str:
+    parts = [f"{options.model} on {counted(options.stages, 'stage')}"]
+    if not names_function(options.model):
+        parts.append(f"{counted(options.micro_batch, 'row')} of {options.length} tokens")
+    if dtype:
+        parts.append(dtype)
+    if options.lora:
+        parts.append(f"LoRA of rank {options.lora}")
+    return ", ".join(parts)

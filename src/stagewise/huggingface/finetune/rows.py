@@ -63,7 +63,8 @@ def _tokens(data: Path, record: Record, tokenizer: Any, is_stream: bool) -> np.n
     else:
         try:
             render = functools.partial(tokenizer.apply_chat_template, tools=record.tools, tokenize=False)
-            text, learned = render(record.messages), list(_replies(record, render, tokenizer.all_special_tokens))
+            text = render(record.messages)
+            learned = list(_replies(record, text, render, tokenizer.all_special_tokens))
         except Exception as error:
             raise BadLine(data, record.line, f"the chat template fails: {error}") from None
     is_first = record.line == 1 or not is_stream
@@ -80,10 +81,9 @@ def _tokens(data: Path, record: Record, tokenizer: Any, is_stream: bool) -> np.n
     return tokens
 
 
-def _replies(record: Record, render: Callable[..., str], marks: Sequence[str]) -> Iterator[tuple[int, int]]:
+def _replies(record: Record, text: str, render: Callable[..., str], marks: Sequence[str]) -> Iterator[tuple[int, int]]:
     """Where each reply lies in the whole chat, with the token that ends it."""
     messages = record.messages or []
-    text = render(messages)
     for number, message in enumerate(messages):
         if message["role"] != "assistant" or number < max(record.first_learned, 1):
             continue

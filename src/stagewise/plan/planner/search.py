@@ -117,13 +117,7 @@ class _Search:
             if self.effort > 0 or not (has_plan or overflow):
                 self._try(candidate)
         if not any(plan for _, plan in self.tried.values()):
-            candidate, plan = _Search(self.estimator.profile.timed_by_size(), self.request).leanest_plan()
-            costs = ProfiledCosts(self.estimator, plan.layout, plan.bounds)
-            plan = replace(plan, prediction=(prediction := Prediction.of(plan.programs, plan.layout, costs)))
-            if (least := max(prediction.peak_bytes)) > self.request.budget:
-                stage = prediction.peak_bytes.index(least)
-                raise NothingFits(plan, stage, least, costs.holdings[stage])
-            self._record(candidate, plan)
+            self._fall_back()
         for candidate in sorted(self.tried, key=self._try)[:_REFINED]:
             self._refine(candidate)
         return min((pair for pair in self.tried.values() if pair[1]), key=lambda pair: pair[0])[1]  # type: ignore[return-value]
@@ -238,8 +232,18 @@ class _Search:
             else:
                 return
 
-    def leanest_plan(self) -> tuple[_Candidate, Plan]:
-        """Ask it of a profile without measured times, so that the least that one run names fits the next too."""
+    def _fall_back(self) -> None:
+        """Search without the measured times, so that the least that one run names fits the next too."""
+        candidate, plan = _Search(self.estimator.profile.timed_by_size(), self.request)._leanest_plan()
+        costs = ProfiledCosts(self.estimator, plan.layout, plan.bounds)
+        prediction = Prediction.of(plan.programs, plan.layout, costs)
+        plan, least = replace(plan, prediction=prediction), max(prediction.peak_bytes)
+        if least > self.request.budget:
+            stage = prediction.peak_bytes.index(least)
+            raise NothingFits(plan, stage, least, costs.holdings[stage])
+        self._record(candidate, plan)
+
+    def _leanest_plan(self) -> tuple[_Candidate, Plan]:
         candidates = [self._leanest(variant) for variant in self.variants if variant.depth == variant.bundle == 1]
         _, candidate, verdicts = min(candidates, key=lambda entry: entry[0])
         return candidate, self._build(candidate, verdicts, timed=False)  # type: ignore[return-value]
