@@ -2,7 +2,7 @@
 
 Importing torch takes seconds, so ranks are forked from a server that has done it, and are kept for
 the next test. The function and its arguments travel by pickle: define them at the top of a module.
-Every rank has one thread and no GPU, so that results can be compared bit for bit.
+Every rank has one thread, so that results can be compared bit for bit, and no GPU: see `support.gpus` for those.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,11 +45,46 @@ class Ending:
     output: str  # stdout and stderr
 
 
-def on_ranks(count, function, *args, seconds=60):
+class Server:
+    """A process that has done the imports, with `variables` in its environment, and forks ranks."""
+
+    def __init__(self, variables):
+        self._variables = _ENVIRONMENT | variables
+        self._server = multiprocessing.forkserver.ForkServer()
+        self._server.set_forkserver_preload(_PRELOADED)
+
+    def fork(self, main, *args):
+        with mock.patch.dict(os.environ, self._variables):
+            self._server.ensure_running()
+        process = multiprocessing.get_context("forkserver").Process(target=main, args=args, daemon=True)
+        # multiprocessing has no public way to choose among servers.
+        with mock.patch.object(
+            multiprocessing.forkserver, "connect_to_new_process", self._server.connect_to_new_process
+        ):
+            process.start()
+        return process
+
+
+@dataclass(frozen=True)
+class Host:
+    """Where ranks come from. Each calls `join(rank, count, port)`, with the port of a store that is listening."""
+
+    server: Server
+    join: Callable
+
+
+def _join_with_gloo(rank, count, port):
+    dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=count)
+
+
+_CPU = Host(Server({}), _join_with_gloo)
+
+
+def on_ranks(count, function, *args, seconds=60, host=_CPU):
     """Each rank's result of `function(*args)`. An exception on any rank, or a hang, fails the test."""
     __tracebackhide__ = True
     job = pickle.dumps((function, args))
-    pool = _pools.pop(count, None) or _Ranks(count, _serve)
+    pool = _pools.pop((host, count), None) or _Ranks(host, count, _serve)
     try:
         answers = pool.ask(job, seconds, grace=_GRACE_SECONDS)
         if faults := [f"rank {rank}: {fault}" for rank in range(count) if (fault := _fault(answers.get(rank)))]:
@@ -56,11 +92,11 @@ def on_ranks(count, function, *args, seconds=60):
     except BaseException:
         pool.close()
         raise
-    _pools[count] = pool
+    _pools[host, count] = pool
     return [answers[rank].result for rank in range(count)]
 
 
-def on_fresh_ranks(count, function, *args, seconds=60, joined=True):
+def on_fresh_ranks(count, function, *args, seconds=60, joined=True, host=_CPU):
     """Each rank's `Ending`, for tests that break the job. A rank that does not exit fails the test.
 
     With `joined=False` the ranks get no process group and none of a launcher's variables.
@@ -68,7 +104,7 @@ def on_fresh_ranks(count, function, *args, seconds=60, joined=True):
     __tracebackhide__ = True
     deadline = time.monotonic() + seconds
     with tempfile.TemporaryDirectory() as folder:
-        with contextlib.closing(_Ranks(count, _run_once, folder, joined)) as ranks:
+        with contextlib.closing(_Ranks(host, count, _run_once, folder, joined)) as ranks:
             answers = ranks.ask(pickle.dumps((function, args)), seconds)
             for process in ranks.processes:
                 process.join(max(deadline - time.monotonic(), 0))
@@ -91,20 +127,15 @@ def _fault(answer):
 
 
 class _Ranks:
-    def __init__(self, count, main, *args):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED)
-        with mock.patch.dict(os.environ, _ENVIRONMENT):
-            multiprocessing.forkserver.ensure_running()
+    def __init__(self, host, count, main, *args):
         # The store gets a socket that is already bound, so no other test run can take its port.
         server = socket.create_server(("127.0.0.1", 0))
         port = server.getsockname()[1]
         self._store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=server.detach())
         self._lines, self.processes = [], []
         for rank in range(count):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=main, args=(theirs, rank, count, port, *args), daemon=True)
-            process.start()
+            ours, theirs = multiprocessing.Pipe()
+            process = host.server.fork(main, theirs, host.join, rank, count, port, *args)
             theirs.close()
             self._lines.append(ours)
             self.processes.append(process)
@@ -133,10 +164,10 @@ class _Ranks:
             line.close()
 
 
-_pools: dict[int, _Ranks] = {}
+_pools: dict[tuple[Host, int], _Ranks] = {}
 
 
-def _prepare(rank, count, port, joined=True):
+def _prepare(join, rank, count, port, joined=True):
     multiprocessing.current_process().daemon = False  # or a DataLoader could start no workers
     gc.freeze()  # or each collection would walk all of torch
     torch.set_num_threads(1)
@@ -148,7 +179,7 @@ def _prepare(rank, count, port, joined=True):
         os.environ.pop(name, None)
     if joined:
         os.environ.update({name: str(value) for name, value in place.items()})
-        dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=count)
+        join(rank, count, port)
 
 
 def _answer(line):
@@ -169,16 +200,16 @@ def _answer(line):
     return went_well
 
 
-def _serve(line, rank, count, port):
-    _prepare(rank, count, port)
+def _serve(line, join, rank, count, port):
+    _prepare(join, rank, count, port)
     with contextlib.suppress(EOFError):
         while True:
             _answer(line)
 
 
-def _run_once(line, rank, count, port, folder, joined):
+def _run_once(line, join, rank, count, port, folder, joined):
     with open(Path(folder, str(rank)), "w") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
-    _prepare(rank, count, port, joined)
+    _prepare(join, rank, count, port, joined)
     sys.exit(0 if _answer(line) else 1)
