@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from stagewise.cli import deepspeed, demo, export, finetune, plan, run, verify
+from stagewise.cli import deepspeed, demo, doctor, export, finetune, plan, run, verify
 from stagewise.cli.arguments import Parser, UsageError
 from stagewise.errors import ConfigError, PipelineError
 
@@ -15,6 +15,7 @@ _COMMANDS = {
     "finetune": finetune,
     "plan": plan,
     "verify": verify,
+    "doctor": doctor,
     "export": export,
     "demo": demo,
 }

@@ -10,7 +10,7 @@ import signal
 import sys
 import tempfile
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from torch.distributed import DistError
 from torch.distributed.elastic.multiprocessing import SignalException
@@ -28,12 +28,21 @@ class Template(str):
     """An argument in which the agent replaces "${local_rank}"."""
 
 
+def _print_error(text: str) -> None:
+    print(f"stagewise: {text}", file=sys.stderr)
+
+
 def launch(
-    arguments: Sequence[str], ranks: int, rendezvous: Mapping[str, str] | None = None, program: str = sys.executable
+    arguments: Sequence[str],
+    ranks: int,
+    rendezvous: Mapping[str, str] | None = None,
+    program: str = sys.executable,
+    on_error: Callable[[str], None] = _print_error,
 ) -> int:
     """Run `PROGRAM ARGUMENTS` once for each of this host's ranks, and return the job's exit code.
 
-    `rendezvous` holds torchrun's options, by their names without the leading dashes.
+    `rendezvous` holds torchrun's options, by their names without the leading dashes. `on_error` is told why the job
+    failed.
     """
     options = dict(rendezvous or {})
     os.environ.setdefault("OMP_NUM_THREADS", str(threads_per_rank(ranks)))
@@ -53,12 +62,12 @@ def launch(
         try:
             elastic_launch(config_from_args(parse_args([*line, "unused"]))[0], program)(*escaped)
         except ChildFailedError as error:
-            return _report(error.failures)
+            return _report(error.failures, on_error)
         except SignalException as error:
-            print(f"stagewise: stopped by {error.sigval.name}.", file=sys.stderr)
+            on_error(f"stopped by {error.sigval.name}.")
             return 128 + error.sigval
         except (RendezvousError, DistError) as error:
-            print(f"stagewise: the hosts did not meet, or lost each other: {error!r}", file=sys.stderr)
+            on_error(f"the hosts did not meet, or lost each other: {error!r}")
             return 1
     return 0
 
@@ -73,15 +82,15 @@ def _on_one_host() -> dict[str, str]:
     }
 
 
-def _report(failures: Mapping[int, ProcessFailure]) -> int:
+def _report(failures: Mapping[int, ProcessFailure], on_error: Callable[[str], None]) -> int:
     """Name the likeliest cause: the agent stops the survivors by SIGTERM, and any other signal came from outside."""
     codes = {rank: failure.exitcode for rank, failure in sorted(failures.items())}
     code = min(codes.values(), key=lambda code: (code == -signal.SIGTERM, code > 0))
     ranks = [str(rank) for rank in codes if codes[rank] == code]
     who = f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}"
     if code > 0:
-        print(f"stagewise: {who} exited with code {code}.", file=sys.stderr)
+        on_error(f"{who} exited with code {code}.")
         return code
     hint = " The host may have run out of memory." if code == -signal.SIGKILL else ""
-    print(f"stagewise: {who} died of signal {-code} ({signal.strsignal(-code)}).{hint}", file=sys.stderr)
+    on_error(f"{who} died of signal {-code} ({signal.strsignal(-code)}).{hint}")
     return 128 - code

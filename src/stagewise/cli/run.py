@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import sys
+from collections.abc import Container
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -31,13 +32,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --ranks N [OPTION ...] (SCRIPT | -m MODULE) [ARGUMENT ...]"
     names = "--ranks", "--nproc-per-node", "--nproc_per_node"
     parser.add_argument(*names, type=positive_integer, metavar="N", help="processes to start on this host")
-    torchrun = parser.add_argument_group("torchrun's options")
-    for name, text in _TORCHRUN_OPTIONS.items():
-        torchrun.add_argument(*{f"--{name}": 0, f"--{name.replace('-', '_')}": 0}, dest=name, metavar="X", help=text)
+    torchrun = add_torchrun_options(parser)
     torchrun.add_argument("--standalone", action="store_true", help="one host, which is the default")
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as 'python -m' does")
     # One remainder for the script and its arguments: as two positionals, argparse would drop a "--" between them.
     parser.add_argument("line", nargs=argparse.REMAINDER, metavar="SCRIPT", help="all that follows it goes to it as is")
+
+
+def add_torchrun_options(parser: argparse.ArgumentParser, without: Container[str] = ()) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("torchrun's options")
+    for name, text in _TORCHRUN_OPTIONS.items():
+        if name not in without:
+            group.add_argument(*{f"--{name}": 0, f"--{name.replace('-', '_')}": 0}, dest=name, metavar="X", help=text)
+    return group
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -50,12 +57,12 @@ def execute(options: argparse.Namespace) -> int:
         check_module(line[0])
     else:
         check_script(line[0])
-    return launch(["-m" if options.module else "--", *line], options.ranks, _rendezvous(options))
+    return launch(["-m" if options.module else "--", *line], options.ranks, read_rendezvous(options))
 
 
-def _rendezvous(options: argparse.Namespace) -> dict[str, str]:
+def read_rendezvous(options: argparse.Namespace) -> dict[str, str]:
     """Refuse what would leave the hosts waiting for each other for minutes."""
-    given = {name: value for name in _TORCHRUN_OPTIONS if (value := getattr(options, name)) is not None}
+    given = {name: value for name in _TORCHRUN_OPTIONS if (value := getattr(options, name, None)) is not None}
     for name in given.keys() & {"node-rank", "master-port", "max-restarts"}:
         if not given[name].isdecimal():
             raise UsageError(f"--{name} must be a whole number, not {given[name]!r}.")
@@ -66,7 +73,7 @@ def _rendezvous(options: argparse.Namespace) -> dict[str, str]:
         given.setdefault("rdzv-backend", "c10d")
     is_static = given.get("rdzv-backend", "static") == "static"
     has_place = given.keys() & {"master-addr", "rdzv-endpoint"} and ("node-rank" in given or not is_static)
-    if int(hosts[1]) > 1 and (options.standalone or not has_place):
+    if int(hosts[1]) > 1 and (getattr(options, "standalone", False) or not has_place):
         raise UsageError("Several hosts need --rdzv-endpoint HOST:PORT, or else --master-addr and --node-rank.")
     if int(given.get("node-rank", 0)) >= int(hosts[1]):
         raise UsageError(f"--node-rank counts from 0, so it must be below --nnodes, which is {hosts[1]}.")
