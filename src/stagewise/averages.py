@@ -1,9 +1,12 @@
 """Values that are averaged over a step's micro-batches and replicas: the loss and the metrics."""
 
+from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from numbers import Real
+from typing import cast
 
+import torch
 from torch import Tensor
 
 
@@ -31,20 +34,26 @@ class Tally:
         self.counts.append(count)
 
     def sums(self) -> tuple[float, float]:
-        return _sum(self.totals), _sum(self.counts)
+        return sum(map(float, self.totals)), sum(map(float, self.counts))
+
+
+def read_tallies(tallies: Iterable[Tally]) -> None:
+    """Replace the tensors in the tallies by numbers, with one wait for the device."""
+    lists = [values for tally in tallies for values in (tally.totals, tally.counts)]
+    places = [(values, at) for values in lists for at, value in enumerate(values) if isinstance(value, Tensor)]
+    if places:
+        numbers = torch.stack([cast(Tensor, values[at]).reshape(()) for values, at in places]).tolist()
+        for (values, at), number in zip(places, numbers, strict=True):
+            values[at] = number
 
 
 def _scalar(value: object, what: str) -> Tensor | float:
     if isinstance(value, Tensor) and value.numel() == 1:
-        return float(value.detach()) if value.is_cpu else value.detach().clone()  # the caller may go on to change it
+        return float(value.detach()) if value.is_cpu else value.detach().to(torch.float64, copy=True)  # it may change
     if isinstance(value, Real):
         return float(value)
     found = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
     raise TypeError(f"{what} must be one number or a stagewise.Mean, but is {found}")
-
-
-def _sum(values: list[Tensor | float]) -> float:
-    return sum(float(value) for value in values)
 
 
 # Layers have no handle on the engine that runs them, so the running step is found through the context.

@@ -13,7 +13,7 @@ from torch import Tensor
 from stagewise.accessors import Accessors
 from stagewise.config import Settings
 from stagewise.config.section import Section
-from stagewise.errors import CheckpointError, ConfigError, PipelineError
+from stagewise.errors import CheckpointError, ConfigError, OutOfMemory, PipelineError
 from stagewise.model.module import PipelineModule
 from stagewise.monitors import Monitors
 from stagewise.plan.plan import Plan, evaluation
@@ -76,7 +76,7 @@ class PipelineEngine(Accessors):
                 self.train()
             batches, has_own_labels = self._feed.fetch("train_batch", self._data.current(), self.micro_batches)
             self._planning.prepare(batches, has_own_labels, self.micro_batches)
-            losses = Losses(self.grid, self.micro_batches, self.loss_scale)
+            losses, accumulation = Losses(self.grid, self.micro_batches, self.loss_scale), self._updater.accumulation
             step = Step(
                 (self.global_steps,),
                 losses.metrics,
@@ -84,11 +84,16 @@ class PipelineEngine(Accessors):
                 has_own_labels,
                 conclude=lambda _, loss: losses.share(loss()),
                 completing=self._updater.replica_sums.completing if self.is_data_parallel else None,
+                before_backward=None if accumulation is None else accumulation.before_backward,
             )
             self._updater.clear_gradients(self.optimizer)
             try:
                 with self.module._streams.borrowed(), self._tracer.step(self.plan):
                     loss = self._train(step, losses)
+            except (PipelineError, torch.OutOfMemoryError) as error:
+                if not isinstance(error.__cause__ or error, torch.OutOfMemoryError):
+                    raise
+                raise OutOfMemory(f"{error}\n{self._planning.memory_advice()}") from error.__cause__ or error
             finally:
                 self._updater.clear_gradients(self.optimizer)
         self._report(loss)

@@ -1,5 +1,7 @@
 """The exceptions that users catch."""
 
+import torch
+
 
 class PipelineError(RuntimeError):
     """The pipeline cannot go on. The message names the rank and the cause."""
@@ -7,6 +9,10 @@ class PipelineError(RuntimeError):
 
 class CheckpointError(PipelineError):
     """A save or a load was refused or failed. Raised on every rank; the run and the earlier saves are as they were."""
+
+
+class OutOfMemory(PipelineError, torch.OutOfMemoryError):
+    """The device ran out of memory. Scripts can catch it as either of its bases."""
 
 
 class ConfigError(ValueError):

@@ -42,9 +42,9 @@ def storage_address(tensor: Tensor) -> int:
     return torch._C._data_address(tensor)  # type: ignore[attr-defined]
 
 
-def norms_of(tensors: list[Tensor]) -> list[Tensor]:
-    """By the kernel that `clip_grad_norm_` uses, whose bits on a GPU are not those of `vector_norm`."""
-    return list(torch._foreach_norm(tensors))
+def foreach(name: str) -> Any:
+    """The form of an operation that takes lists of tensors."""
+    return getattr(torch, f"_foreach_{name}")
 
 
 def is_whole_backward() -> bool:

@@ -1,8 +1,12 @@
 """Tiny random models of Transformers' families, their micro-batches, and the model's own step in one process."""
 
+import tempfile
+
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+
+transformers.logging.disable_progress_bar()
 
 VOCAB = 67
 WORDS = ["<end>", "?", "user", "assistant", "the", "cat", "dog", "sees", "a", "café", "."]
@@ -42,6 +46,7 @@ _SPECIAL = {
 
 
 def tiny_model(family, lora=False, **changes):
+    """Loaded from files with default arguments, as users get it."""
     kind = transformers.CONFIG_MAPPING[family]
     known = kind().to_dict()
     settings = {key: size for keys, size in _SIZES.items() for key in keys.split() if key in known}
@@ -49,6 +54,10 @@ def tiny_model(family, lora=False, **changes):
     settings |= {"is_decoder": True} if "is_decoder" in known else {}
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(kind(**settings | _SPECIAL.get(family, {}) | changes))
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.name_or_path = model.config.name_or_path = ""  # the folder is gone, so PEFT must not look for it
     if not lora:
         return model
     import peft

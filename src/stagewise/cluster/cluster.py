@@ -43,8 +43,9 @@ class Cluster:
         hosts = self.exchange([socket.gethostname(), joining.network_identity()])
         self.names = [f"rank {rank} (stage {stage_of_rank[rank]}, host {hosts[rank][0]})" for rank in range(self.size)]
         neighbours = [rank for rank, host in enumerate(hosts) if host[0] == hosts[self.rank][0]]
-        joining.share_cores(len(neighbours))
         self.device = joining.choose_device(neighbours.index(self.rank))
+        if self.device.type == "cpu":  # a GPU's ranks do too little on the host to get in each other's way
+            joining.share_cores(len(neighbours))
         self.backend, self.sharers = self._choose_backend(len(neighbours))
 
         loopback = all(host == hosts[0] for host in hosts)

@@ -53,6 +53,15 @@ class PipelineParallelGrid:
             teams.setdefault(tuple(index for axis, index in place.items() if axis not in axes), []).append(rank)
         return list(teams.values())
 
+    def neighbours(self) -> list[tuple[int, int]]:
+        """The pairs of stages between which activations travel: in a line, and from the last stage to the first.
+
+        Every other pair comes first, so that ranks which work through the list are all busy at once.
+        """
+        stages = self.pipe_parallel_size
+        pairs = [(stage, stage + 1) for stage in sorted(range(stages - 1), key=lambda stage: stage % 2)]
+        return pairs + [(0, stages - 1)] * (stages > 2)
+
     def _team(self, *axes: str) -> list[int]:
         return next(team for team in self.teams(*axes) if self.global_rank in team)
 

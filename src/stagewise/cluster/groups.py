@@ -15,22 +15,24 @@ _UNUSED_TAG = 0x5A6E
 
 class Groups:
     def __init__(self) -> None:
-        self._made: dict[tuple[tuple[int, ...], str, str], dist.ProcessGroup | None] = {}
+        # This rank's group in each partition of the ranks, by the partition, the backend and the purpose.
+        self._made: dict[tuple[tuple[tuple[int, ...], ...], str, str], dist.ProcessGroup | None] = {}
 
     def among(self, teams: Sequence[Sequence[int]], backend: str, purpose: str = "") -> dist.ProcessGroup | None:
         """Make a group of each team, once, and return this rank's. Every rank must ask, in the same order."""
-        mine = None
-        # If the default group is bound to a device, each rank must be left out of new gloo groups equally often.
-        rest = set(range(dist.get_world_size())).difference(*teams) if backend == "gloo" else ()
-        for team in [*teams, rest] if rest else teams:
-            key = tuple(sorted(team)), backend, purpose
-            if key not in self._made:
-                self._made[key] = self._make(key[0], backend)
-            mine = mine if team is rest else self._made[key] or mine
-        return mine
+        partition = tuple(tuple(sorted(team)) for team in teams)
+        key = partition, backend, purpose
+        if key not in self._made:
+            made = [self._make(ranks, backend) for ranks in partition]
+            self._made[key] = next((group for group in made if group is not None), None)
+            # If the default group is bound to a device, torch splits its communicator on each rank that a new gloo
+            # group leaves out. Those splits are matched by count, so every rank must be left out equally often.
+            if backend == "gloo" and (rest := set(range(dist.get_world_size())).difference(*partition)):
+                self._made[partition, backend, f"the ranks outside {purpose}"] = self._make(sorted(rest), backend)
+        return self._made[key]
 
     @staticmethod
-    def _make(ranks: tuple[int, ...], backend: str) -> dist.ProcessGroup | None:
+    def _make(ranks: Sequence[int], backend: str) -> dist.ProcessGroup | None:
         # Gloo connects here, before the watchdog can help, so it starts with its usual timeout.
         group = dist.new_group(list(ranks), backend=backend, timeout=None if backend == "gloo" else _PATIENCE)
         if dist.get_rank() not in ranks:
@@ -41,7 +43,7 @@ class Groups:
 
     def sever(self) -> None:
         """End every wait on these groups, here and at the other ends. Any thread may call this."""
-        for (ranks, backend, _), group in list(self._made.items()):
+        for (_, backend, _), group in list(self._made.items()):
             if group is None:
                 continue
             if backend != "gloo":
@@ -49,7 +51,7 @@ class Groups:
                 threading.Thread(target=group.abort, daemon=True).start()
                 continue
             # A blocked gloo wait outlives abort(), but a receive that times out closes all the group's links.
-            for peer in set(range(len(ranks))) - {group.rank()}:
+            for peer in set(range(group.size())) - {group.rank()}:
                 with contextlib.suppress(RuntimeError):
                     group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=10))
 

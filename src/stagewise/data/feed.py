@@ -8,11 +8,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from stagewise.errors import ConfigError, EndOfData, PipelineError
 from stagewise.model.module import PipelineModule
-from stagewise.values.strides import faithful_copy
+from stagewise.values.strides import faithful_copy, pinned_copy
 from stagewise.values.tree import Flat, flatten, map_tensors
 
 
@@ -26,6 +27,7 @@ class Feed:
         self.batch_fn: Callable[[Any], Any] | None = None
         self._module, self._grid, self._last_stage_reads = module, module.mpu(), last_stage_reads
         self._verdicts: deque[tuple[Callable[[], Any], bool]] = deque(maxlen=8)
+        self._is_copying = False  # from the device
 
     def fetch(self, call: str, iterator: Any, count: int, needs_labels: bool = True) -> tuple[list[MicroBatch], bool]:
         """The micro-batches that this rank read, and whether the loss takes its labels from its own rank's."""
@@ -67,6 +69,9 @@ class Feed:
             ended = True
         except Exception as caught:
             error = caught
+        if self._is_copying:
+            torch.accelerator.current_stream().synchronize()
+            self._is_copying = False
         cluster.begin(call)
         unlabelled = self._grid.stage_id == 0 and bool(batches) and self._leaves_labels_out(iterator, batches)
         rows = cluster.meet(call, count, ended, len(batches), unlabelled, error=error)
@@ -91,10 +96,8 @@ class Feed:
             item = None if iterator is None else next(iterator)
             inputs, labels = self._module._split_item(self.batch_fn(item) if self.batch_fn else item)
             flat = flatten(inputs if self._grid.stage_id == 0 else None)
-            kept = [
-                _keep(tensor).requires_grad_() if tensor.requires_grad else _keep(tensor) for tensor in flat.tensors
-            ]
-            return MicroBatch(Flat(flat.structure, kept, flat.others), map_tensors(_keep, labels))
+            kept = [self._keep(tensor).requires_grad_(tensor.requires_grad) for tensor in flat.tensors]
+            return MicroBatch(Flat(flat.structure, kept, flat.others), map_tensors(self._keep, labels))
         except StopIteration:
             raise
         except Exception as error:
@@ -102,7 +105,10 @@ class Feed:
                 f"the loader failed at micro-batch {number}: {type(error).__name__}: {error}"
             ) from error
 
-
-def _keep(tensor: Tensor) -> Tensor:
-    """Always a copy, since a loader may refill the same tensor for its next item."""
-    return faithful_copy(tensor) if tensor.is_cpu else tensor.detach().cpu()
+    def _keep(self, tensor: Tensor) -> Tensor:
+        """Always a copy, since a loader may refill the same tensor for its next item."""
+        device = self._grid.cluster.device
+        if not (tensor.is_cpu or tensor.device == device):
+            return tensor.detach().cpu()
+        self._is_copying |= not tensor.is_cpu
+        return faithful_copy(tensor) if device.type == "cpu" else pinned_copy(tensor)

@@ -17,6 +17,7 @@ from stagewise.averages import Mean
 from stagewise.huggingface import library
 from stagewise.huggingface.anatomy import Anatomy, as_result, take_hidden
 from stagewise.huggingface.batches import Batch, counted_labels
+from stagewise.huggingface.scalars import ScalarCache, Scalars
 from stagewise.huggingface.views import OnBlock, Stop, absent_weights, hollow, make_view, run_view
 from stagewise.values.tree import flatten
 
@@ -25,6 +26,7 @@ class Carried(NamedTuple):
     batch: Batch
     hidden: Tensor
     records: dict[str, list[Tensor]]  # what the blocks so far have left for the loss, such as routers' logits
+    scalars: Scalars
 
 
 class Scored(NamedTuple):
@@ -40,19 +42,29 @@ class Director:
         self.dtype: torch.dtype | None = None  # if the engine casts the weights
         self.slices = 1
         self.wants_logits = False
+        self.has_own_loss = True
         self._view = make_view(model, anatomy.blocks, ())
         self.reference = weakref.ref(self)  # which a copy of a layer shares, and a signature does not look behind
         self._rehearsed: Any = None
         self._arguments: list[Any] = []
 
-    def run(self, view: nn.Module, inputs: dict[str, Any], on_block: OnBlock) -> Any:
+    def run(self, view: nn.Module, inputs: dict[str, Any], on_block: OnBlock, scalars: Scalars) -> Any:
         device = flatten(inputs).tensors[0].device
         weights = absent_weights(
             view, lambda shape, dtype: hollow(shape, (dtype.is_floating_point and self.dtype) or dtype, device)
         )
-        return run_view(view, inputs, weights, on_block)
+        if device.type == "cpu":
+            return run_view(view, inputs, weights, on_block)
+        cache = ScalarCache(scalars)
 
-    def arguments(self, batch: Batch, number: int, training: bool) -> Any:
+        def from_first_block(*call: Any) -> Any:
+            cache.is_active = False  # later values depend on the blocks, and differ from one view to the next
+            return on_block(*call)
+
+        with cache:
+            return run_view(view, inputs, weights, from_first_block)
+
+    def arguments(self, batch: Batch, number: int, training: bool, scalars: Scalars) -> Any:
         """A block's arguments other than the hidden state, and the names of what it is to record."""
         key = batch.digest, training, self.dtype, torch.is_inference_mode_enabled()
         if key != self._rehearsed:
@@ -60,7 +72,7 @@ class Director:
             view = self._view.train(training).to(flatten(batch.inputs).tensors[0].device)
             # In the midst of a block's own draws, and perhaps under hooks that count what it saves.
             with torch.no_grad(), _same_draws(batch):
-                self.run(view, batch.inputs, self._note)
+                self.run(view, batch.inputs, self._note, dict(scalars))
             self._rehearsed = key
         return self._arguments[number]
 
@@ -92,19 +104,20 @@ class Part(nn.Module):
 
 class Front(Part):
     def forward(self, batch: Batch) -> Carried:
-        found = []
+        found, scalars = [], Scalars()
 
         def on_block(_number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             found.append(take_hidden(args, kwargs)[0])
             raise Stop
 
-        self.director.run(self.inner, batch.inputs, on_block)
-        return Carried(batch, found.pop(), {})
+        self.director.run(self.inner, batch.inputs, on_block, scalars)
+        return Carried(batch, found.pop(), {}, scalars)
 
 
 class Block(Part):
     def forward(self, carried: Carried) -> Carried:
-        args, kwargs, recorded = self.director.arguments(carried.batch, self.block_index, self.inner.training)
+        training = self.inner.training
+        args, kwargs, recorded = self.director.arguments(carried.batch, self.block_index, training, carried.scalars)
         mutable = [value for value in (*(args or ()), *kwargs.values()) if isinstance(value, dict | list)]
         before = flatten(mutable)
         with library.recording({name: list(carried.records.get(name, ())) for name in recorded}) as records:
@@ -115,7 +128,7 @@ class Block(Part):
         after = flatten(mutable)
         if before.structure != after.structure or list(map(id, before.tensors)) != list(map(id, after.tensors)):
             raise ValueError("it leaves state for later blocks in an argument, so this model cannot be split")
-        return Carried(carried.batch, result if isinstance(result, Tensor) else result[0], records)
+        return carried._replace(hidden=result if isinstance(result, Tensor) else result[0], records=records)
 
 
 class Tail(Part):
@@ -123,7 +136,8 @@ class Tail(Part):
         labels, director = carried.batch.labels, self.director
         if director.slices == 1 or director.wants_logits or not labels:
             output = self._run(carried, labels)
-            return Scored(self._mean(output.loss, labels) if labels else None, output.logits)
+            logits = output.logits if director.wants_logits or not director.has_own_loss else None
+            return Scored(self._mean(output.loss, labels) if labels else None, logits)
         # Each slice's logits are let go at once, and made again for its backward pass.
         overlap = director.anatomy.shifts and "shift_labels" not in labels
         length = labels["labels"].shape[1] - overlap
@@ -146,7 +160,7 @@ class Tail(Part):
         if carried.batch.inputs.get("output_router_logits") and "router_logits" not in carried.records:
             raise ValueError("this model's routers' loss cannot be carried between stages")
         on_block = functools.partial(_hand_over, carried, self.director.anatomy)
-        return self.director.run(self.inner, carried.batch.inputs | labels, on_block)
+        return self.director.run(self.inner, carried.batch.inputs | labels, on_block, dict(carried.scalars))
 
 
 def _hand_over(carried: Carried, anatomy: Anatomy, number: int, _args: object, _kwargs: object) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,17 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils import output_capturing
 
 _FOR_SHOW = re.compile(r"_.*|hidden_states|.*attentions")
+
+
+def use_torch_kernels(model: Any) -> None:
+    """Transformers picks hub kernels for the model's device and mode, and a stage changes both behind its back.
+
+    A model is loaded in evaluation mode, whose kernels may have no backward pass.
+    """
+    if getattr(model, "use_kernels", False):
+        if getattr(model, "kernel_config", None) is not None:
+            warnings.warn("The model's kernel_config is not used: a split model runs torch's kernels.", stacklevel=4)
+        model.reset_kernels()
 
 
 def recordable(model: Any) -> set[str]:

@@ -33,6 +33,7 @@ class LanguageModel(PipelineModule):
         if getattr(inner, "is_activation_checkpointing", False):  # the engine's own needs no input gradient
             inner.activation_checkpointing_disable()
             arguments.setdefault("activation_checkpoint_interval", 1)
+        library.use_torch_kernels(inner)
         anatomy = study(inner)
         library.prepare_to_record(inner)
         director = Director(inner, anatomy)
@@ -59,7 +60,7 @@ class LanguageModel(PipelineModule):
         )
         arguments["loss_fn"] = arguments.get("loss_fn") or _own_loss
         super().__init__(parts, num_stages, **arguments)
-        self.config = inner.config
+        self.config, director.has_own_loss = inner.config, self._ends_in_loss()
         self.training = inner.training  # Transformers loads in evaluation mode, which train_batch then leaves
 
     _director: Director
@@ -74,7 +75,7 @@ class LanguageModel(PipelineModule):
 
     def _set_precision(self, precision: Precision) -> None:
         super()._set_precision(precision)
-        self._director.dtype = precision.weights
+        self._director.dtype, self._director.has_own_loss = precision.weights, self._ends_in_loss()
 
     def _split_item(self, item: Any) -> tuple[Any, Any]:
         batch = read_batch(item, self._longest_row)
@@ -95,6 +96,13 @@ class LanguageModel(PipelineModule):
     def _loss_slices(self) -> tuple[int, ...]:
         can_slice = self._ends_in_loss() and self._skeleton.get_output_embeddings() is not None
         return (1, 8, 64) if can_slice else (1,)
+
+    def _least_loss_bytes(self, inputs: Any, slices: int) -> int:
+        """The backward pass of a cross entropy holds its result and two gradients, all in fp32."""
+        if not self._loss_slices()[1:]:
+            return 0
+        logits = inputs.inputs["input_ids"].numel() * self.config.get_text_config().vocab_size
+        return 3 * 4 * logits // slices
 
     def _slice_loss(self, slices: int) -> None:
         self._director.slices = slices
@@ -164,10 +172,12 @@ class _Parts(Blueprint):
 
     @contextlib.contextmanager
     def lent(self, layer: Layer, device: torch.device) -> Iterator[None]:
-        with super().lent(layer, device):
-            yield
-        if self._stored is not None and layer.index < len(self.entries):
-            self._stored.empty(self.entries[layer.index])
+        try:
+            with super().lent(layer, device):
+                yield
+        finally:
+            if self._stored is not None and layer.index < len(self.entries):
+                self._stored.empty(self.entries[layer.index])
 
     def count_parameters(self) -> list[int]:
         """Frozen ones too: under LoRA they are nearly all of the memory and the time."""

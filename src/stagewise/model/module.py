@@ -252,6 +252,10 @@ class PipelineModule(nn.Module):
         """In how many slices the last layer can work, to save memory. The fastest first."""
         return (1,)
 
+    def _least_loss_bytes(self, inputs: Any, slices: int) -> int:
+        """What the last layer is known to need for these inputs, without running it."""
+        return 0
+
     def _slice_loss(self, slices: int) -> None:
         """Choose one of `_loss_slices`."""
 

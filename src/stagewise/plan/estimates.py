@@ -187,6 +187,7 @@ class Estimator:
             trainable + largest * (optimizer.sharers - 1)
         ) / optimizer.sharers  # the most that dealing leaves one
         stepping = optimizer.temporaries * stepped + optimizer.temporaries_of_largest * largest
+        stepping = max(stepping, min(optimizer.master_bucket, stepped / 2))
         return Holdings(
             weights=sum(size.weights for size in sizes) + sum(weight.bytes for weight in borrowed),
             optimizer=int(optimizer.state * stepped),

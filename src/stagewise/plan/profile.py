@@ -66,6 +66,7 @@ class OptimizerCost(NamedTuple):
     temporaries_of_largest: float = 2.0  # for each byte of the largest parameter
     seconds: float = 0.0
     sharers: int = 1  # replicas among which ZeRO deals the parameters
+    master_bucket: int = 0  # the bytes of weights that are compared with their masters at once
 
 
 @dataclass(frozen=True)

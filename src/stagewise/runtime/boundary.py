@@ -41,12 +41,12 @@ class Outlet:
     def __init__(self, outputs: Sequence[Tensor], lets_go: bool) -> None:
         """With `lets_go`, each gradient is freed once it is used, and not at the end of the backward pass."""
         self.gradients: list[Tensor | None] = []  # one for each output
-        self._edges = list(map(get_gradient_edge, outputs))
+        self.edges = list(map(get_gradient_edge, outputs))
         self._root = apply_directly(_Release, self.gradients, *outputs) if lets_go and outputs else None
 
     def propagate(self) -> None:
         if self._root is None or any(gradient is None for gradient in self.gradients):
-            propagate(self._edges, self.gradients)
+            propagate(self.edges, self.gradients)
         else:
             propagate([self._root], [self._root.detach()])
         self.gradients.clear()

@@ -37,27 +37,34 @@ class Recorded(NamedTuple):
     copy: Tensor | None = None
     version: int = 0
 
-    def is_intact(self) -> bool:
+    def is_intact(self, may_wait: bool = False) -> bool:
+        """Unless the host `may_wait` for it, a device's tensor counts as changed once it has been written at all."""
         if self.memory is None or self.copy is None:
             return True
         if torch_private.storage_address(self.memory) == torch_private.storage_address(self.copy):
             return True
-        return torch.equal(span(self.memory).view(torch.uint8), self.copy.view(torch.uint8))
+        can_compare = self.memory.is_cpu or may_wait
+        return can_compare and torch.equal(span(self.memory).view(torch.uint8), self.copy.view(torch.uint8))
 
     def restore(self) -> None:
         if self.tensor is None or self.memory is None or self.copy is None:
             return
-        if self.memory.nbytes <= _LARGE_BYTES or not self.is_intact():
+        if not _is_copied_on_write(self.memory) or not self.is_intact():
             span(self.memory).copy_(self.copy)
         self.tensor.data = self.memory
         torch_private.set_version(self.tensor, self.version)
+
+
+def _is_copied_on_write(tensor: Tensor) -> bool:
+    """On a GPU, that is also how a write shows without a comparison, for which the host would have to wait."""
+    return tensor.nbytes > _LARGE_BYTES or not tensor.is_cpu
 
 
 def record(tensor: Tensor | None) -> Recorded:
     if tensor is None or not is_ordinary(tensor) or tensor.is_inference() or tensor.grad_fn is not None:
         return Recorded(tensor)
     memory = tensor.data
-    copy = torch_private.lazy_copy(span(memory)) if memory.nbytes > _LARGE_BYTES else span(memory).clone()
+    copy = torch_private.lazy_copy(span(memory)) if _is_copied_on_write(memory) else span(memory).clone()
     return Recorded(tensor, memory, copy, torch_private.version(tensor))
 
 
@@ -65,13 +72,13 @@ class Snapshot:
     def __init__(self, slots: Iterable[Slot]) -> None:
         self._values = {slot: record(torch_private.own_buffers(slot[0]).get(slot[1])) for slot in slots}
 
-    def changed(self) -> list[Slot]:
+    def changed(self, may_wait: bool = False) -> list[Slot]:
         return [
             (module, name)
             for (module, name), value in self._values.items()
             if torch_private.own_buffers(module).get(name) is not value.tensor
             or (value.tensor is not None and value.memory is not None and not value.tensor.is_set_to(value.memory))
-            or not value.is_intact()
+            or not value.is_intact(may_wait)
         ]
 
     @contextlib.contextmanager
@@ -179,11 +186,8 @@ class BufferWatch:
             for entry in module._catalog.buffers
             if module.stage_id in entry.stages and len({bisect.bisect_right(cuts, use.layer) for use in entry.uses}) > 1
         ]
-        changed = (
-            {id(torch_private.own_buffers(owner)[name]) for owner, name in self._start.buffers.changed()}
-            if shared
-            else ()
-        )
+        slots = self._start.buffers.changed(may_wait=True) if shared else ()
+        changed = {id(torch_private.own_buffers(owner)[name]) for owner, name in slots}
         for entry in shared:
             if id(module._tensor(entry)) in changed:
                 raise PipelineError(

@@ -9,6 +9,7 @@ from torch import Tensor
 from stagewise.cluster.grid import PipelineParallelGrid
 from stagewise.errors import PipelineError
 from stagewise.runtime.losses import Losses
+from stagewise.values.strides import to_device
 from stagewise.values.tree import flatten, map_tensors
 
 
@@ -56,7 +57,7 @@ class Evaluation:
         values = [float(total) / (float(count) or 1.0) for total, count in zip(tally.totals, tally.counts, strict=True)]
         if source is not None:
             values = grid.cluster.exchange(values)[source]
-        return [torch.tensor(value, device=grid.cluster.device) for value in values]
+        return [to_device(torch.tensor(value, device="cpu"), grid.cluster.device) for value in values]
 
 
 def _summable(tensor: Tensor) -> Tensor:

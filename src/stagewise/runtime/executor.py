@@ -24,7 +24,7 @@ from stagewise.runtime.runner import Runner
 from stagewise.runtime.wire import HEADER_BYTES, Wire
 from stagewise.torch_private import awaited, is_profiling, version
 from stagewise.values.parcel import CannotCross
-from stagewise.values.strides import faithful_copy
+from stagewise.values.strides import faithful_copy, to_device
 from stagewise.values.tree import flatten
 
 _EVALUATION_BACKLOG = 2  # no gradient comes back to say that a message was taken, so the sender waits instead
@@ -40,6 +40,8 @@ class Step:
     conclude: Callable[[Any, Callable[[], Any]], tuple[Tensor, Tensor] | None]
     # Entered for a chunk's very last backward work.
     completing: Callable[[int], contextlib.AbstractContextManager[None]] | None = None
+    # Given the chunk and the nodes at which its backward pass starts.
+    before_backward: Callable[[int, list[Any]], None] | None = None
 
 
 @dataclass(slots=True)
@@ -51,6 +53,11 @@ class _Flight:
     outlet: Outlet | None = None
     loss: tuple[Tensor, Tensor] | None = None
     buffers: Snapshot | None = None
+
+    def roots(self) -> list[Any]:
+        if self.outlet is not None:
+            return [edge.node for edge in self.outlet.edges]
+        return [self.loss[0].grad_fn] if self.loss else []
 
 
 class _Script(NamedTuple):
@@ -164,7 +171,7 @@ class Executor:
             inputs, labels = step.batches[number].inputs, step.batches[number].labels
             moved = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs.tensors]
             if self._runner.device.type != "cpu":
-                moved = [tensor.to(self._runner.device, non_blocking=True) for tensor in moved]
+                moved = [to_device(tensor, self._runner.device) for tensor in moved]
             value = inputs.build(inlet.admit(moved, [tensor.requires_grad for tensor in inputs.tensors]))
             del moved
         else:
@@ -225,7 +232,7 @@ class Executor:
         outputs = [tensor for tensor in flat.tensors if tensor.requires_grad]
         return Outlet(outputs, lets_go=sum(tensor.nbytes for tensor in outputs) > HEADER_BYTES)
 
-    def _backward(self, action: Action, _step: Step) -> None:
+    def _backward(self, action: Action, step: Step) -> None:
         _, chunk, number, _ = action
         flight = self._flights.pop((chunk, number))
         start: Callable[[], None]
@@ -235,6 +242,8 @@ class Executor:
         else:
             loss = flight.loss or ()
             start = functools.partial(propagate, loss[:1], loss[1:])
+        if step.before_backward is not None:
+            step.before_backward(chunk, flight.roots())
         with self._histories[chunk].as_of(flight.buffers):
             flight.run.go_backward(self._layers[chunk], start)
         if flight.run.deferred is not None:

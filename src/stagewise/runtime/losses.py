@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stagewise.averages import Mean, Tally
+from stagewise.averages import Mean, Tally, read_tallies
 from stagewise.cluster.grid import PipelineParallelGrid
 from stagewise.errors import PipelineError
+from stagewise.values.strides import to_device
 
 
 class Outcome(NamedTuple):
@@ -74,6 +75,7 @@ class Losses:
         grid, cluster = self._grid, self._grid.cluster
         speaks = grid.get_slice_parallel_rank() == 0  # its partners along the model axis saw the same values
         leads = speaks and grid.data_parallel_id == 0
+        read_tallies([self.tally, *self.metrics.values()])
         total, count = self.tally.sums() if speaks else (0.0, 0.0)
         own = [total, count, self._divisor * leads, self._is_double, len(self.metrics), *to_sum]
         sums = cluster.all_reduce(torch.tensor(own, dtype=torch.float64, device="cpu"))
@@ -81,7 +83,7 @@ class Losses:
         if not 0 <= count < math.inf:
             raise cluster.everywhere(PipelineError(f"The counts of the step's Mean losses add up to {count}."))
         dtype = torch.float64 if is_double else torch.float32
-        loss = torch.tensor(total / count if count else 0.0, dtype=dtype, device=cluster.device)
+        loss = to_device(torch.tensor(total / count if count else 0.0, dtype=dtype, device="cpu"), cluster.device)
         metrics = self._average_metrics(speaks) if has_metrics else {}
         return Outcome(loss, metrics, divisor / count if count else 0.0, rest)
 

@@ -16,7 +16,7 @@ from stagewise.runtime.reentrant import reenter, through_user_function
 from stagewise.runtime.replay import KeptInputs, Replay, Scene, SharedCopies
 from stagewise.runtime.runner import Around, Call, Layers, Runner
 from stagewise.values import plain
-from stagewise.values.strides import overlapping
+from stagewise.values.strides import overlapping, to_device
 from stagewise.values.tree import Flat, flatten, map_tensors
 
 
@@ -36,7 +36,7 @@ class Pass:
         device = self._runner.device
         if device.type == "cpu":
             return self._labels
-        return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), self._labels)
+        return map_tensors(lambda tensor: to_device(tensor, device), self._labels)
 
     def run(self, layers: Sequence[Layer], *args: Any, **kwargs: Any) -> Any:
         value = args[0] if len(args) == 1 and not kwargs else Call(args, kwargs)

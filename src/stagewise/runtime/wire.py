@@ -46,6 +46,7 @@ class _Parcel:
 @dataclass(slots=True)
 class _Peer:
     rank: int
+    device_group: dist.ProcessGroup
     expected: int = 0  # envelopes of this step that have no receive yet
     envelopes: deque[tuple[Tensor, Any]] = field(default_factory=deque)
     opened: int = 0  # headers read from the first envelope
@@ -59,10 +60,14 @@ class Wire:
     def __init__(self, grid: PipelineParallelGrid) -> None:
         self._cluster = cluster = grid.cluster
         self._host_group = cluster.group(grid.teams("pipe"), "gloo", "payloads")
-        self._device_group = cluster.group(grid.teams("pipe"), purpose="payloads")
         # Gloo cannot send from a GPU, so ranks that share one go through host memory.
         self._staging = cluster.device if cluster.backend == "nccl" else _CPU
-        self._peers = [_Peer(rank) for rank in grid.pp_group]
+        self._peers = [_Peer(rank, self._host_group) for rank in grid.pp_group]
+        # A group that is bound to a device runs all its messages on one stream, where one pair would block another.
+        for pair in grid.neighbours() if cluster.backend == "nccl" else ():
+            ranks = [[pipeline[stage] for stage in pair] for pipeline in grid.teams("pipe")]
+            if (group := cluster.groups.among(ranks, "nccl", "payloads")) is not None:
+                self._peers[sum(pair) - grid.stage_id].device_group = group
         self._codec = Codec()
         self._parcels: dict[Hashable, _Parcel] = {}
         self._due: deque[tuple[Hashable, _Peer]] = deque()  # receives whose turn has come, not yet posted
@@ -108,7 +113,7 @@ class Wire:
         parcel, peer = self._parcels.pop(key), self._peers[stage]
         if parcel.device_part is not None:
             parcel.device_part = parcel.device_part.to(self._staging)
-        self._has_payloads |= bool(self._payloads(parcel))
+        self._has_payloads |= bool(self._payloads(parcel, peer))
         peer.outbox.append(parcel)
         if len(peer.outbox) < self._bundle:
             return
@@ -118,15 +123,15 @@ class Wire:
         parcel.works.append(dist.isend(_envelope(parcels, taken), peer.rank, self._cluster.control))
         self.catch_up()
         for each in parcels:
-            each.works += [dist.isend(payload, peer.rank, group) for payload, group in self._payloads(each)]
+            each.works += [dist.isend(payload, peer.rank, group) for payload, group in self._payloads(each, peer)]
         peer.unconfirmed += parcels
         if most_unconfirmed is not None:
             self._confirm(peer, peer.confirmed + len(peer.unconfirmed) - most_unconfirmed)
 
-    def _payloads(self, parcel: _Parcel) -> list[tuple[Tensor, dist.ProcessGroup]]:
+    def _payloads(self, parcel: _Parcel, peer: _Peer) -> list[tuple[Tensor, dist.ProcessGroup]]:
         payloads = [] if parcel.is_inline else [(parcel.front, self._host_group)]
         if parcel.device_part is not None and parcel.device_part.numel():
-            payloads.append((parcel.device_part, self._device_group))
+            payloads.append((parcel.device_part, peer.device_group))
         return payloads
 
     def receive(self, key: Hashable, stage: int) -> None:
@@ -149,7 +154,7 @@ class Wire:
         is_inline = size <= HEADER_BYTES
         parcel = _Parcel(*((envelope, start) if is_inline else (_bytes(size, _CPU), 0)), device_part, is_inline)
         parcel.confirms = peer, _TAKEN.unpack_from(view, _SIZES.size)[0]
-        parcel.works = [dist.irecv(payload, peer.rank, group) for payload, group in self._payloads(parcel)]
+        parcel.works = [dist.irecv(payload, peer.rank, group) for payload, group in self._payloads(parcel, peer)]
         self._has_payloads |= bool(parcel.works)
         self._parcels[key] = parcel
         peer.taken += 1

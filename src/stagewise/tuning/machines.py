@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import re
 import statistics
@@ -22,18 +23,17 @@ from stagewise.values.tree import flatten
 
 _PROBE_BYTES = 1 << 16, 1 << 22  # a link is tried with the largest message, held within these
 _TRIPS = 7, 3  # of an empty message and of a large one
-_PROBE_SHAPE, _PROBE_PARAMETERS = (256, 256), 8
+_PROBE_PARAMETERS = 8
+# Below the upper limit, the optimizer's time is that of launching kernels on a GPU, and of the cache on a CPU.
+_OPTIMIZER_PROBE_BYTES = {"cpu": (1 << 17, 1 << 25), "cuda": (1 << 17, 1 << 28)}
 
 
 def measure_links(grid: PipelineParallelGrid, wire: Wire, message_bytes: int) -> dict[tuple[int, int], Link]:
     """Called by all ranks. Each link between neighbours, and from the last stage to the first, at its worst."""
-    stages, cluster = grid.pipe_parallel_size, grid.cluster
+    cluster = grid.cluster
     size = min(max(message_bytes, _PROBE_BYTES[0]), _PROBE_BYTES[1])
-    # Every other link first, so that all ranks are at work at once.
-    pairs = [(stage, stage + 1) for stage in sorted(range(stages - 1), key=lambda stage: stage % 2)]
-    pairs += [(0, stages - 1)] * (stages > 2)
     own = []
-    for low, high in (pair for pair in pairs if grid.stage_id in pair):
+    for low, high in (pair for pair in grid.neighbours() if grid.stage_id in pair):
         cluster.begin(f"the profiling of the link from stage {low} to stage {high}")
         trip = functools.partial(_round_trips, wire, low + high - grid.stage_id, grid.stage_id == low, cluster.device)
         (empty, overhead, envelope), (large, _, _) = trip(0, _TRIPS[0]), trip(size, _TRIPS[1])
@@ -71,13 +71,18 @@ def _round_trips(
     return statistics.median(whole[1:]), statistics.median(both[1:]), statistics.median(sending[1:])
 
 
-def measure_optimizer(make: Callable[[list[Any]], Any], device: torch.device) -> OptimizerCost:
-    """Step one of the same kind on parameters of its own. One that does not allow it is taken for Adam."""
-    parameters = [nn.Parameter(torch.ones(_PROBE_SHAPE, device=device)) for _ in range(_PROBE_PARAMETERS)]
-    for parameter in parameters:
-        parameter.grad = torch.ones_like(parameter)
-    memory, size = MemoryMeter(device), parameters[0].nbytes
+def measure_optimizer(make: Callable[[list[Any]], Any], device: torch.device, stepped_bytes: float) -> OptimizerCost:
+    """Step one of the same kind on parameters of its own. One that does not allow it is taken for Adam.
+
+    They are half as large as what a rank steps, so that they fit beside its weights in what any plan needs.
+    """
+    least, most = _OPTIMIZER_PROBE_BYTES[device.type]
+    side = 16 * math.isqrt(int(min(max(stepped_bytes / 2, least), most)) // (4 * _PROBE_PARAMETERS * 16**2))
+    memory, size = MemoryMeter(device), 4 * side**2
     try:
+        parameters = [nn.Parameter(torch.ones(side, side, device=device).float()) for _ in range(_PROBE_PARAMETERS)]
+        for parameter in parameters:
+            parameter.grad = torch.ones_like(parameter)
         with memory.running():
             optimizer = make(parameters)
             optimizer.step()

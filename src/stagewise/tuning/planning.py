@@ -24,7 +24,7 @@ from stagewise.runtime.wire import HEADER_BYTES, Wire
 from stagewise.text import format_bytes
 from stagewise.tuning.layouts import layouts_for
 from stagewise.tuning.machines import free_bytes, measure_links, measure_optimizer, open_communicators
-from stagewise.tuning.profiling import Example, Profiler
+from stagewise.tuning.profiling import Example, LossDoesNotFit, Profiler
 from stagewise.tuning.shapes import KnownShapes, shapes_of
 from stagewise.update.optimizers import build_optimizer
 from stagewise.values.tree import flatten
@@ -73,8 +73,8 @@ class Planning:
                     )
             # A function may name the placed parameters, so it cannot be tried yet. It is taken for Adam until then.
             is_known = optimizer is None or hasattr(optimizer, "param_groups")
-            self._measure_optimizer(optimizer if is_known else torch.optim.AdamW([{"params": []}]))
             self._measure(example)
+            self._measure_optimizer(optimizer if is_known else torch.optim.AdamW([{"params": []}]))
             self._choose(may_refuse=is_known)
             self._optimizer = self._optimizer if is_known else None
         if not module._is_placed:
@@ -116,6 +116,15 @@ class Planning:
                 self._warn("A micro-batch is larger than planned for, and cannot be measured under torch's profiler.")
             else:
                 self._grow(batches[number] if batches else None, has_own_labels)
+
+    def memory_advice(self) -> str:
+        """What to change after the device has run out of memory in a step."""
+        if self.budget is None:
+            return """Set 'pipeline.memory_budget', for example to "auto", to get a plan that fits the device."""
+        return (
+            f"Lower 'pipeline.memory_budget', which is {format_bytes(self.budget)}. It leaves out the CUDA context, "
+            "NCCL's buffers, fragmentation and whatever else uses the device."
+        )
 
     def _grow(self, batch: MicroBatch | None, has_own_labels: bool) -> None:
         is_first = self._profile is None
@@ -159,10 +168,28 @@ class Planning:
 
     def _by_interval(self) -> Callable[[int, int], tuple[Block, ...]]:
         module = self._module
-        has_parameters = module._catalog.layers_with_parameters() if module._is_placed else self._with_parameters
-        return blocks_by_interval(module, self._settings.pipeline, has_parameters)
+        catalog = module._catalog if module._is_placed else self._catalog
+        return blocks_by_interval(module, self._settings.pipeline, catalog.layers_with_parameters())
 
-    def _measure(self, example: Example | None) -> None:
+    def _measure(self, example: Example | None, least_slices: int = 1) -> None:
+        """With the loss in the fewest slices that may fit. Fewer would take more memory to measure than any plan."""
+        module, limit = self._module, self.budget or self._free_memory()
+        options = [each for each in module._loss_slices() if each >= max(self._slices, least_slices)]
+        for slices in options:
+            needed = module._least_loss_bytes(example.inputs, slices) if example else 0
+            if slices != options[-1] and max(self._cluster.exchange(needed)) > limit:
+                continue
+            if slices != self._slices:
+                self._slices, self._profile, self._shapes = slices, None, KnownShapes()
+                module._slice_loss(slices)
+            try:
+                return self._profile_layers(example)
+            except LossDoesNotFit:
+                if slices == options[-1]:
+                    raise
+        return None
+
+    def _profile_layers(self, example: Example | None) -> None:
         module, grid, cluster, pipeline = self._module, self._grid, self._cluster, self._settings.pipeline
         with cluster.together("profiling"):
             if cluster.device.type == "cpu" and torch_private.is_profiling():
@@ -173,8 +200,7 @@ class Planning:
         recomputing = bool(
             self.budget or pipeline.activation_checkpoint_interval or module.activation_checkpoint_interval
         )
-        found, catalog = Profiler(module, wire, recomputing).run(example)
-        self._with_parameters = catalog.layers_with_parameters()
+        found, self._catalog = Profiler(module, wire, recomputing).run(example)
         largest, is_host = max(layer.bytes.message for layer in found.layers), cluster.device.type == "cpu"
         size = sum(tensor.nbytes for tensor in flatten(example[:2]).tensors) if example and is_host else 0
         before, self._example = self._profile, example if module._loss_slices()[1:] else None
@@ -194,24 +220,25 @@ class Planning:
         if optimizer is None and choice is None:
             self._optimizer = OptimizerCost(0.0, 0.0, 0.0, 0.0)
             return
+        sharers = self._grid.data_parallel_size if self._settings.zero_stage else 1
+        catalog = self._module._catalog if self._module._is_placed else self._catalog
+        stepped = sum(entry.gradient_bytes for entry in catalog.parameters) / self._module.num_stages / sharers
         with self._module._streams.borrowed():
             if optimizer is None and choice is not None:
-                cost = measure_optimizer(lambda parameters: build_optimizer(choice, parameters), device)
+                cost = measure_optimizer(lambda parameters: build_optimizer(choice, parameters), device, stepped)
             else:
-                cost = measure_optimizer(lambda parameters: _another(optimizer, parameters), device)
+                cost = measure_optimizer(lambda parameters: _another(optimizer, parameters), device, stepped)
         cost = OptimizerCost(*map(max, zip(*self._cluster.exchange(cost), strict=True)))
         masters = self._settings.precision.weights is not None
-        sharers = self._grid.data_parallel_size if self._settings.zero_stage else 1
-        self._optimizer = cost._replace(state=cost.state + masters, sharers=sharers)
+        bucket = self._settings.reduce_bucket_bytes * (masters and device.type != "cpu")
+        self._optimizer = cost._replace(state=cost.state + masters, sharers=sharers, master_bucket=bucket)
 
     def _choose(self, may_refuse: bool) -> None:
         """Slicing the loss costs a second pass through the head, so it is tried only when nothing else fits."""
-        for slices in (each for each in self._module._loss_slices() if self.budget and each > self._slices):
+        while self.budget and self._slices < self._module._loss_slices()[-1]:
             with contextlib.suppress(ConfigError):
                 return self._search(may_refuse=True)
-            self._slices, self._profile, self._shapes = slices, None, KnownShapes()
-            self._module._slice_loss(slices)
-            self._measure(self._example)
+            self._measure(self._example, self._slices + 1)
         return self._search(may_refuse)
 
     def _search(self, may_refuse: bool) -> None:

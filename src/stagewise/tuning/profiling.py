@@ -1,6 +1,7 @@
 """Profile a whole model on one example, with no rank ever holding more than its own layers, or one at a time."""
 
 import contextlib
+import gc
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stagewise.errors import ConfigError, PipelineError
+from stagewise.errors import ConfigError, OutOfMemory, PipelineError
 from stagewise.model.blueprint import Blueprint
 from stagewise.model.casting import cast_layer
 from stagewise.model.catalog import Catalog, Use, describe_uses
@@ -37,6 +38,10 @@ class Example(NamedTuple):
             raise ConfigError(f"The example cannot be used: {error}.") from None
 
 
+class LossDoesNotFit(ConfigError):
+    """The device ran out of memory in the last layer or the loss. Raised on every rank."""
+
+
 class _Visit(NamedTuple):
     layer: int
     kind: str
@@ -60,13 +65,19 @@ class Profiler:
 
     def run(self, example: Example | None) -> tuple[Profile, Catalog]:
         """Called by all ranks. The profile lacks the machines' part. Placed stages need only theirs of the example."""
-        module = self._module
-        with module._streams.borrowed(), torch.enable_grad():
-            if module._blueprint is not None and not module._is_placed and example is not None:
-                catalog = self._walk_alone(module._blueprint, example)
-            else:
-                self._walk_in_turn(example)
-                catalog = module._catalog
+        module, problem = self._module, None
+        try:
+            with module._streams.borrowed(), torch.enable_grad():
+                if module._blueprint is not None and not module._is_placed and example is not None:
+                    catalog = self._walk_alone(module._blueprint, example)
+                else:
+                    self._walk_in_turn(example)
+                    catalog = module._catalog
+        except LossDoesNotFit as error:
+            problem = str(error)
+        if problem := next(filter(None, self._cluster.exchange(problem)), None):
+            gc.collect()  # the traceback held the layer's tensors
+            raise self._cluster.everywhere(LossDoesNotFit(problem))
         costs = _with_weights(self._pooled(), catalog)
         profile = Profile(
             layers=tuple(costs[: self._count]),
@@ -115,10 +126,22 @@ class Profiler:
 
     def _walk_in_turn(self, example: Example | None) -> None:
         """After placement: the example goes down the pipeline, and then all stages measure at once."""
-        module, wire, device = self._module, self._wire, self._cluster.device
-        layout, stage_of = module._layout, module._layout.stage_of
+        module, wire, stage_of = self._module, self._wire, self._module._layout.stage_of
         sources = [stage_of[chunk - 1] for chunk in module._chunks if chunk and stage_of[chunk - 1] != module.stage_id]
         wire.expect({stage: sources.count(stage) for stage in sources})
+        try:
+            pending = self._visit_chunks(example)
+        except LossDoesNotFit:
+            wire.finish()
+            raise
+        wire.finish()
+        while pending:
+            self._measure(*pending.pop(0))
+
+    def _visit_chunks(self, example: Example | None) -> list[tuple[Layer, Flat, str]]:
+        """Return one layer of each kind, with its arguments."""
+        module, wire, device = self._module, self._wire, self._cluster.device
+        layout, stage_of = module._layout, module._layout.stage_of
         pending = []
         for chunk, part in module._chunks.items():
             if chunk == 0 and example is not None:
@@ -143,9 +166,7 @@ class Profiler:
                     wire.put(chunk + 1, flatten((value.build(), labels)))
                 if stage_of[chunk + 1] != module.stage_id:
                     wire.send(chunk + 1, stage_of[chunk + 1])
-        wire.finish()
-        while pending:
-            self._measure(*pending.pop())
+        return pending
 
     def _arguments(self, index: int, value: Flat, labels: Any) -> Flat:
         return flatten(((value.build(),) if index < self._count else (value.build(), labels), {}))
@@ -175,6 +196,14 @@ class Profiler:
         self._cluster.begin(f"the profiling of {layer.title}")
         try:
             yield
+        except torch.OutOfMemoryError as error:
+            text = (
+                f"{self._cluster.names[self._cluster.rank]}: {layer.title} does not fit the device with the example "
+                f"micro-batch, so no plan can. Use a smaller micro-batch, or more stages. {error}"
+            )
+            # No other rank waits for the end of the model, unless it shares a collective with it.
+            can_go_on = layer.index >= self._count - 1 and self._module._loss_slices()[1:]
+            raise (LossDoesNotFit if can_go_on and self._grid.slice_parallel_size == 1 else OutOfMemory)(text) from None
         except Exception as error:
             name = self._cluster.names[self._cluster.rank]
             raise PipelineError(

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import statistics
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -24,6 +25,7 @@ from stagewise.values.strides import faithful_copy, is_ordinary
 from stagewise.values.tree import Flat, flatten
 
 _CONTAINERS = dict, OrderedDict, defaultdict, Counter, set, list, deque
+_TOO_LARGE = 1 << 50
 _ENOUGH_SECONDS = 0.03  # a quick layer gets more rounds, until they add up to this
 
 
@@ -83,7 +85,6 @@ class Trials:
 
     def __init__(self, runner: Runner, layer: Layer, arguments: Flat) -> None:
         self._runner, self._layer, self._arguments = runner, layer, arguments
-        self._gradients: list[Tensor] | None = None
         self._sizes: dict[str, int] = {}
         self._has_products = False
 
@@ -94,9 +95,12 @@ class Trials:
     def measure(self, recomputing: bool, pace: Pace) -> LayerCost:
         """Its times are in units of the pace."""
         device = self._runner.device
-        self._run(DEFERRING, lambda name: None)  # warms the kernels up, and leaves gradients to add to
+        can_defer = self._fits(DEFERRING)  # this also warms the kernels up, and leaves gradients to add to
+        if not can_defer:
+            self._run(PLAIN, lambda name: None)
         can_recompute = why_unchecked([self._layer], Method.FULL, self._arguments) is None
-        ways = [PLAIN, *[DEFERRING] * self._has_products, *[FULL, CHEAP] * (recomputing and can_recompute)]
+        ways = [PLAIN, *[DEFERRING] * (self._has_products and can_defer)]
+        ways += [FULL, CHEAP] * (recomputing and can_recompute)
 
         memory = MemoryMeter(device)
         with memory.running():
@@ -104,6 +108,8 @@ class Trials:
                 memory.lap(f"{way} start")
                 self._run(way, lambda name, way=way: memory.lap(f"{way} {name}"))  # type: ignore[misc]
         sizes = self._bytes(memory, ways)
+        if not can_defer:
+            sizes = sizes._replace(deferring_peak=_TOO_LARGE, weights_peak=_TOO_LARGE)
         if CHEAP in ways and not (sizes.input < sizes.cheap_saved < sizes.saved or self._runner.is_lockstep):
             ways.remove(CHEAP)
 
@@ -121,6 +127,18 @@ class Trials:
         unit = _typical(pace.samples[first_sample:])
         times = LayerTimes(*(seconds / unit for seconds in self._times(rounds)))
         return LayerCost(times, sizes, can_recompute=can_recompute)
+
+    def _fits(self, way: Way) -> bool:
+        """Whether the device has room for a run. One that runs out rules its way out, and no other."""
+        try:
+            self._run(way, lambda name: None)
+        except torch.OutOfMemoryError:
+            if self._runner.is_lockstep:  # other ranks may be waiting in a collective of this layer
+                raise
+        else:
+            return True
+        gc.collect()
+        return False
 
     def _fresh_arguments(self, inlet: Inlet) -> tuple[Any, list[Tensor]]:
         originals = self._arguments.tensors
@@ -140,8 +158,7 @@ class Trials:
         outputs = _Storages(results)
         roots = [tensor for tensor in results if tensor.requires_grad]
         outlet = Outlet(roots, lets_go=True)
-        if self._gradients is None:
-            self._gradients = [torch.randn_like(tensor.detach()) / tensor.numel() ** 0.5 for tensor in roots]
+        forms = [(torch.empty_like(tensor.detach(), device="meta"), tensor.device) for tensor in roots]
         run.end_forward()
         del args, kwargs, copies, value, results, roots
         lap("kept")
@@ -151,7 +168,7 @@ class Trials:
         if way.method:
             run.recompute_last_block()
             return lap("replay")
-        outlet.gradients += [gradient.clone() for gradient in self._gradients]
+        outlet.gradients += [_some_gradient(*form) for form in forms]
         lap("seeded")
         run.go_backward((layer,), outlet.propagate)
         inlet.gradients.clear()
@@ -197,6 +214,11 @@ class Trials:
             cheap_forward=max(seconds(CHEAP, "forward"), forward),
             cheap_replay=seconds(CHEAP, "replay"),
         )
+
+
+def _some_gradient(like: Tensor, device: torch.device) -> Tensor:
+    """Made for each run, since one that was kept would take memory that no plan needs."""
+    return torch.full_like(like, max(like.numel(), 1) ** -0.5, device=device)
 
 
 def _typical(seconds: Sequence[float]) -> float:

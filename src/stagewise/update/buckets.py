@@ -12,6 +12,7 @@ from torch import Tensor
 from stagewise.cluster.cluster import Cluster
 from stagewise.model.catalog import Key
 from stagewise.torch_private import is_sole_owner
+from stagewise.update import multi_tensor
 from stagewise.values.parcel import aligned
 
 _IN_FLIGHT = 2  # one bucket is filled while another travels
@@ -54,12 +55,14 @@ class Sum:
             flat, sums = only.view(-1), dict.fromkeys(terms, only)
         else:
             flat, sums = torch.zeros(sum(sizes), dtype=dtype, device=cluster.device), {}
+            present: dict[Key, Tensor] = {}
             for key, offset in zip(list(terms), itertools.accumulate(sizes, initial=0), strict=False):
                 weight, gradient = terms.pop(key)
                 # Fused optimizers need a gradient that lies as its weight does.
                 sums[key] = flat.as_strided(weight.shape, torch.empty_like(weight, device="meta").stride(), offset)
                 if gradient is not None:
-                    sums[key].copy_(gradient.to_dense())
+                    present[key] = gradient.to_dense()
+            multi_tensor.copy_([sums[key] for key in present], list(present.values()))
         self._cluster, self._sums = cluster, sums if is_kept else {}
         self._work = start(flat[: sum(sizes[:-1]) + weight.numel()])
 
@@ -74,9 +77,9 @@ def broadcast(cluster: Cluster, tensors: Sequence[Tensor], source: int, group: d
     def finish() -> None:
         members, flat, work = pending.popleft()
         cluster.wait(work)
-        for member, part in zip(members, flat.split([member.numel() for member in members]), strict=True):
-            if cluster.rank != source and part.data_ptr() != member.data_ptr():
-                member.copy_(part.view(member.shape))
+        if cluster.rank != source and flat.data_ptr() != members[0].data_ptr():
+            parts = zip(flat.split([member.numel() for member in members]), members, strict=True)
+            multi_tensor.copy_(members, [part.view(member.shape) for part, member in parts])
 
     tensors = tensors if group.size() > 1 else ()
     for indices in bucketed([tensor.dtype for tensor in tensors], [tensor.nbytes for tensor in tensors], limit):

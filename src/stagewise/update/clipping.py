@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from stagewise.model.catalog import Key
-from stagewise.torch_private import norms_of
+from stagewise.update import multi_tensor
+from stagewise.values.strides import to_device
 
 
 def each_norm(gradients: Mapping[Key, Tensor]) -> dict[Key, float]:
     values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients.values()]
-    return dict(zip(gradients, torch.stack(norms_of(values)).tolist(), strict=True)) if values else {}
+    return dict(zip(gradients, torch.stack(multi_tensor.norms(values)).tolist(), strict=True)) if values else {}
 
 
 def norm_table(norms: Mapping[Key, float], places: Mapping[Key, int]) -> list[float]:
@@ -31,9 +32,12 @@ def norm_table(norms: Mapping[Key, float], places: Mapping[Key, int]) -> list[fl
 
 
 def whole_norm(table: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor | None:
+    """On the host, though summed on the device, whose order of summation a plain loop has."""
     count = len(table) // 2
     norms = [math.sqrt(square) for square, is_there in zip(table[:count], table[count:], strict=True) if is_there]
-    return torch.linalg.vector_norm(torch.tensor(norms, dtype=dtype, device=device)) if norms else None
+    if not norms:
+        return None
+    return torch.linalg.vector_norm(to_device(torch.tensor(norms, dtype=dtype, device="cpu"), device)).cpu()
 
 
 def clip_factor(norm: Tensor, limit: float) -> Tensor | None:

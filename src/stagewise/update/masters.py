@@ -3,6 +3,7 @@
 The user's optimizer is changed in place, as DeepSpeed does it, so that schedulers and groups keep working.
 """
 
+import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -12,11 +13,15 @@ from torch import Tensor, nn
 from stagewise.model.casting import gradient_dtype
 from stagewise.model.catalog import Key
 from stagewise.model.sharding import replacement
+from stagewise.update import multi_tensor
+from stagewise.update.buckets import bucketed
 from stagewise.values.shards import is_distributed, local
 
 
 class Masters:
-    def __init__(self) -> None:
+    def __init__(self, bucket_bytes: int) -> None:
+        """Masters are compared with their weights in buckets of so many bytes."""
+        self._bucket_bytes = bucket_bytes
         self.stand_ins: dict[Key, Tensor] = {}
         self.left_out: dict[Key, int] = {}  # the group of each parameter that another rank steps
 
@@ -33,12 +38,27 @@ class Masters:
                 names = zip(group["param_names"], stepped, strict=True)
                 group["param_names"] = [name for name, tensor in names if tensor is not None]
             group["params"] = [tensor for tensor in stepped if tensor is not None]
+        pairs = []
         for key, master in self.stand_ins.items():
             weight = local(parameters[key])
             if master.dtype is weight.dtype:
                 master.data = weight
-            else:  # by value, since a write through `.data` leaves no other sign
-                torch.where(master.data.to(weight.dtype) == weight, master.data, weight, out=master.data)
+            elif weight.numel():
+                pairs.append((master.data, weight))
+        for wide, weight in self._differing(pairs):
+            torch.where(wide.to(weight.dtype) == weight, wide, weight, out=wide)
+
+    def _differing(self, pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+        """The masters that do not round to their weights. By value, since a write through `.data` leaves no sign."""
+        gaps: list[Tensor] = []
+        for indices in bucketed([None] * len(pairs), [weight.nbytes for _, weight in pairs], self._bucket_bytes):
+            masters, weights = zip(*(pairs[index] for index in indices), strict=True)
+            rounded = [torch.empty_like(weight) for weight in weights]
+            multi_tensor.copy_(rounded, masters)
+            multi_tensor.sub_(rounded, weights)
+            gaps += multi_tensor.norms(rounded, 1)
+            del rounded
+        return list(itertools.compress(pairs, torch.stack(gaps).tolist())) if pairs else []
 
     def _stepped(
         self, optimizer: Any, key: Key | None, parameter: Tensor, steps: Callable[[Key], bool]
@@ -60,6 +80,5 @@ class Masters:
         return master
 
     def write_back(self, parameters: Mapping[Key, Tensor], changed: Collection[Key]) -> None:
-        for key, master in self.stand_ins.items():
-            if key in changed and master.dtype is not parameters[key].dtype:
-                local(parameters[key]).copy_(master.detach())
+        keys = [key for key, each in self.stand_ins.items() if key in changed and each.dtype != parameters[key].dtype]
+        multi_tensor.copy_([local(parameters[key]) for key in keys], [self.stand_ins[key].detach() for key in keys])

@@ -25,6 +25,8 @@ def take_gradients(parameters: Mapping[Key, Any]) -> Gradients:
     gradients = {}
     for key, parameter in parameters.items():
         gradient, parameter.grad = parameter.grad, None
+        if gradient is not None and parameter.grad_dtype is None:  # it was being summed without a cast
+            parameter.grad_dtype = gradient.dtype
         if gradient is not None and is_distributed(gradient):
             gradient = gradient.redistribute(placements=parameter.placements).to_local()
         if gradient is not None:

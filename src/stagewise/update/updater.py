@@ -13,6 +13,8 @@ from stagewise.config import Settings
 from stagewise.errors import PipelineError
 from stagewise.model.catalog import Entry, Key
 from stagewise.model.module import PipelineModule
+from stagewise.update import multi_tensor
+from stagewise.update.accumulation import FusedAccumulation
 from stagewise.update.clipping import clip_factor, each_norm, norm_table, whole_norm
 from stagewise.update.masters import Masters
 from stagewise.update.owners import deal_parameters
@@ -55,7 +57,11 @@ class Updater:
         dtypes = {entry.gradient_dtype.to_real() for entry in trained}
         self._norm_dtype = functools.reduce(torch.promote_types, dtypes or {torch.float32})
 
-        self.masters = Masters()
+        self.masters = Masters(bucket_bytes * (grid.cluster.device.type != "cpu"))
+        self.accumulation: FusedAccumulation | None = None
+        if settings.precision.weights and grid.cluster.device.type != "cpu":
+            untied = [entry for entry in self._held if len(entry.uses) == 1]
+            self.accumulation = FusedAccumulation(lambda: self._tensors(untied).values())
         self._has_masters = bool(self._owners or settings.precision.weights or grid.slice_parallel_size > 1)
         self._replicas = Team(grid.cluster, grid.teams("data"), bucket_bytes)
         self.replica_sums = ReplicaSums(self._replicas, module.parts[1:-1], self._owners.get)
@@ -114,6 +120,8 @@ class Updater:
         """Sum over shards, ties and replicas. Return this rank's part of the table of norms that `step` needs."""
         parameters = self._tensors(self._held)
         self._refuse_stray_gradients(optimizer, parameters)
+        if self.accumulation is not None:
+            self.accumulation.reset()
         self.adopt(optimizer)
         gradients = take_gradients(parameters)
         self._model_axis.sum_partial_gradients(parameters, gradients)
@@ -143,8 +151,7 @@ class Updater:
         clipped = clip_factor(norm, self._limit) if self._limit and norm is not None else None
         if clipped is not None or rescale != 1.0:
             factor = rescale if clipped is None else clipped * rescale
-            for gradient in self._gradients.values():
-                gradient.mul_(factor)
+            multi_tensor.mul_(list(self._gradients.values()), float(factor))
         self._module._streams.start("update", number)  # an optimizer that draws must draw alike on all replicas
         optimizer.step()
         self._spread()
@@ -180,6 +187,8 @@ class Updater:
     def clear_gradients(self, optimizer: Any) -> None:
         self._gradients = {}
         self.replica_sums.reset()
+        if self.accumulation is not None:
+            self.accumulation.reset()
         for parameter in (*self._tensors(self._held).values(), *self._outsiders(optimizer)):
             parameter.grad = None
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -45,10 +46,10 @@ def without_repeats(tensor: Tensor) -> Tensor:
 
 
 def empty_with(
-    shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
+    shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, device: Any, pinned: bool = False
 ) -> Tensor:
     strides = _narrow_gaps(shape, strides)
-    memory = torch.empty(offset + extent(shape, strides), dtype=dtype, device=device)
+    memory = torch.empty(offset + extent(shape, strides), dtype=dtype, device=device, pin_memory=pinned)
     return memory.set_(memory.untyped_storage(), offset, tuple(shape), tuple(strides))
 
 
@@ -59,6 +60,23 @@ def faithful_copy(tensor: Tensor) -> Tensor:
     copy = empty_with(tensor.shape, tensor.stride(), misalignment(tensor), tensor.dtype, tensor.device)
     without_repeats(copy).copy_(without_repeats(tensor))
     return copy
+
+
+def pinned_copy(tensor: Tensor) -> Tensor:
+    """A copy in page-locked host memory. One of a device's tensor is complete only once its stream is."""
+    tensor = tensor.detach()
+    if not is_ordinary(tensor):
+        return tensor.to("cpu", copy=True)
+    copy = empty_with(tensor.shape, tensor.stride(), misalignment(tensor), tensor.dtype, "cpu", pinned=True)
+    without_repeats(copy).copy_(without_repeats(tensor), non_blocking=True)
+    return copy
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without making the host wait, as a copy from pageable memory may."""
+    if device.type != "cpu" and tensor.is_cpu and is_ordinary(tensor) and not tensor.is_pinned():
+        tensor = pinned_copy(tensor)
+    return tensor.to(device, non_blocking=device.type != "cpu")
 
 
 def _narrow_gaps(shape: Sequence[int], strides: Sequence[int]) -> Sequence[int]:

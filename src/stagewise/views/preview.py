@@ -12,6 +12,7 @@ from stagewise.plan.plan import Plan, Prediction
 from stagewise.plan.planner import NothingFits, Request, choose_plan
 from stagewise.plan.profile import Profile
 from stagewise.text import format_bytes, format_seconds, format_table
+from stagewise.tuning.profiling import LossDoesNotFit
 from stagewise.views.subjects import Subject
 
 _CURVE_POINTS = 7
@@ -67,10 +68,13 @@ def _plan(profile: Profile, stages: int, count: int, budget: float) -> Plan:
 
 def preview(subject: Subject, title: str, stages: int, count: int, budget: int | None) -> Preview:
     for slices in (choices := subject.module._loss_slices()):
-        profile = subject.profile(slices)
         try:
+            profile = subject.profile(slices)
             plan = dataclasses.replace(_plan(profile, stages, count, budget or math.inf), slices=slices)
             break
+        except LossDoesNotFit:
+            if slices == choices[-1]:
+                raise
         except NothingFits as refusal:
             if slices == choices[-1]:
                 raise ConfigError(f"{refusal.explain('--memory', budget or 0)} {subject.method()}") from None

@@ -110,14 +110,15 @@ class Subject:
                 raise PipelineError(f"{error}{hint * bool(self._counting)}") from error
             link, stages = Link(_LINK_LATENCY, 1e-9 / self._question.link), range(self._question.stages)
             links = {(low, high): link for low in stages for high in stages if low < high}
-            self._profiles[slices] = dataclasses.replace(found, links=links, optimizer=self._optimizer())
+            self._profiles[slices] = dataclasses.replace(found, links=links, optimizer=self._optimizer(found))
         return self._profiles[slices]
 
-    def _optimizer(self) -> OptimizerCost:
+    def _optimizer(self, profile: Profile) -> OptimizerCost:
         if self._counting:
             cost = OptimizerCost(2.0, 1.0, 0.0, _OPTIMIZER_PASSES / _MEMORY_BANDWIDTH)  # as torch's runs on a GPU
         else:
-            cost = measure_optimizer(torch.optim.AdamW, self.module.mpu().cluster.device)
+            stepped = sum(layer.bytes.trainable for layer in profile.layers) / self._question.stages
+            cost = measure_optimizer(torch.optim.AdamW, self.module.mpu().cluster.device, stepped)
         return cost._replace(state=cost.state + (self.module._precision.weights is not None))
 
     def method(self) -> str:

@@ -51,7 +51,7 @@ def _keeps_examples_apart(model: Any, anatomy: Anatomy) -> bool:
     director = Director(model, anatomy)
 
     def has_mask(number: int) -> bool:
-        tensors = flatten(director.arguments(batch, number, training=True)).tensors
+        tensors = flatten(director.arguments(batch, number, training=True, scalars={})).tensors
         masks = (tensor[0, 0] for tensor in tensors if tensor.dim() == 4 and tensor.shape[2:] == (length, length))
         return any(mask[3, 2] != mask[3, 3] == mask[2, 1] for mask in masks)
 
