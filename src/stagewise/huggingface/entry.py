@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from stagewise.cluster.joining import init_distributed
 from stagewise.errors import ConfigError
 from stagewise.model.module import PipelineModule
 from stagewise.torch_private import has_call_hooks, own_children
@@ -42,6 +43,7 @@ def from_pretrained(
     from stagewise.huggingface.loading import open_pretrained
     from stagewise.huggingface.module import LanguageModel
 
+    init_distributed()  # before any download, which could outlast the other ranks' wait for this one
     return LanguageModel(*open_pretrained(name, peft_config, dtype, model_arguments or {}), num_stages, **arguments)
 
 

@@ -1,6 +1,8 @@
 """Build a pretrained model with hollow weights, and read each layer's from the files when a rank needs it."""
 
 import contextlib
+import functools
+import itertools
 import json
 import math
 import os
@@ -11,9 +13,10 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.utils.tqdm import tqdm
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers.utils.hub import cached_file
+from transformers.utils.hub import cached_file, extract_commit_hash
 
 from stagewise.errors import ConfigError
 from stagewise.huggingface import library
@@ -32,6 +35,7 @@ class StoredWeights:
     def __init__(self) -> None:
         self._getters: dict[Tensor, tuple[str, Callable[[], Tensor]]] = {}
         self._filled: set[Tensor] = set()
+        self.on_progress: Callable[[str], None] = lambda _activity: None  # called while a download advances
 
     def add(self, tensor: Tensor, name: str, get: Callable[[], Tensor]) -> None:
         self._getters[tensor] = name, get
@@ -62,7 +66,7 @@ class StoredWeights:
             self._filled.discard(tensor)
 
     def _own(self, module: nn.Module) -> list[Tensor]:
-        return [parameter for parameter in module.parameters() if parameter in self._getters]
+        return [tensor for tensor in itertools.chain(module.parameters(), module.buffers()) if tensor in self._getters]
 
 
 def _empty(tensor: Tensor) -> None:
@@ -74,27 +78,24 @@ def open_pretrained(
 ) -> tuple[nn.Module, StoredWeights]:
     where = {key: value for key, value in arguments.items() if key in _WHERE}
     model = build_hollow(name, dtype, arguments)
+    weights = StoredWeights()
     with explained(name):
-        files = [TensorFile(path) for path in _weight_files(os.fspath(name), where)]
+        stored = _stored_tensors(os.fspath(name), where, lambda activity: weights.on_progress(activity))
     with contextlib.suppress(OSError):
         model.generation_config = transformers.GenerationConfig.from_pretrained(name, **where)
-    getters = library.conversions(model, {key: file.lazy(key).get for file in files for key in file.names()})
+    getters = library.conversions(model, stored)
 
     names: dict[Tensor, list[str]] = {}
     for key, tensor in model.state_dict(keep_vars=True).items():
         names.setdefault(tensor, []).append(key)
-    weights, missing = StoredWeights(), []
+    blocks, missing = _block_prefixes(model), []
     for tensor, own in names.items():
         found = [key for key in own if key in getters]
-        if len(found) > 1 and not torch.equal(getters[found[0]](), getters[found[1]]()):
-            raise ConfigError(
-                f"The config ties {listed(found)}, but they differ in the files. Pass "
-                'model_arguments={"tie_word_embeddings": False}.'
-            )
-        if found and isinstance(tensor, nn.Parameter):
-            weights.add(tensor, found[0], getters[found[0]])
+        # A buffer outside the blocks is read now, since every rank may need it to make masks and rotary tables.
+        if found and (isinstance(tensor, nn.Parameter) or all(key.startswith(blocks) for key in own)):
+            weights.add(tensor, found[0], functools.partial(_read, {key: getters[key] for key in found}))
         elif found:
-            tensor.copy_(getters[found[0]]())
+            tensor.copy_(_read({key: getters[key] for key in found}))
         elif isinstance(tensor, nn.Parameter):
             missing.append(own[0])
     if missing:
@@ -102,6 +103,24 @@ def open_pretrained(
             f"The files of {os.fspath(name)!r} lack {listed(missing)}. Are they a causal language model's?"
         )
     return model if peft_config is None else with_adapters(model, peft_config, weights), weights
+
+
+def _read(getters: dict[str, Callable[[], Tensor]]) -> Tensor:
+    """One tensor, which the files may hold under several names."""
+    first, *others = getters.values()
+    tensor = first()
+    if others and not torch.equal(tensor, others[0]()):
+        raise ConfigError(
+            f"The config ties {listed(list(getters))}, but they differ in the files. Pass "
+            'model_arguments={"tie_word_embeddings": False}.'
+        )
+    return tensor
+
+
+def _block_prefixes(model: Any) -> tuple[str, ...]:
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    parts = model.named_modules()
+    return tuple(f"{path}." for path, part in parts if isinstance(part, nn.ModuleList) and len(part) == depth)
 
 
 @contextlib.contextmanager
@@ -142,19 +161,48 @@ def build_hollow(name: str | os.PathLike[str], dtype: Any, arguments: dict[str, 
     return model.eval()
 
 
-def _weight_files(name: str, where: dict[str, Any]) -> list[Path]:
-    def find(file: str) -> Path | None:
-        path = cached_file(name, file, _raise_exceptions_for_missing_entries=False, **where)
-        return Path(path) if path else None
+def _stored_tensors(
+    name: str, where: dict[str, Any], on_progress: Callable[[str], None]
+) -> dict[str, Callable[[], Tensor]]:
+    """How to read each tensor. A folder's files are checked now; a hub's shard is downloaded when first read."""
+
+    def find(file: str) -> str | None:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **where)
+
+    def opened(*paths: str) -> dict[str, Callable[[], Tensor]]:
+        files = [TensorFile(Path(path)) for path in paths]
+        return {key: file.lazy(key).get for file in files for key in file.names()}
 
     if single := find(SINGLE):
-        return [single]
+        return opened(single)
     if not (index := find(INDEX)):
         raise ConfigError(f"{name!r} has no {SINGLE}. Load it with Transformers, and pass it to stagewise.split.")
-    parts = {part: find(part) for part in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))}
-    if missing := [part for part, path in parts.items() if path is None]:
-        raise ConfigError(f"{name!r} lacks {listed(missing)}, which its {INDEX} names.")
-    return list(filter(None, parts.values()))
+    shard_of: dict[str, str] = json.loads(Path(index).read_bytes())["weight_map"]
+    if os.path.isdir(name):
+        paths = {shard: find(shard) for shard in sorted(set(shard_of.values()))}
+        if missing := [shard for shard, path in paths.items() if path is None]:
+            raise ConfigError(f"{name!r} lacks {listed(missing)}, which its {INDEX} names.")
+        return opened(*filter(None, paths.values()))
+
+    # From the index's commit, or a push to the repository in the meantime would mix two models.
+    pinned = where | {"revision": extract_commit_hash(index, None) or where.get("revision")}
+
+    @functools.cache
+    def downloaded(shard: str) -> dict[str, Callable[[], Tensor]]:
+        class Progress(tqdm):
+            def update(self, n: float | None = 1) -> Any:
+                on_progress(f"the download of {shard}")
+                return super().update(n)
+
+        with explained(name):
+            return opened(str(cached_file(name, shard, tqdm_class=Progress, **pinned)))
+
+    def read(key: str) -> Tensor:
+        if key not in (getters := downloaded(shard_of[key])):
+            raise ConfigError(f"{shard_of[key]} of {name!r} lacks {key!r}, which its {INDEX} places there.")
+        return getters[key]()
+
+    return {key: functools.partial(read, key) for key in shard_of}
 
 
 def with_adapters(model: Any, config: Any, weights: StoredWeights) -> nn.Module:
@@ -172,6 +220,11 @@ def with_adapters(model: Any, config: Any, weights: StoredWeights) -> nn.Module:
             weights.add_copy(parameter, adapted.get_parameter(_PEFTS_COPY.sub(".original_module", name)))
         elif parameter not in weights and parameter.isnan().any():
             raise refusal
+    for name, buffer in adapted.named_buffers():
+        if _PEFTS_COPY.search(name):
+            original = adapted.get_buffer(_PEFTS_COPY.sub(".original_module", name))
+            if original in weights:
+                weights.add_copy(buffer, original)
     return adapted
 
 
