@@ -18,7 +18,7 @@ from stagewise.huggingface.loading import INDEX
 from stagewise.model.catalog import Key
 from stagewise.model.module import PipelineModule
 from stagewise.runtime.gather import whole_tensor
-from stagewise.storage.folder import await_shared
+from stagewise.storage.folder import Visibility
 from stagewise.storage.run import attempt
 from stagewise.storage.tensor_files import Lazy, write_tensors
 
@@ -37,16 +37,19 @@ def save_pretrained(module: PipelineModule, skeleton: Any, folder: str | os.Path
         Path(folder).mkdir(parents=True, exist_ok=True)
         return Path(tempfile.mkdtemp(prefix=".stagewise-", dir=folder)).name
 
+    visibility = Visibility(cluster)
     draft = Path(folder, cluster.share(on_first(start)))
+    sizes: dict[str, int] = {}
     try:
         if hasattr(skeleton, "peft_config"):
             state = gather(_adapters_names(skeleton))
             on_first(lambda: skeleton.save_pretrained(draft, state_dict=skeleton.state_dict() | state))
         else:
-            attempt(cluster, lambda: await_shared(draft))
-            files = _write_layers(module, skeleton, draft)
+            attempt(cluster, lambda: visibility.require_shared(draft))
+            files, sizes = _write_layers(module, skeleton, draft)
+            on_first(lambda: visibility.require_files(draft, sizes))
             on_first(lambda: _write_description(module, skeleton, draft, files))
-        on_first(lambda: _move_in(draft))
+        on_first(lambda: _move_in(draft, sizes))
     except CheckpointError as error:
         raise CheckpointError(f"Saving the model to {folder} failed. {error}") from error.__cause__
     finally:
@@ -64,12 +67,15 @@ def _adapters_names(skeleton: Any) -> set[str]:
     return {name for name, tensor in state.items() if tensor.data_ptr() in addresses}
 
 
-def _write_layers(module: PipelineModule, skeleton: Any, draft: Path) -> dict[str, dict[str, int]]:
-    """One file for each layer, so no rank holds more than its own. Return the sizes in each file, by name."""
+def _write_layers(
+    module: PipelineModule, skeleton: Any, draft: Path
+) -> tuple[dict[str, dict[str, int]], dict[str, int]]:
+    """One file for each layer, so no rank holds more than its own. Return each file's tensors' sizes, and its own."""
     grid, catalog, count = module.mpu(), module._catalog, len(module._layer_names)
     later_uses = {Key(use.layer, use.name) for entry in catalog.parameters for use in entry.uses[1:]}
     repeated = set(map(module._name_of, later_uses)) - {module._name_of(entry.key) for entry in catalog.parameters}
     files: dict[str, dict[str, int]] = {}
+    sizes: dict[str, int] = {}
     problems: list[Exception] = []
     for index, layer in module._layers.items() if grid.data_parallel_id == 0 else ():
         grid.cluster.begin(f"save_pretrained, at layer {index}")
@@ -80,7 +86,7 @@ def _write_layers(module: PipelineModule, skeleton: Any, draft: Path) -> dict[st
             name = f"model-{index + 1:05}-of-{count:05}.safetensors"
             try:
                 stored = library.as_stored(skeleton, state)
-                write_tensors(draft / name, {key: Lazy.of(tensor) for key, tensor in stored.items()})
+                sizes[name] = write_tensors(draft / name, {key: Lazy.of(each) for key, each in stored.items()}).bytes
                 files[name] = {key: tensor.nbytes for key, tensor in stored.items()}
             except Exception as error:  # the other shards' ranks still need this one
                 problems.append(error)
@@ -90,7 +96,10 @@ def _write_layers(module: PipelineModule, skeleton: Any, draft: Path) -> dict[st
             raise problems[0]
 
     attempt(grid.cluster, report)
-    return {name: sizes for each in grid.cluster.exchange(files) for name, sizes in each.items()}
+    for their_files, their_sizes in grid.cluster.exchange([files, sizes]):
+        files |= their_files
+        sizes |= their_sizes
+    return files, sizes
 
 
 def _write_description(module: PipelineModule, skeleton: Any, draft: Path, files: dict[str, dict[str, int]]) -> None:
@@ -103,9 +112,11 @@ def _write_description(module: PipelineModule, skeleton: Any, draft: Path, files
     skeleton.generation_config.save_pretrained(draft)
 
 
-def _move_in(draft: Path) -> None:
+def _move_in(draft: Path, layer_files: Collection[str]) -> None:
     """The index goes first and comes last, so a crash leaves nothing that loads as a mixture of two models."""
-    new = sorted((path for path in draft.rglob("*") if path.is_file()), key=lambda path: path.name == INDEX)
+    # By name too, since a cached listing may lack the files that other hosts wrote.
+    paths = {path for path in draft.rglob("*") if path.is_file()} | {draft / name for name in layer_files}
+    new = sorted(paths, key=lambda path: (path.name == INDEX, path))
     if (draft / INDEX).exists():  # whereas an adapter may lie beside its model
         (draft.parent / INDEX).unlink(missing_ok=True)
         for path in draft.parent.iterdir():

@@ -10,10 +10,14 @@ import errno
 import os
 import re
 import secrets
+import socket
 import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from stagewise.cluster.cluster import Cluster
+from stagewise.cluster.joining import network_identity
 from stagewise.errors import CheckpointError
 from stagewise.storage import manifest
 from stagewise.storage.manifest import Checkpoint
@@ -23,7 +27,7 @@ LATEST = "latest"
 _JOURNAL = ".saving-"
 _OWN_FILE = re.compile(r"(part|draft)-([0-9a-f]{12})(-\d+-\d+\.safetensors)?")
 _MOST_TAG_BYTES = 255
-_VISIBLE_SECONDS = 5.0  # a network file system may show a new file to other hosts a moment later
+_VISIBLE_SECONDS = 90.0  # by default, an NFS client caches a file's size, or its absence, for up to 60 s
 
 
 def checked_tag(tag: object) -> str:
@@ -45,16 +49,63 @@ def part_name(save: str, writer: int, number: int) -> str:
     return f"part-{save}-{writer}-{number}.safetensors"
 
 
-def await_shared(path: Path) -> None:
-    """`path` is something that rank 0 has just made."""
-    deadline = time.monotonic() + _VISIBLE_SECONDS
-    while not path.exists():
-        if time.monotonic() > deadline:
+class Visibility:
+    """Waits until this host sees what another has written. All ranks make one together."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        hosts = cluster.exchange(f"{socket.gethostname()} {network_identity()}")
+        self.spans_hosts = len(set(hosts)) > 1
+        self.is_first_on_host = hosts.index(hosts[cluster.rank]) == cluster.rank
+
+    def wait(self, folder: Path, is_visible: Callable[[], bool]) -> bool:
+        """Whether it came true in time. Ranks on one host share their caches, so waiting cannot help them."""
+        deadline = time.monotonic() + (_VISIBLE_SECONDS if self.spans_hosts else 0.0)
+        while not is_visible():
+            refresh(folder)
+            if is_visible():
+                break
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.25)
+        return True
+
+    def require_shared(self, path: Path) -> None:
+        """`path` is something that rank 0 has just made."""
+        if not self.wait(path.parent, path.exists):
             raise CheckpointError(
                 f"Its {path.parent} is not the folder that rank 0 writes to. Give all ranks the same folder, on a "
                 "file system that their hosts share."
             )
-        time.sleep(0.1)
+
+    def require_files(self, folder: Path, sizes: Mapping[str, int]) -> None:
+        """For files that other ranks have written and closed."""
+        pending = dict(sizes)
+
+        def are_complete() -> bool:
+            for name in [name for name, size in pending.items() if size_of(folder / name) == size]:
+                del pending[name]
+            return not pending
+
+        if not self.wait(folder, are_complete):
+            raise CheckpointError(f"{folder / next(iter(pending))} is missing, or is not as its writer left it.")
+
+
+def refresh(folder: Path) -> None:
+    """Opening a directory makes an NFS client check its cached names. Any directory on the path may be new."""
+    for each in (*reversed(folder.parents), folder):
+        with contextlib.suppress(OSError), os.scandir(each) as entries:
+            next(entries, None)
+
+
+def size_of(path: Path) -> int | None:
+    """NFS gives the present size of a file that has just been opened, whereas `stat` may answer from its cache."""
+    try:
+        with open(path, "rb") as file:
+            return os.fstat(file.fileno()).st_size
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):
+            raise
+        return None
 
 
 class Folder:
@@ -95,10 +146,8 @@ class Folder:
         _sync(self.path)
         return save
 
-    def commit(self, tag: str, save: str, content: dict[str, Any], is_latest: bool) -> None:
-        for name, digest in content["files"].items():
-            if (self.path / tag / name).stat().st_size != digest["bytes"]:
-                raise CheckpointError(f"{self.path / tag / name} is not as its writer left it.")
+    def commit(self, tag: str, save: str, content: dict[str, Any], is_latest: bool, visibility: Visibility) -> None:
+        visibility.require_files(self.path / tag, {name: digest["bytes"] for name, digest in content["files"].items()})
         _sync(self.path / tag)
         _replace(self.path / tag / manifest.NAME, manifest.manifest_text(content), save)
         if is_latest:

@@ -10,7 +10,7 @@ from stagewise.cluster.cluster import Cluster
 from stagewise.errors import CheckpointError
 from stagewise.storage import manifest
 from stagewise.storage.deepspeed.files import is_deepspeeds
-from stagewise.storage.folder import LATEST, Folder, checked_tag
+from stagewise.storage.folder import LATEST, Folder, Visibility, checked_tag, refresh, size_of
 from stagewise.storage.manifest import Checkpoint
 from stagewise.storage.run import attempt
 from stagewise.update.owners import deal
@@ -18,6 +18,7 @@ from stagewise.update.owners import deal
 
 def find_tag(folder: Folder, tag: object) -> str | None:
     """The tag's folder, relative to `folder`, which may be a tag's own. None if nothing was ever saved there."""
+    refresh(folder.path)  # or a cached absence of `latest` would start the run anew
     if tag is not None and tag != LATEST:
         return checked_tag(tag)
     return folder.latest() or ("." if (folder.path / manifest.NAME).exists() or is_deepspeeds(folder.path) else None)
@@ -50,12 +51,35 @@ def open_together(cluster: Cluster, folder: Folder, tag: object) -> Checkpoint |
         found = cluster.share(attempt(cluster, lambda: None if cluster.rank else find_tag(folder, tag)))
         if found is None and cluster.rank == 0:
             _say_nothing_is_loaded(folder)
+        if found is not None:
+            _await_checkpoint(cluster, folder.path / found)
         if found is not None and all(cluster.exchange(_is_foreign(folder.path / found))):
             return folder.path / found
         return None if found is None else _verified(cluster, folder, found)
     except CheckpointError as error:
         others = cluster.share(None if cluster.rank else [each for each in folder.tags() if each != found])
         raise _with_advice(error, others, lambda each: _verified(cluster, folder, each)) from None
+
+
+def _await_checkpoint(cluster: Cluster, path: Path) -> None:
+    """Give the other hosts time to see what rank 0 sees. What still differs then is reported by the checks."""
+    visibility = Visibility(cluster)
+    if not visibility.spans_hosts:
+        return
+
+    def view() -> list[int | None] | None:
+        try:
+            checkpoint = Checkpoint(path)
+            return [checkpoint.content["saved_at"], *(size_of(path / name) for name in checkpoint.files())]
+        except (CheckpointError, OSError):
+            return None
+
+    if visibility.is_first_on_host:
+        refresh(path)
+    wanted = cluster.share(None if cluster.rank else view())
+    if wanted is not None and cluster.rank and visibility.is_first_on_host:
+        visibility.wait(path, lambda: view() == wanted)
+    cluster.exchange(None)  # a host's other ranks must not look before that
 
 
 def _say_nothing_is_loaded(folder: Folder) -> None:

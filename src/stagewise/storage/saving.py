@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from stagewise.cluster.cluster import Cluster
 from stagewise.config.section import Section
 from stagewise.errors import CheckpointError
-from stagewise.storage.folder import Folder, await_shared, checked_tag, part_name
+from stagewise.storage.folder import Folder, Visibility, checked_tag, part_name
 from stagewise.storage.run import Run, attempt
 from stagewise.storage.share import Share, fingerprint
 from stagewise.storage.tensor_files import Lazy, write_tensors
@@ -105,14 +105,22 @@ class _Save:
     ) -> None:
         self._cluster, self._group, self._folder, self._tag, self._share = cluster, group, folder, tag, share
         self._begin, self._name = begin, ""
+        self._visibility = Visibility(cluster)
 
     def begin(self) -> None:
         self._name = self._cluster.exchange(self._step(lambda: self._folder.begin(self._tag), only_first=True))[0]
-        self._step(lambda: await_shared(self._folder.journal(self._name)))
+        self._step(self._require_shared)
+
+    def _require_shared(self) -> None:
+        self._visibility.require_shared(self._folder.journal(self._name))
+        self._visibility.require_shared(self._folder.path / self._tag)
 
     def finish(self, is_latest: bool, keep: int | None) -> None:
         shares = self._cluster.exchange(self._step(self._write), self._group)
-        self._step(lambda: self._folder.commit(self._tag, self._name, _merged(shares), is_latest), only_first=True)
+        self._step(
+            lambda: self._folder.commit(self._tag, self._name, _merged(shares), is_latest, self._visibility),
+            only_first=True,
+        )
         attempt(self._cluster, lambda: None if self._cluster.rank else self._clear_old(keep), self._group)
 
     def _step(self, function: Callable[[], Any], only_first: bool = False) -> Any:
