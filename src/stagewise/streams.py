@@ -18,9 +18,10 @@ class Streams:
     def __init__(self, seed: int, device: torch.device) -> None:
         self.seed = seed
         self.generators = [torch.default_generator]
-        if device.type == "cuda":
-            torch.cuda.init()
-            self.generators.append(torch.cuda.default_generators[device.index])
+        if device.type != "cpu":
+            backend = torch.get_device_module(device)  # torch.accelerator does not give the generators
+            backend.init()
+            self.generators.append(backend.default_generators[device.index])
 
     def number(self, *key: int | str) -> int:
         # Hashed, because the CPU generator reads only the low 32 bits of a seed.
@@ -33,6 +34,7 @@ class Streams:
         """Start one of the streams under a key's `number`. This runs for every layer call, so it must be quick."""
         number = (number + branch * _GOLDEN) & _64_BITS
         for generator in self.generators:
+            # This also makes cuDNN rebuild its RNN dropout state, without which a recomputed RNN draws other masks.
             generator.manual_seed(number)
         if not torch_only:
             # Other bits for each: these generators share one algorithm, and equal seeds would give equal draws.

@@ -83,8 +83,8 @@ class Tracer:
         self._spans.append(_Span(_WAITING, start, self._now()))
 
     def _now(self) -> float:
-        if self._cluster.device.type == "cuda":  # or the times would be those of queueing the kernels
-            torch.cuda.current_stream().synchronize()
+        if self._cluster.device.type != "cpu":  # or the times would be those of queueing the kernels
+            torch.accelerator.current_stream(self._cluster.device).synchronize()
         return time.perf_counter()
 
     def verdict(self, record: _Record) -> str:

@@ -4,6 +4,7 @@ import os
 import secrets
 import socket
 import time
+import warnings
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from stagewise.errors import ConfigError
+
+_ACCELERATORS = ("cuda",)  # those that are tested; beside any other, such as a Mac's MPS, the CPU is used
 
 
 def init_distributed(
@@ -32,11 +35,12 @@ def init_distributed(
     """
     if dist.is_initialized():
         return
-    backend = dist_backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-    if backend == "nccl" and not torch.cuda.is_available():
+    has_gpu = _device_type() == "cuda"
+    backend = dist_backend or ("cpu:gloo,cuda:nccl" if has_gpu else "gloo")
+    if backend == "nccl" and not has_gpu:
         backend = "gloo"
-    if torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    if "LOCAL_RANK" in os.environ:
+        choose_device(0)
     if init_method is None and world_size < 0 and "WORLD_SIZE" not in os.environ:
         for name in ("OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
             if int(os.environ.get(name, "1")) > 1:
@@ -87,12 +91,27 @@ def network_identity() -> str:
         return socket.gethostname()
 
 
+def _device_type() -> str:
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None:
+        return "cpu"
+    if accelerator.type in _ACCELERATORS:
+        return accelerator.type if torch.accelerator.is_available() else "cpu"
+    if torch.cuda.is_available():  # torch prefers an extension's backend to its own
+        warnings.warn(
+            f"stagewise uses the CPU, not CUDA, because torch's accelerator is {accelerator.type!r}. Run without the "
+            "package that registers it.",
+            stacklevel=1,
+        )
+    return "cpu"
+
+
 def choose_device(place_on_host: int) -> torch.device:
-    if not torch.cuda.is_available():
+    if (device_type := _device_type()) == "cpu":
         return torch.device("cpu")
-    index = int(os.environ.get("LOCAL_RANK", place_on_host)) % torch.cuda.device_count()
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    index = int(os.environ.get("LOCAL_RANK", place_on_host)) % torch.accelerator.device_count()
+    torch.accelerator.set_device_index(index)
+    return torch.device(device_type, index)
 
 
 def threads_per_rank(ranks_on_host: int) -> int:
