@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from stagewise.averages import reporting_to
 from stagewise.errors import PipelineError
@@ -20,6 +21,10 @@ from stagewise.values.shards import local, sharding_of
 Layers = tuple[Layer, ...]
 Around = Callable[[], contextlib.AbstractContextManager[Any]] | None  # entered for each layer's call
 _NOTHING = contextlib.nullcontext()
+_SLOW_RNN_DROPOUT = (
+    "An nn.RNN, nn.LSTM or nn.GRU has dropout > 0. Each layer call has its own seed, so cuDNN rebuilds its dropout "
+    "state for every call, which is slow. Use RNNs with num_layers=1 and dropout=0, with nn.Dropout between them."
+)
 
 
 class Call(NamedTuple):
@@ -47,6 +52,9 @@ class Runner:
         self._steps = 0
         self._witnessed: set[Layers] = set()
         self._warned: set[str] | None = set() if warns else None
+        rnns = (part for part in module.modules() if isinstance(part, nn.RNNBase))
+        if self.device.type == "cuda" and any(rnn.dropout for rnn in rnns):
+            self.warn_once(_SLOW_RNN_DROPOUT)
 
     def start_step(self) -> None:
         self.forget_layers()  # the user may have changed them
