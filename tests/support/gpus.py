@@ -24,6 +24,7 @@ _SIMULATOR = Path(__file__).with_name("simulator")
 _SIMULATED_COUNT, _SIMULATED_MEMORY = 16, 16 * 2**30
 _DEADLOCK_SECONDS = 30  # less than a call's limit, so that the failure names the operation
 _REPEATABLE = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+_OFFLINE = {"HF_HUB_OFFLINE": "1"}  # on a GPU, Transformers downloads kernels unasked
 
 
 def _why_no_simulator():
@@ -64,7 +65,7 @@ def gpu_environment(count, memory=None):
     """The variables that give a command `count` GPUs: `stagewise(folder, "run", ..., **gpu_environment(2))`."""
     if torch.version.cuda and memory is None and torch.cuda.device_count() >= count:
         cards = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
-        return _REPEATABLE | {"CUDA_VISIBLE_DEVICES": ",".join(cards.split(",")[:count])}
+        return _OFFLINE | _REPEATABLE | {"CUDA_VISIBLE_DEVICES": ",".join(cards.split(",")[:count])}
     if reason := _why_no_simulator():
         pytest.skip(f"needs {count} GPU{'s' * (count > 1)}{' of a given size' * bool(memory)}, and {reason}")
     build_simulator()
@@ -87,7 +88,7 @@ def build_simulator():
 
 
 def _simulated(count, memory=None):
-    return {
+    return _OFFLINE | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_SIMULATOR), os.environ.get("PYTHONPATH")])),
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count))),
         "SIMULATED_GPU_COUNT": str(max(count, _SIMULATED_COUNT)),

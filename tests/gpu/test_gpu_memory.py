@@ -1,0 +1,58 @@
+"""A memory budget holds by the count of the GPU's allocator."""
+
+import gc
+
+import pytest
+import torch
+from gpu_language_models import engine_of, padded_batches, save_llama
+from support.gpus import on_gpus
+from support.training import make_engine
+from torch import nn
+
+import stagewise
+
+MIB = 2**20
+
+
+def peak_of(engine, batches, steps):
+    """Without what the process holds for others, such as cuBLAS's workspace."""
+    gc.collect()
+    others = torch.cuda.memory_allocated() - sum(parameter.nbytes for parameter in engine.module.parameters())
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(steps):
+        engine.train_batch(iter(batches))
+    return torch.cuda.max_memory_allocated() - others
+
+
+def peak_within(budget, stages):
+    layers = [nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)) for _ in range(6)]
+    example = tuple(torch.randn(2, 1024, 64))
+    engine = make_engine(layers, stages, nn.MSELoss(), {"memory_budget": budget}, {"example": example})
+    return peak_of(engine, [example] * 4, steps=2)
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_the_budget_holds_by_the_allocators_count(stages):
+    budget = 11 * MIB
+    tight, ample = (max(on_gpus(stages, peak_within, size, stages)) for size in (budget, 100 * budget))
+    assert tight <= 1.05 * budget < ample
+
+
+@pytest.fixture(scope="module")
+def large_vocabulary(tmp_path_factory):
+    return on_gpus(1, save_llama, tmp_path_factory.mktemp("llama"), 2, 2**15)[0]
+
+
+def peak_with_large_logits(folder, budget):
+    """The logits take 64 MiB, and the loss and its gradient as much again each."""
+    batches = padded_batches(2, longest=256)
+    module = stagewise.from_pretrained(folder, num_stages=2, partition_method="uniform", example=batches[0])
+    return peak_of(engine_of(module, 2, {"pipeline": {"memory_budget": budget}}), batches, steps=1)
+
+
+def test_a_sliced_loss_keeps_the_budget(large_vocabulary):
+    assert max(on_gpus(2, peak_with_large_logits, large_vocabulary, 56 * MIB)) <= 56 * MIB
+
+
+def test_a_sliced_loss_is_found_where_the_whole_logits_do_not_fit(large_vocabulary):
+    on_gpus(2, peak_with_large_logits, large_vocabulary, "auto", memory=64 * MIB)
