@@ -125,7 +125,7 @@ class _Job:
         if self._ranks is None:
             return Failure(f"counting the GPUs hung for {seconds:g} s.", advice.DEVICE)
         if len(self._checks) < self._ranks:
-            text = f"{len(self._checks)} of this host's {counted(self._ranks, 'rank')} started within {seconds:g} s."
+            text = f"starting the ranks hung for {seconds:g} s, with {len(self._checks)} of {self._ranks} running here."
             return Failure(text, advice.START)
         titles, lines = self._open_checks()
         return Failure(f"{'; '.join(titles)} hung for {seconds:g} s.", [*lines, advice.SLOW])
