@@ -102,8 +102,14 @@ def test_a_cached_absence_does_not_start_the_run_anew(tmp_path):
     assert all(on_ranks(2, load_with_latest_cached_as_absent, tmp_path))
 
 
-def save_a_model(path, seconds):
-    engine, *_ = stagewise.initialize(model=stagewise.split(tiny_model("llama"), 2), config={"train_batch_size": 1})
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    tiny_model("llama").save_pretrained(path := tmp_path_factory.mktemp("base"))
+    return path
+
+
+def save_a_model(base, path, seconds):
+    engine, *_ = stagewise.initialize(model=stagewise.from_pretrained(base, 2), config={"train_batch_size": 1})
     try:
         with on_own_host(0, "model-00006-*", seconds, in_listings=True):
             engine.save_pretrained(path)
@@ -111,16 +117,16 @@ def save_a_model(path, seconds):
         return str(error)
 
 
-def test_save_pretrained_moves_late_files_too(tmp_path):
-    assert on_ranks(2, save_a_model, tmp_path, 60) == [None, None]
+def test_save_pretrained_moves_late_files_too(base, tmp_path):
+    assert on_ranks(2, save_a_model, base, tmp_path, 60) == [None, None]
     got = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_same(got.state_dict(), tiny_model("llama").state_dict())
 
 
-def test_a_file_that_never_shows_leaves_the_old_model(tmp_path):
+def test_a_file_that_never_shows_leaves_the_old_model(base, tmp_path):
     (tmp_path / "model.safetensors").write_text("old")
     assert all(
-        "model-00006-of-00006.safetensors is missing" in text for text in on_ranks(2, save_a_model, tmp_path, 1e9)
+        "model-00006-of-00006.safetensors is missing" in text for text in on_ranks(2, save_a_model, base, tmp_path, 1e9)
     )
     assert (tmp_path / "model.safetensors").read_text() == "old"
 
