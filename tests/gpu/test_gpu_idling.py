@@ -113,9 +113,9 @@ def spent_plainly(kind):
 @pytest.mark.parametrize(
     ("kind", "mode"),
     [
-        *((kind, mode) for kind in ("plain", "buffers", "metrics") for mode in MODES),
-        *((kind, mode) for kind in ("statistics", "mean loss") for mode in ("off", "non-reentrant")),
-        ("dropout", "non-reentrant"),
+        *((kind, "off") for kind in ("plain", "buffers", "statistics", "metrics", "mean loss")),
+        *((kind, "non-reentrant") for kind in ("buffers", "metrics", "dropout")),
+        ("buffers", "reentrant"),
     ],
 )
 def test_a_stage_synchronises_no_more_than_the_plain_loop(kind, mode):

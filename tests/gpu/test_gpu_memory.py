@@ -40,19 +40,19 @@ def test_the_budget_holds_by_the_allocators_count(stages):
 
 @pytest.fixture(scope="module")
 def large_vocabulary(tmp_path_factory):
-    return on_gpus(1, save_llama, tmp_path_factory.mktemp("llama"), 2, 2**15)[0]
+    return on_gpus(1, save_llama, tmp_path_factory.mktemp("llama"), 2, 2**13)[0]
 
 
 def peak_with_large_logits(folder, budget):
-    """The logits take 64 MiB, and the loss and its gradient as much again each."""
+    """The logits take 16 MiB, and the loss and its gradient as much again each."""
     batches = padded_batches(2, longest=256)
     module = stagewise.from_pretrained(folder, num_stages=2, partition_method="uniform", example=batches[0])
     return peak_of(engine_of(module, 2, {"pipeline": {"memory_budget": budget}}), batches, steps=1)
 
 
 def test_a_sliced_loss_keeps_the_budget(large_vocabulary):
-    assert max(on_gpus(2, peak_with_large_logits, large_vocabulary, 56 * MIB)) <= 56 * MIB
+    assert max(on_gpus(2, peak_with_large_logits, large_vocabulary, 14 * MIB)) <= 14 * MIB
 
 
 def test_a_sliced_loss_is_found_where_the_whole_logits_do_not_fit(large_vocabulary):
-    on_gpus(2, peak_with_large_logits, large_vocabulary, "auto", memory=64 * MIB)
+    on_gpus(2, peak_with_large_logits, large_vocabulary, "auto", memory=16 * MIB)

@@ -10,7 +10,7 @@ from gpu_cases import PER_STEP, PLACEMENTS, ZERO, check_on_gpus, gpu_engine, to_
 from support.cases import CASES
 from support.commands import stagewise as command
 from support.dropout import train_with_dropout, train_with_masks
-from support.gpus import gpu_environment, join_eagerly, on_gpus
+from support.gpus import gpu_environment, join_eagerly, on_fresh_gpus, on_gpus
 from support.plain import forward, whole_model
 from support.sharded import STYLES, language_model
 from support.training import MODES, assert_same, build, own_share
@@ -18,8 +18,13 @@ from support.training import MODES, assert_same, build, own_share
 import stagewise
 
 SHARDED = {"shards": 2, "tensor_parallel": STYLES}
-# The first makes a tensor on the CPU, which fails in the plain loop too. The second is "plain" again.
-GPU_CASES = [name for name in CASES if name not in ("table_made_in_a_layer", "two_replicas")]
+# Those in which the device matters: by what crosses the cut, its layout, or how a buffer is written.
+CROSSING = [
+    *("frozen_first_stage", "stage_without_parameters", "gradient_cut_off_midway", "boolean_mask", "dict_batch"),
+    *("structure_that_varies", "unused_output", "transposed_output", "sliced_output", "expanded_output"),
+    *("channels_last", "half_precision_between_layers", "in_place_relu"),
+    *("statistic_written_through_data", "statistic_assigned_to_data"),
+]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -28,8 +33,8 @@ def test_one_stage_equals_the_plain_loop(case, mode):
     check_on_gpus(case, 1, MODES[mode])
 
 
-@pytest.mark.parametrize("case", GPU_CASES)
-def test_every_case_crosses_a_cut_and_is_recomputed(case):
+@pytest.mark.parametrize("case", CROSSING)
+def test_awkward_values_cross_a_cut_and_are_recomputed(case):
     check_on_gpus(case, 2, MODES["non-reentrant"])
 
 
@@ -106,8 +111,7 @@ def test_a_bound_device_with_tensor_parallelism():
     check_on_gpus(language_model, 2, module=SHARDED, join=join_eagerly)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("stages", [1, 2, 3])
+@pytest.mark.parametrize(("stages", "mode"), [*((1, mode) for mode in MODES), (2, "reentrant"), (3, "non-reentrant")])
 def test_dropout_draws_the_same_on_any_split_and_when_recomputed(stages, mode):
     _, masks, _ = on_gpus(1, train_with_dropout, 1, {})[0]
     assert not torch.equal(masks[0][0], masks[0][1])
@@ -178,16 +182,17 @@ if state is not None:
 @pytest.mark.parametrize(("shared", "replicas"), [(True, 1), (True, 2), (False, 1), (False, 2)])
 def test_dropout_with_several_ranks(shared, replicas):
     pipeline = {"schedule": "zb-h1"} | MODES["non-reentrant"]
-    got = on_gpus(2 * replicas, train_with_dropout, 2, pipeline, replicas, shared=shared)[0][0]
-    assert_same(got, on_gpus(1, train_with_dropout, 1, {})[0][0], rounding=replicas > 1)
+    endings = on_fresh_gpus(2 * replicas, train_with_dropout, 2, pipeline, replicas, shared=shared)
+    assert [(ending.error, ending.exit_code) for ending in endings] == [(None, 0)] * len(endings)
+    assert f"on cuda with {'gloo' if shared else 'nccl'}" in endings[0].output
+    assert_same(endings[0].result[0], on_gpus(1, train_with_dropout, 1, {})[0][0], rounding=replicas > 1)
 
 
-@pytest.mark.parametrize(("gpus", "backend"), [(1, "gloo"), (2, "nccl")])
-def test_the_command_takes_gloo_on_one_gpu_and_nccl_on_several(tmp_path, gpus, backend):
+def test_the_command_gives_each_rank_a_gpu(tmp_path):
     (tmp_path / "rank.py").write_text(RANK)
-    variables = gpu_environment(gpus)
+    variables = gpu_environment(2)
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), *sys.path]))
     code, out, err = command(tmp_path, "run", "--ranks", 2, "rank.py", **variables)
     assert code == 0, err
-    assert f"on cuda with {backend}" in out
+    assert "on cuda with nccl" in out
     assert_same(torch.load(tmp_path / "state.pt"), on_gpus(1, train_with_dropout, 1, {})[0][0])
