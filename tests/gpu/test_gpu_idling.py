@@ -61,8 +61,8 @@ def token_batches(count):
 
 
 def steady_step(step, batches):
-    """The counters of the second step. The first makes the links and the optimizer's state."""
-    for _ in range(2):
+    """The counters of the third step. In steps 1, 2, 4, 8 and so on, the engine makes checks that synchronise."""
+    for _ in range(3):
         before = counters()
         step(iter(batches))
     return counters() - before
