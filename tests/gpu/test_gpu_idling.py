@@ -61,8 +61,8 @@ def token_batches(count):
 
 
 def steady_step(step, batches):
-    """The counters of the third step. In steps 1, 2, 4, 8 and so on, the engine makes checks that synchronise."""
-    for _ in range(3):
+    """The counters of the second step, in which the engine also checks its recomputation."""
+    for _ in range(2):
         before = counters()
         step(iter(batches))
     return counters() - before
@@ -187,3 +187,17 @@ def test_the_update_launches_no_more_kernels_for_more_parameters(config):
         f"the update launches {few['launches']} kernels for 15 parameters and {many['launches']} for 39. "
         f"The added ones: {causes(many - few, 'launches')}"
     )
+
+
+def launches_for_each_micro_batch(depth, config):
+    engines = (make_engine(layers(depth), 1, token_loss, micro_batches=count, config=config) for count in (2, 3))
+    few, many = (steady_step(engine.train_batch, token_batches(3)) for engine in engines)
+    return many["launches"] - few["launches"]
+
+
+def test_summing_gradients_in_fp32_takes_no_kernel_of_its_own():
+    def for_four_blocks(config):
+        few, many = (on_gpus(1, launches_for_each_micro_batch, depth, config)[0] for depth in (2, 6))
+        return many - few
+
+    assert 0 < for_four_blocks({"bf16": {"enabled": True}}) <= for_four_blocks({})

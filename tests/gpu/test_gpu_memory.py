@@ -56,3 +56,47 @@ def test_a_sliced_loss_keeps_the_budget(large_vocabulary):
 
 def test_a_sliced_loss_is_found_where_the_whole_logits_do_not_fit(large_vocabulary):
     on_gpus(2, peak_with_large_logits, large_vocabulary, "auto", memory=16 * MIB)
+
+
+def peak_of_initialize(folder, budget, partition_method):
+    gc.collect()
+    others = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    example = padded_batches(1, longest=256)[0]
+    module = stagewise.from_pretrained(folder, num_stages=2, partition_method=partition_method, example=example)
+    engine = engine_of(module, 2, {"pipeline": {"memory_budget": budget}})
+    return torch.cuda.max_memory_allocated() - others, engine.plan.slices
+
+
+@pytest.mark.parametrize("partition_method", ["uniform", "auto"])
+def test_profiling_keeps_the_budget_too(large_vocabulary, partition_method):
+    for peak, slices in on_gpus(2, peak_of_initialize, large_vocabulary, 14 * MIB, partition_method):
+        assert peak <= 14 * MIB and slices > 1
+
+
+@pytest.mark.parametrize("partition_method", ["uniform", "auto"])
+def test_running_out_of_memory_in_profiling_rules_the_option_out(large_vocabulary, partition_method):
+    """The budget is far more than the device has, so only the error can show that the logits do not fit."""
+    found = on_gpus(2, peak_of_initialize, large_vocabulary, "1GiB", partition_method, memory=16 * MIB)
+    assert [slices for _, slices in found] == [8, 8]
+
+
+def run_out_of_memory(pipeline):
+    layers = [nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)) for _ in range(12)]
+    example = tuple(torch.randn(2, 1024, 64))
+    engine = make_engine(layers, 1, nn.MSELoss(), pipeline, {"example": example})
+    with pytest.raises(stagewise.PipelineError) as caught:
+        engine.train_batch(iter([example] * 4))
+    return isinstance(caught.value, torch.OutOfMemoryError), str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "advice"),
+    [
+        ({}, "Set 'pipeline.memory_budget'"),
+        ({"memory_budget": "1GiB"}, "Lower 'pipeline.memory_budget', which is 1.0 GiB"),
+    ],
+)
+def test_running_out_of_memory_in_training_names_the_budget(pipeline, advice):
+    is_torchs_error, text = on_gpus(1, run_out_of_memory, pipeline, memory=16 * MIB)[0]
+    assert is_torchs_error and advice in text and "out of memory" in text

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from gpu_cases import PER_STEP, STEPS, ZERO, gpu_engine, plainly, to_cpu, to_gpu
 from support.gpus import on_gpus
 from support.plain import sgd, train_plainly
-from support.training import MODES, assert_same, build, own_share
+from support.training import MODES, assert_same, build, make_engine, own_share
 from torch import nn
 
 BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 8}}
@@ -104,3 +104,20 @@ def test_bf16_is_near_fp32_but_not_the_same(config):
     got, want = on_gpus(3, train, "token_ids", 3, {}, config)[0][0], plainly("token_ids")[0]
     torch.testing.assert_close(dict(got), want, rtol=0.01, atol=0.01, check_dtype=False)
     assert not torch.equal(got["1.linear.weight"].float(), want["1.linear.weight"])
+
+
+class Repeated(nn.Linear):
+    """The gradients of its three uses are 256, 1 and -256, whose sum in bf16 is 0."""
+
+    def forward(self, x):
+        return sum(super(Repeated, self).forward(x * factor) for factor in (256.0, 1.0, -256.0))
+
+
+def gradient_of_a_reused_weight():
+    engine = make_engine([Repeated(1, 1, bias=False)], 1, lambda outputs, _: outputs.sum(), config=BF16)
+    engine.train_batch(iter([(torch.ones(1, 1), torch.ones(1))] * 4))
+    return engine.get_global_grad_norm()
+
+
+def test_a_weights_uses_are_summed_in_fp32_in_every_micro_batch():
+    assert on_gpus(1, gradient_of_a_reused_weight) == [1.0]

@@ -55,6 +55,7 @@ def tiny_model(family, lora=False, **changes):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(kind(**settings | _SPECIAL.get(family, {}) | changes))
     with tempfile.TemporaryDirectory() as folder:
+        model.should_save_on_this_rank = lambda _: True  # each rank has its own folder
         model.save_pretrained(folder)
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     model.name_or_path = model.config.name_or_path = ""  # the folder is gone, so PEFT must not look for it

@@ -71,6 +71,8 @@ class LanguageModel(PipelineModule):
 
     def _draw_up(self, layers: Iterable[Any], *arguments: Any) -> Blueprint:
         stored, self._stored = self._stored, None
+        if stored is not None:
+            stored.on_progress = self._grid.cluster.begin  # a long download is no stall
         return _Parts(list(layers), stored, *arguments)
 
     def _set_precision(self, precision: Precision) -> None:

@@ -131,6 +131,7 @@ class Executor:
                 else:
                     wire.send(message, peer, None if is_training else _EVALUATION_BACKLOG)
             wire.finish()
+            self._runner.end_step()
         finally:
             self._flights.clear()
             self._histories = {}

@@ -12,7 +12,7 @@ from stagewise import torch_private
 from stagewise.errors import PipelineError
 from stagewise.runtime.boundary import Inlet
 from stagewise.runtime.buffers import LayerState, Stateful
-from stagewise.values.strides import faithful_copy, is_ordinary, overlapping
+from stagewise.values.strides import faithful_copy, is_ordinary, overlapping, to_device
 from stagewise.values.tree import Flat
 
 # Copies that are still true to their originals, which stay alive here so that their ids stay theirs.
@@ -119,19 +119,20 @@ class Replay(NamedTuple):
 class Witness:
     """Notices a block whose second pass computes other values, as one does that keeps a counter in Python."""
 
-    def __init__(self, complain: Callable[[], None]) -> None:
-        self._complain = complain
+    def __init__(self, report: Callable[[Tensor], None]) -> None:
+        """`report` gets whether the passes agree, as a tensor, so that the host need not wait for it."""
+        self._report = report
         self._first: list[Tensor] = []
 
     def record(self, tensors: Iterable[Tensor]) -> None:
         self._first = _fingerprints(tensors)
 
     def compare(self, tensors: Iterable[Tensor]) -> None:
-        for first, second in zip(self._first, _fingerprints(tensors), strict=False):
+        if pairs := list(zip(self._first, _fingerprints(tensors), strict=False)):
+            device = pairs[0][0].device
+            first, second = (torch.stack([to_device(x, device) for x in each]) for each in zip(*pairs, strict=True))
             tolerance = 1e-6 if first.is_cpu else 1e-2  # a GPU's kernels need not repeat themselves
-            if not torch.allclose(first, second, rtol=tolerance, atol=0.0, equal_nan=True):
-                return self._complain()
-        return None
+            self._report(torch.isclose(first, second.to(first.dtype), tolerance, 0.0, equal_nan=True).all())
 
 
 def _fingerprints(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from stagewise.averages import reporting_to
 from stagewise.errors import PipelineError
@@ -17,6 +17,7 @@ from stagewise.runtime.draws import ShardedDraws
 from stagewise.runtime.replay import Witness
 from stagewise.runtime.traits import Traits, traits_of
 from stagewise.values.shards import local, sharding_of
+from stagewise.values.strides import to_device
 
 Layers = tuple[Layer, ...]
 Around = Callable[[], contextlib.AbstractContextManager[Any]] | None  # entered for each layer's call
@@ -51,6 +52,7 @@ class Runner:
         self.traits: Callable[[Layers], Traits] = functools.cache(traits_of)
         self._steps = 0
         self._witnessed: set[Layers] = set()
+        self._agreements: dict[Layers, Tensor] = {}  # whether each recomputed block repeated itself
         self._warned: set[str] | None = set() if warns else None
         rnns = (part for part in module.modules() if isinstance(part, nn.RNNBase))
         if self.device.type == "cuda" and any(rnn.dropout for rnn in rnns):
@@ -61,6 +63,7 @@ class Runner:
         self._steps += torch.is_grad_enabled()
         self.is_checking = self._steps.bit_count() == 1
         self._witnessed.clear()
+        self._agreements.clear()
 
     def forget_layers(self) -> None:
         self.traits, self.layers = functools.cache(traits_of), ()
@@ -108,11 +111,17 @@ class Runner:
         if not self.is_checking or layers in self._witnessed:
             return None
         self._witnessed.add(layers)
-        text = (
-            f"{title_of(layers)} computed other values when it was recomputed, so its gradients are wrong. Keep the "
-            "state that its forward pass changes in buffers, or leave it out with checkpointable_layers."
-        )
-        return Witness(functools.partial(self.warn_once, text))
+        return Witness(functools.partial(self._agreements.__setitem__, layers))
+
+    def end_step(self) -> None:
+        flags = [to_device(flag, self.device) for flag in self._agreements.values()]
+        for layers, agrees in zip(self._agreements, torch.stack(flags).tolist() if flags else (), strict=True):
+            if not agrees:
+                self.warn_once(
+                    f"{title_of(layers)} computed other values when it was recomputed, so its gradients are wrong. "
+                    "Keep the state that its forward pass changes in buffers, or leave it out with "
+                    "checkpointable_layers."
+                )
 
     def warn_once(self, text: str) -> None:
         if self._warned is not None and text not in self._warned:
