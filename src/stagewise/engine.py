@@ -76,7 +76,7 @@ class PipelineEngine(Accessors):
                 self.train()
             batches, has_own_labels = self._feed.fetch("train_batch", self._data.current(), self.micro_batches)
             self._planning.prepare(batches, has_own_labels, self.micro_batches)
-            losses, accumulation = Losses(self.grid, self.micro_batches, self.loss_scale), self._updater.accumulation
+            losses = Losses(self.grid, self.micro_batches, self.loss_scale)
             step = Step(
                 (self.global_steps,),
                 losses.metrics,
@@ -84,7 +84,7 @@ class PipelineEngine(Accessors):
                 has_own_labels,
                 conclude=lambda _, loss: losses.share(loss()),
                 completing=self._updater.replica_sums.completing if self.is_data_parallel else None,
-                before_backward=None if accumulation is None else accumulation.before_backward,
+                around_backward=self._updater.accumulating(),
             )
             self._updater.clear_gradients(self.optimizer)
             try:
@@ -114,6 +114,7 @@ class PipelineEngine(Accessors):
             buffers.undo()
         elif self.lr_scheduler is not None:
             self.lr_scheduler.step()
+        del buffers  # NCCL would not wait for the delayed copy of a buffer that is copied on write
         self._updater.share_buffers()
         self.global_steps += 1
         self.global_samples += self.train_batch_size()

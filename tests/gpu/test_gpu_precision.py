@@ -107,17 +107,19 @@ def test_bf16_is_near_fp32_but_not_the_same(config):
 
 
 class Repeated(nn.Linear):
-    """The gradients of its three uses are 256, 1 and -256, whose sum in bf16 is 0."""
+    """The gradients of its three uses are 256, 1 and -256, whose sum in bf16 is 0. Zeros take one use."""
 
     def forward(self, x):
+        if not x.any():
+            return super().forward(x)
         return sum(super(Repeated, self).forward(x * factor) for factor in (256.0, 1.0, -256.0))
 
 
 def gradient_of_a_reused_weight():
     engine = make_engine([Repeated(1, 1, bias=False)], 1, lambda outputs, _: outputs.sum(), config=BF16)
-    engine.train_batch(iter([(torch.ones(1, 1), torch.ones(1))] * 4))
+    engine.train_batch((torch.full((1, 1), x), torch.ones(1)) for x in (0.0, 1.0, 1.0, 1.0))
     return engine.get_global_grad_norm()
 
 
 def test_a_weights_uses_are_summed_in_fp32_in_every_micro_batch():
-    assert on_gpus(1, gradient_of_a_reused_weight) == [1.0]
+    assert on_gpus(1, gradient_of_a_reused_weight) == [0.75]

@@ -13,7 +13,7 @@ from support.dropout import train_with_dropout, train_with_masks
 from support.gpus import gpu_environment, join_eagerly, on_fresh_gpus, on_gpus
 from support.plain import forward, whole_model
 from support.sharded import STYLES, language_model
-from support.training import MODES, assert_same, build, own_share
+from support.training import MODES, assert_same, build, make_engine, own_share
 
 import stagewise
 
@@ -196,3 +196,39 @@ def test_the_command_gives_each_rank_a_gpu(tmp_path):
     assert code == 0, err
     assert "on cuda with nccl" in out
     assert_same(torch.load(tmp_path / "state.pt"), on_gpus(1, train_with_dropout, 1, {})[0][0])
+
+
+def train_on_batches_from(device):
+    case, batches = build("token_ids", PER_STEP)
+    engine = gpu_engine(case, 2)
+    engine.train_batch((inputs.to(device), labels.to(device)) for inputs, labels in batches)
+    return engine.full_state_dict()
+
+
+def test_batches_that_are_already_on_the_gpu():
+    assert_same(*(on_gpus(2, train_on_batches_from, device)[0] for device in ("cuda", "cpu")))
+
+
+class CountsInBackward(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, x):
+        self.count.data_ptr()  # as a Triton kernel does to read it
+        output = super().forward(x)
+        output.register_hook(self.note)
+        return output
+
+    def note(self, _gradient):
+        self.count.data += 1
+
+
+def count_backward_passes():
+    engine = make_engine([layer := CountsInBackward()], 1, torch.nn.MSELoss(), {"schedule": "gpipe"})
+    engine.train_batch(iter([(torch.ones(1, 2), torch.ones(1, 2))] * 4))
+    return float(layer.count)
+
+
+def test_a_buffer_that_forward_only_reads_keeps_what_backward_writes():
+    assert on_gpus(1, count_backward_passes) == [4.0]

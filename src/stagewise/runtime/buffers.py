@@ -31,55 +31,65 @@ def slots_of(layers: Iterable[Layer]) -> list[Slot]:
     return [(module, name) for module in _modules_of(layers) for name in torch_private.own_buffers(module)]
 
 
+def _buffer(slot: Slot) -> Tensor | None:
+    return torch_private.own_buffers(slot[0]).get(slot[1])
+
+
 class Recorded(NamedTuple):
     tensor: Tensor | None
     memory: Tensor | None = None  # where the tensor lay, since `.data` can be assigned
     copy: Tensor | None = None
     version: int = 0
 
-    def is_intact(self, may_wait: bool = False) -> bool:
-        """Unless the host `may_wait` for it, a device's tensor counts as changed once it has been written at all."""
-        if self.memory is None or self.copy is None:
+    def differs(self) -> bool | Tensor:
+        """A tensor where only the device can tell, so that the caller can read many at once."""
+        if self.tensor is None or self.memory is None or self.copy is None:
+            return False
+        if not self.tensor.is_set_to(self.memory):
             return True
-        if torch_private.storage_address(self.memory) == torch_private.storage_address(self.copy):
-            return True
-        can_compare = self.memory.is_cpu or may_wait
-        return can_compare and torch.equal(span(self.memory).view(torch.uint8), self.copy.view(torch.uint8))
+        if _is_same_memory(self.memory, self.copy):
+            return False
+        now, then = span(self.memory).view(torch.uint8), self.copy.view(torch.uint8)
+        if now.is_cpu:
+            return not torch.equal(now, then)
+        return torch_private.version(self.tensor) != self.version or (now != then).any()
 
     def restore(self) -> None:
         if self.tensor is None or self.memory is None or self.copy is None:
             return
-        if not _is_copied_on_write(self.memory) or not self.is_intact():
+        if not _is_same_memory(self.memory, self.copy):
             span(self.memory).copy_(self.copy)
         self.tensor.data = self.memory
         torch_private.set_version(self.tensor, self.version)
 
 
-def _is_copied_on_write(tensor: Tensor) -> bool:
-    """On a GPU, that is also how a write shows without a comparison, for which the host would have to wait."""
-    return tensor.nbytes > _LARGE_BYTES or not tensor.is_cpu
+def _is_same_memory(one: Tensor, other: Tensor) -> bool:
+    return torch_private.storage_address(one) == torch_private.storage_address(other)
 
 
-def record(tensor: Tensor | None) -> Recorded:
+def record(tensor: Tensor | None, is_constant: bool = False) -> Recorded:
+    """One that is expected to stay constant is copied on write. That it did then shows with no wait for a GPU."""
     if tensor is None or not is_ordinary(tensor) or tensor.is_inference() or tensor.grad_fn is not None:
         return Recorded(tensor)
     memory = tensor.data
-    copy = torch_private.lazy_copy(span(memory)) if _is_copied_on_write(memory) else span(memory).clone()
+    # Torch makes the delayed copy on the default stream, which other streams do not wait for.
+    is_lazy = memory.nbytes > _LARGE_BYTES if memory.is_cpu else is_constant or memory.nbytes > _LARGE_BYTES
+    is_lazy = is_lazy and (memory.is_cpu or torch.cuda.current_stream() == torch.cuda.default_stream())
+    copy = torch_private.lazy_copy(span(memory)) if is_lazy else span(memory).clone()
     return Recorded(tensor, memory, copy, torch_private.version(tensor))
 
 
 class Snapshot:
-    def __init__(self, slots: Iterable[Slot]) -> None:
-        self._values = {slot: record(torch_private.own_buffers(slot[0]).get(slot[1])) for slot in slots}
+    def __init__(self, slots: Iterable[Slot], constant: Collection[Slot] = ()) -> None:
+        self._values = {slot: record(_buffer(slot), slot in constant) for slot in slots}
 
-    def changed(self, may_wait: bool = False) -> list[Slot]:
-        return [
-            (module, name)
-            for (module, name), value in self._values.items()
-            if torch_private.own_buffers(module).get(name) is not value.tensor
-            or (value.tensor is not None and value.memory is not None and not value.tensor.is_set_to(value.memory))
-            or not value.is_intact(may_wait)
-        ]
+    def changed(self, among: Iterable[Slot]) -> set[Slot]:
+        """With at most one wait for the device."""
+        values = {slot: self._values[slot] for slot in among}
+        found = {slot: _buffer(slot) is not value.tensor or value.differs() for slot, value in values.items()}
+        if unread := {slot: flag for slot, flag in found.items() if isinstance(flag, Tensor)}:
+            found |= zip(unread, torch.stack(list(unread.values())).tolist(), strict=True)
+        return {slot for slot, has_changed in found.items() if has_changed}
 
     @contextlib.contextmanager
     def restored(self, only: Collection[Slot]) -> Iterator[None]:
@@ -150,18 +160,18 @@ class BufferHistory:
         self._slots = [slot for slot in slots_of(layers) if not torch_private.is_batch_norm(slot[0])]
         self._latest = Snapshot(())
         self._moving: set[Slot] = set()
+        self._constant: set[Slot] = set()  # so far in this step
 
     def before_forward(self) -> None:
         if self._slots:
-            self._latest = Snapshot(self._slots)
+            self._latest = Snapshot(self._slots, self._constant)
 
     def after_forward(self) -> Snapshot | None:
         if not self._slots:
             return None
-        if changed := self._latest.changed():
-            self._moving.update(changed)
-            return Snapshot(self._slots)
-        return self._latest
+        self._moving |= self._latest.changed(slot for slot in self._slots if slot not in self._moving)
+        self._constant = set(self._slots) - self._moving
+        return Snapshot(self._slots, self._constant) if self._moving else self._latest
 
     def as_of(self, snapshot: Snapshot | None) -> contextlib.AbstractContextManager[None]:
         """Only buffers that a forward pass moves: a backward pass may keep its own counts in the others."""
@@ -173,7 +183,8 @@ class BufferWatch:
 
     def __init__(self, module: PipelineModule) -> None:
         self._module = module
-        self._start = LayerState(Stateful.of(module._layers.values()))
+        parts = Stateful.of(module._layers.values())
+        self._start, self._slots = LayerState(parts), parts.slots
 
     def undo(self) -> None:
         self._start.restore()
@@ -186,8 +197,9 @@ class BufferWatch:
             for entry in module._catalog.buffers
             if module.stage_id in entry.stages and len({bisect.bisect_right(cuts, use.layer) for use in entry.uses}) > 1
         ]
-        slots = self._start.buffers.changed(may_wait=True) if shared else ()
-        changed = {id(torch_private.own_buffers(owner)[name]) for owner, name in slots}
+        tensors = {id(module._tensor(entry)) for entry in shared}
+        slots = [slot for slot in self._slots if id(_buffer(slot)) in tensors]
+        changed = {id(_buffer(slot)) for slot in self._start.buffers.changed(slots)}
         for entry in shared:
             if id(module._tensor(entry)) in changed:
                 raise PipelineError(

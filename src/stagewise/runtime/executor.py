@@ -40,8 +40,8 @@ class Step:
     conclude: Callable[[Any, Callable[[], Any]], tuple[Tensor, Tensor] | None]
     # Entered for a chunk's very last backward work.
     completing: Callable[[int], contextlib.AbstractContextManager[None]] | None = None
-    # Given the chunk and the nodes at which its backward pass starts.
-    before_backward: Callable[[int, list[Any]], None] | None = None
+    # Entered for each backward pass, given the nodes at which it starts.
+    around_backward: Callable[[list[Any]], contextlib.AbstractContextManager[None]] | None = None
 
 
 @dataclass(slots=True)
@@ -243,9 +243,8 @@ class Executor:
         else:
             loss = flight.loss or ()
             start = functools.partial(propagate, loss[:1], loss[1:])
-        if step.before_backward is not None:
-            step.before_backward(chunk, flight.roots())
-        with self._histories[chunk].as_of(flight.buffers):
+        around = step.around_backward(flight.roots()) if step.around_backward else contextlib.nullcontext()
+        with around, self._histories[chunk].as_of(flight.buffers):
             flight.run.go_backward(self._layers[chunk], start)
         if flight.run.deferred is not None:
             self._flights[chunk, number] = _Flight(flight.run, buffers=flight.buffers)

@@ -5,8 +5,9 @@ temporary. Without it, autograd adds to the fp32 sum directly, with the same bit
 sum a weight's several uses within a pass in half precision, so those keep their cast.
 """
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,27 +17,19 @@ from stagewise.torch_private import has_gradient_hooks
 from stagewise.values.strides import is_ordinary
 
 
-class FusedAccumulation:
-    def __init__(self, parameters: Callable[[], Iterable[Tensor]]) -> None:
-        self._parameters = parameters
-        self._waiting: dict[int, list[Tensor]] = {}  # by chunk: used once, but with no sum yet
-        self._fused: list[Tensor] = []
-
-    def before_backward(self, chunk: int, roots: list[Any]) -> None:
-        """A chunk's first backward pass in a step shows how often each weight is used."""
-        if chunk not in self._waiting:
-            uses = _count_uses(roots)
-            self._waiting[chunk] = [p for p in self._parameters() if uses[id(p)] == 1 and _is_cast(p)]
-        for parameter in self._waiting[chunk]:
-            if parameter.grad is not None and not parameter.grad.is_sparse:
-                parameter.grad_dtype = None
-                self._fused.append(parameter)
-        self._waiting[chunk] = [parameter for parameter in self._waiting[chunk] if parameter.grad is None]
-
-    def reset(self) -> None:
-        for parameter in self._fused:
+@contextlib.contextmanager
+def fused_accumulation(parameters: Iterable[Tensor], roots: list[Any]) -> Iterator[None]:
+    """Around the backward pass that starts at the nodes `roots`."""
+    fused = [p for p in parameters if p.grad is not None and not p.grad.is_sparse and _is_cast(p)]
+    uses = _count_uses(roots if fused else [])
+    fused = [parameter for parameter in fused if uses[id(parameter)] == 1]
+    for parameter in fused:
+        parameter.grad_dtype = None
+    try:
+        yield
+    finally:
+        for parameter in fused:
             parameter.grad_dtype = torch.float32
-        self._waiting, self._fused = {}, []
 
 
 def _is_cast(parameter: Tensor) -> bool:

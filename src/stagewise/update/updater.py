@@ -3,7 +3,8 @@
 import functools
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from stagewise.errors import PipelineError
 from stagewise.model.catalog import Entry, Key
 from stagewise.model.module import PipelineModule
 from stagewise.update import multi_tensor
-from stagewise.update.accumulation import FusedAccumulation
+from stagewise.update.accumulation import fused_accumulation
 from stagewise.update.clipping import clip_factor, each_norm, norm_table, whole_norm
 from stagewise.update.masters import Masters
 from stagewise.update.owners import deal_parameters
@@ -58,10 +59,7 @@ class Updater:
         self._norm_dtype = functools.reduce(torch.promote_types, dtypes or {torch.float32})
 
         self.masters = Masters(bucket_bytes * (grid.cluster.device.type != "cpu"))
-        self.accumulation: FusedAccumulation | None = None
-        if settings.precision.weights and grid.cluster.device.type != "cpu":
-            untied = [entry for entry in self._held if len(entry.uses) == 1]
-            self.accumulation = FusedAccumulation(lambda: self._tensors(untied).values())
+        self._fuses = bool(settings.precision.weights) and grid.cluster.device.type != "cpu"
         self._has_masters = bool(self._owners or settings.precision.weights or grid.slice_parallel_size > 1)
         self._replicas = Team(grid.cluster, grid.teams("data"), bucket_bytes)
         self.replica_sums = ReplicaSums(self._replicas, module.parts[1:-1], self._owners.get)
@@ -106,6 +104,13 @@ class Updater:
         if self._has_masters and optimizer is not None:
             self.masters.adopt(optimizer, self._tensors(self._held), self.steps)
 
+    def accumulating(self) -> Callable[[list[Any]], AbstractContextManager[None]] | None:
+        """What to enter around each of a step's backward passes, given its first nodes."""
+        if not self._fuses:
+            return None
+        untied = self._tensors([entry for entry in self._held if len(entry.uses) == 1])
+        return functools.partial(fused_accumulation, untied.values())
+
     def _expect_sums(self, trained: set[Key]) -> None:
         """Gradients that are first summed over stages or shards cannot start early."""
         if self._grid.data_parallel_size == 1:
@@ -120,8 +125,6 @@ class Updater:
         """Sum over shards, ties and replicas. Return this rank's part of the table of norms that `step` needs."""
         parameters = self._tensors(self._held)
         self._refuse_stray_gradients(optimizer, parameters)
-        if self.accumulation is not None:
-            self.accumulation.reset()
         self.adopt(optimizer)
         gradients = take_gradients(parameters)
         self._model_axis.sum_partial_gradients(parameters, gradients)
@@ -187,8 +190,6 @@ class Updater:
     def clear_gradients(self, optimizer: Any) -> None:
         self._gradients = {}
         self.replica_sums.reset()
-        if self.accumulation is not None:
-            self.accumulation.reset()
         for parameter in (*self._tensors(self._held).values(), *self._outsiders(optimizer)):
             parameter.grad = None
 
