@@ -75,6 +75,7 @@ class PipelineEngine(Accessors):
             if not self.module.training:
                 self.train()
             batches, has_own_labels = self._feed.fetch("train_batch", self._data.current(), self.micro_batches)
+            self._updater.synchronize(self.optimizer)
             self._planning.prepare(batches, has_own_labels, self.micro_batches)
             losses = Losses(self.grid, self.micro_batches, self.loss_scale)
             step = Step(
@@ -149,6 +150,8 @@ class PipelineEngine(Accessors):
                 {"eval_batch's options": str((bool(compute_loss), averages, bool(bcast_loss)))}
             )
             batches, has_own_labels = self._feed.fetch("eval_batch", data_iter, count, needs_labels=compute_loss)
+            self._updater.synchronize(self.optimizer)
+            averages = averages and (compute_loss or self.module._averages_outputs)
             losses = Losses(self.grid, count)
             results = Evaluation(losses, compute_loss, averages, shown)
             key = "evaluation", self.global_steps, self._counts.evaluations
@@ -189,6 +192,7 @@ class PipelineEngine(Accessors):
         """Rank 0 gets a copy of the whole model's state on the CPU. The other ranks get None."""
         with self._cluster.call("full_state_dict"):
             self._cluster.meet("full_state_dict")
+            self._updater.synchronize(self.optimizer)
             return gather_state(self.module, self._executor.wire)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -246,7 +250,7 @@ class PipelineEngine(Accessors):
     def _checkpointing(self, call: str) -> Iterator[Run]:
         with self._cluster.call(call):
             self._cluster.meet(call)
-            self._updater.adopt(self.optimizer)
+            self._updater.synchronize(self.optimizer)
             try:
                 self._saver.wait()
                 yield Run(self.module, self.optimizer, self.lr_scheduler, self._updater, self._counts, self._data)

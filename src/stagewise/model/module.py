@@ -234,6 +234,8 @@ class PipelineModule(nn.Module):
 
     # What the engine asks of a model. A model that is more than a list of layers answers in its own way.
 
+    _averages_outputs = True  # in eval_batch, as DeepSpeed does
+
     def _draw_up(self, layers: Iterable[Any], *arguments: Any) -> Blueprint:
         return Blueprint(layers, *arguments)
 

@@ -104,6 +104,10 @@ class Updater:
         if self._has_masters and optimizer is not None:
             self.masters.adopt(optimizer, self._tensors(self._held), self.steps)
 
+    def synchronize(self, optimizer: Any) -> None:
+        """Called by all ranks before the weights are used or saved."""
+        self.adopt(optimizer)
+
     def accumulating(self) -> Callable[[list[Any]], AbstractContextManager[None]] | None:
         """What to enter around each of a step's backward passes, given its first nodes."""
         if not self._fuses:
