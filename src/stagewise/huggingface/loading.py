@@ -2,11 +2,8 @@
 
 import contextlib
 import functools
-import itertools
 import json
-import math
 import os
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,67 +17,84 @@ from transformers.utils.hub import cached_file, extract_commit_hash
 
 from stagewise.errors import ConfigError
 from stagewise.huggingface import library
+from stagewise.huggingface.entry import require_extra
 from stagewise.huggingface.views import hollow
+from stagewise.huggingface.weights import StoredWeights as StoredWeights
 from stagewise.storage.tensor_files import TensorFile
 from stagewise.text import listed
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _WHERE = "revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download"
-_PEFTS_COPY = re.compile(r"\.modules_to_save\.[^.]+")
 
 
-class StoredWeights:
-    """A weight that has not been read is NaN, so it cannot be trained on unnoticed."""
+def find_adapter(name: str | os.PathLike[str], arguments: dict[str, Any]) -> tuple[str, str | None]:
+    """The base model's name, and the adapter's if `name` holds one.
 
-    def __init__(self) -> None:
-        self._getters: dict[Tensor, tuple[str, Callable[[], Tensor]]] = {}
-        self._filled: set[Tensor] = set()
-        self.on_progress: Callable[[str], None] = lambda _activity: None  # called while a download advances
-
-    def add(self, tensor: Tensor, name: str, get: Callable[[], Tensor]) -> None:
-        self._getters[tensor] = name, get
-        _empty(tensor)
-
-    def add_copy(self, tensor: Tensor, original: Tensor) -> None:
-        self.add(tensor, *self._getters[original])
-
-    def __contains__(self, tensor: Tensor) -> bool:
-        return tensor in self._getters
-
-    def fill(self, module: nn.Module) -> None:
-        # The largest first, so that what a cast takes beside it comes when little else is there.
-        for tensor in sorted(self._own(module), key=Tensor.numel, reverse=True):
-            name, get = self._getters[tensor]
-            if tensor not in self._filled:
-                if (found := get()).shape != tensor.shape:
-                    raise ConfigError(
-                        f"{name!r} is {list(found.shape)} in the files, but {list(tensor.shape)} by the config."
-                    )
-                tensor.data = found.to(tensor.dtype).contiguous()
-                self._filled.add(tensor)
-                del found
-
-    def empty(self, module: nn.Module) -> None:
-        for tensor in self._own(module):
-            _empty(tensor)
-            self._filled.discard(tensor)
-
-    def _own(self, module: nn.Module) -> list[Tensor]:
-        return [tensor for tensor in itertools.chain(module.parameters(), module.buffers()) if tensor in self._getters]
+    As in Transformers, a model in the adapter's own folder goes before the one that the adapter's config names.
+    """
+    name, where = os.fspath(name), _where(arguments)
+    with explained(name):
+        if (file := _find(name, ADAPTER_CONFIG, where)) is None:
+            return name, None
+        if Path(name, where.get("subfolder") or "", "config.json").is_file():
+            return name, name
+        if not (base := json.loads(Path(file).read_bytes()).get("base_model_name_or_path")):
+            raise ConfigError(
+                f"The adapter {name!r} names no base model. Set base_model_name_or_path in its {ADAPTER_CONFIG}."
+            )
+    return base, name
 
 
-def _empty(tensor: Tensor) -> None:
-    tensor.data = hollow(tensor.shape, tensor.dtype, value=math.nan if tensor.is_floating_point() else 0)
+def _where(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in arguments.items() if key in _WHERE}
+
+
+def _find(name: str, file: str, where: dict[str, Any]) -> str | None:
+    # Offline, the cache cannot tell a file that is absent from one that was never asked for.
+    quiet = {"_raise_exceptions_for_connection_errors": False} if file == ADAPTER_CONFIG else {}
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **quiet, **where)
 
 
 def open_pretrained(
     name: str | os.PathLike[str], peft_config: Any, dtype: Any, arguments: dict[str, Any]
 ) -> tuple[nn.Module, StoredWeights]:
-    where = {key: value for key, value in arguments.items() if key in _WHERE}
+    base, adapter = find_adapter(name, arguments)
+    if adapter is None and peft_config is None:
+        return _open_base(base, dtype, arguments)
+    if adapter is not None and peft_config is not None:
+        raise ConfigError(
+            f"{adapter!r} already has an adapter. Leave out peft_config (--lora) to go on training it, or name a "
+            "model without one."
+        )
+    require_extra("peft")
+    from stagewise.huggingface.adapters import saved_config, with_adapters
+
+    saved = None
+    if adapter is not None:
+        with explained(adapter):
+            if (file := _find(adapter, ADAPTER, _where(arguments))) is None:
+                raise ConfigError(f"{adapter!r} has no {ADAPTER}. Load it with PEFT, and pass it to stagewise.split.")
+            peft_config = saved_config(str(_find(adapter, ADAPTER_CONFIG, _where(arguments))))
+            tensors = TensorFile(Path(file))
+            saved = {key: tensors.lazy(key).get() for key in tensors.names()}
+        if base != adapter:  # the revision and the subfolder were the adapter's
+            arguments = arguments | {"revision": peft_config.revision, "subfolder": ""}
+    try:
+        model, weights = _open_base(base, dtype, arguments)
+    except ConfigError as error:
+        if adapter in (None, base):
+            raise
+        raise ConfigError(f"{adapter!r} is an adapter, whose {ADAPTER_CONFIG} names its base. {error}") from error
+    return with_adapters(model, peft_config, weights, saved), weights
+
+
+def _open_base(name: str, dtype: Any, arguments: dict[str, Any]) -> tuple[nn.Module, StoredWeights]:
+    where = _where(arguments)
     model = build_hollow(name, dtype, arguments)
     weights = StoredWeights()
     with explained(name):
-        stored = _stored_tensors(os.fspath(name), where, lambda activity: weights.on_progress(activity))
+        stored = _stored_tensors(name, where, lambda activity: weights.on_progress(activity))
     with contextlib.suppress(OSError):
         model.generation_config = transformers.GenerationConfig.from_pretrained(name, **where)
     getters = library.conversions(model, stored)
@@ -99,10 +113,8 @@ def open_pretrained(
         elif isinstance(tensor, nn.Parameter):
             missing.append(own[0])
     if missing:
-        raise ConfigError(
-            f"The files of {os.fspath(name)!r} lack {listed(missing)}. Are they a causal language model's?"
-        )
-    return model if peft_config is None else with_adapters(model, peft_config, weights), weights
+        raise ConfigError(f"The files of {name!r} lack {listed(missing)}. Are they a causal language model's?")
+    return model, weights
 
 
 def _read(getters: dict[str, Callable[[], Tensor]]) -> Tensor:
@@ -166,8 +178,7 @@ def _stored_tensors(
 ) -> dict[str, Callable[[], Tensor]]:
     """How to read each tensor. A folder's files are checked now; a hub's shard is downloaded when first read."""
 
-    def find(file: str) -> str | None:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **where)
+    find = functools.partial(_find, name, where=where)
 
     def opened(*paths: str) -> dict[str, Callable[[], Tensor]]:
         files = [TensorFile(Path(path)) for path in paths]
@@ -203,29 +214,6 @@ def _stored_tensors(
         return getters[key]()
 
     return {key: functools.partial(read, key) for key in shard_of}
-
-
-def with_adapters(model: Any, config: Any, weights: StoredWeights) -> nn.Module:
-    import peft
-
-    refusal = ConfigError(
-        "These adapters start from the model's weights, which no rank has in full. Load the model, add them with "
-        "get_peft_model, and pass the result to stagewise.split."
-    )
-    if getattr(config, "init_lora_weights", True) not in (True, False, "gaussian"):
-        raise refusal
-    adapted = peft.get_peft_model(model, config)
-    for name, parameter in adapted.named_parameters():
-        if _PEFTS_COPY.search(name):
-            weights.add_copy(parameter, adapted.get_parameter(_PEFTS_COPY.sub(".original_module", name)))
-        elif parameter not in weights and parameter.isnan().any():
-            raise refusal
-    for name, buffer in adapted.named_buffers():
-        if _PEFTS_COPY.search(name):
-            original = adapted.get_buffer(_PEFTS_COPY.sub(".original_module", name))
-            if original in weights:
-                weights.add_copy(buffer, original)
-    return adapted
 
 
 def usual_lora(rank: int) -> Any:

@@ -17,10 +17,10 @@ from stagewise.huggingface import library
 from stagewise.huggingface.anatomy import study
 from stagewise.huggingface.batches import read_batch
 from stagewise.huggingface.layers import Block, Director, Front, Part, Scored, Tail
-from stagewise.huggingface.loading import StoredWeights
 from stagewise.huggingface.saving import Gather, save_pretrained
 from stagewise.huggingface.sharding import styles_of
 from stagewise.huggingface.views import make_view, without_weights
+from stagewise.huggingface.weights import StoredWeights
 from stagewise.model.blueprint import Blueprint
 from stagewise.model.catalog import Key
 from stagewise.model.chunk import Layer

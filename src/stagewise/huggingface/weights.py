@@ -1,0 +1,54 @@
+"""Weights that stay in their files until a rank needs their layer."""
+
+import itertools
+import math
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from stagewise.errors import ConfigError
+from stagewise.huggingface.views import hollow
+
+
+class StoredWeights:
+    """A weight that has not been read is NaN, so it cannot be trained on unnoticed."""
+
+    def __init__(self) -> None:
+        self._getters: dict[Tensor, tuple[str, Callable[[], Tensor]]] = {}
+        self._filled: set[Tensor] = set()
+        self.on_progress: Callable[[str], None] = lambda _activity: None  # called while a download advances
+
+    def add(self, tensor: Tensor, name: str, get: Callable[[], Tensor]) -> None:
+        self._getters[tensor] = name, get
+        _empty(tensor)
+
+    def add_copy(self, tensor: Tensor, original: Tensor) -> None:
+        self.add(tensor, *self._getters[original])
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return tensor in self._getters
+
+    def fill(self, module: nn.Module) -> None:
+        # The largest first, so that what a cast takes beside it comes when little else is there.
+        for tensor in sorted(self._own(module), key=Tensor.numel, reverse=True):
+            name, get = self._getters[tensor]
+            if tensor not in self._filled:
+                if (found := get()).shape != tensor.shape:
+                    raise ConfigError(
+                        f"{name!r} is {list(found.shape)} in the files, but {list(tensor.shape)} by the config."
+                    )
+                tensor.data = found.to(tensor.dtype).contiguous()
+                self._filled.add(tensor)
+                del found
+
+    def empty(self, module: nn.Module) -> None:
+        for tensor in self._own(module):
+            _empty(tensor)
+            self._filled.discard(tensor)
+
+    def _own(self, module: nn.Module) -> list[Tensor]:
+        return [tensor for tensor in itertools.chain(module.parameters(), module.buffers()) if tensor in self._getters]
+
+
+def _empty(tensor: Tensor) -> None:
+    tensor.data = hollow(tensor.shape, tensor.dtype, value=math.nan if tensor.is_floating_point() else 0)
