@@ -12,8 +12,10 @@ from stagewise.cli import arguments as kinds
 from stagewise.cli.arguments import UsageError, positive_integer
 from stagewise.cli.launch import launch
 from stagewise.huggingface.finetune.records import read_records
+from stagewise.huggingface.finetune.sources import files_of
+from stagewise.text import counted, listed
 
-SUMMARY = "Fine-tune a causal language model on a file of text or JSON Lines."
+SUMMARY = "Fine-tune a causal language model on text, examples or chats."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "data",
         type=Path,
         metavar="DATA",
-        help="plain text, or JSON Lines with text, prompt and completion, or messages",
+        help="a file of plain text, JSON, JSON Lines, CSV, TSV or Parquet; or a folder or hub name of a data set",
     )
     add("--stages", type=positive_integer, required=True, metavar="N")
     add("--out", type=Path, required=True, metavar="DIR", help="for the result; the same command resumes from it")
@@ -38,8 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--weight-decay", type=kinds.number, default=0.0, metavar="X", help="(0)")
     add("--batch", "--batch-size", type=positive_integer, metavar="ROWS", help="of a step (8 micro-batches a replica)")
     add("--micro-batch", type=positive_integer, default=1, metavar="ROWS", help="(1)")
-    add("--length", type=positive_integer, metavar="TOKENS", help="of a row (512 for text, 2048 for JSON Lines)")
-    add("--pack", action="store_true", help="put several lines of JSON into a row, in place of padding")
+    add("--length", type=positive_integer, metavar="TOKENS", help="of a row (512 for text, 2048 for records)")
+    add("--pack", action="store_true", help="put several records into a row, in place of padding")
     add("--validation", type=kinds.whole_number, metavar="ROWS", help="to hold back (5%%, at most 32)")
     add("--save-every", type=positive_integer, metavar="STEPS", help="(a quarter of the steps, at most 200)")
     add("--dtype", type=kinds.dtype_name, help="(bfloat16 on a GPU that has it, else float32)")
@@ -50,10 +52,7 @@ def execute(options: argparse.Namespace) -> int:
     kinds.require_extra("transformers", *["peft"] * bool(options.lora))
     if options.batch and options.batch % (rows := options.micro_batch * options.replicas):
         raise UsageError(f"--batch must be a multiple of --micro-batch × --replicas, which is {rows}.")
-    if options.data.exists() and not options.data.is_file():
-        raise UsageError(f"'{options.data}' must be a file, since it is read more than once.")
-    if not sum(1 for _ in read_records(options.data)):  # a bad line is found before anything slow
-        raise UsageError(f"'{options.data}' holds no text.")
+    _check_data(options.data)
     from stagewise.huggingface.finetune.job import TOKENS, prepare
 
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -64,6 +63,16 @@ def execute(options: argparse.Namespace) -> int:
             return launch(program, options.stages * options.replicas)
     except OSError as error:
         raise UsageError(f"'{error.filename or options.out}' cannot be written: {error.strerror}.") from None
+
+
+def _check_data(data: Path) -> None:
+    """Reads all of it, so that a bad line is found before anything slow."""
+    if data.exists() and not (data.is_file() or data.is_dir()):
+        raise UsageError(f"'{data}' must be a file or a folder, since it is read more than once.")
+    if (files := files_of(data)) != [data]:
+        print(f"{data}: reading {counted(len(files), 'file')}, {listed(path.name for path in files)}.", flush=True)
+    if not sum(record.is_example or bool(record.text.strip()) for record in read_records(data)):
+        raise UsageError(f"'{data}' holds no text.")
 
 
 @contextlib.contextmanager
