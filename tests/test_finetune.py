@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import re
+from datetime import datetime
 
 import numpy as np
 import peft
@@ -15,9 +16,11 @@ from support.families import TEMPLATE, WORDS, make_tokenizer, tiny_model
 
 from stagewise import ConfigError
 from stagewise.cli import main
-from stagewise.huggingface.finetune.records import read_records
+from stagewise.huggingface.finetune.records import is_json_lines, read_records
 from stagewise.huggingface.finetune.rows import Rows, collate, write_rows
 from stagewise.huggingface.finetune.suitability import require_suitable
+from stagewise.huggingface.finetune.templates import Template
+from stagewise.huggingface.finetune.tokens import tokenized
 
 CHAT = [
     {"role": role, "content": content}
@@ -75,9 +78,9 @@ def test_a_bad_line_is_named_before_the_model_is_looked_for(tmp_path, capsys, li
 def rows_of(tmp_path, text, length, pack=False, template=TEMPLATE):
     """Each row's words, with those that are learned in capitals; and the batch of all rows."""
     (tmp_path / "data").write_text(text, encoding="utf-8")
-    rows = Rows(
-        tmp_path, range(write_rows(tmp_path / "data", make_tokenizer(template), 11, length, pack, tmp_path).rows)
-    )
+    data = tmp_path / "data"
+    records = tokenized(data, Template(make_tokenizer(template), None, datetime.now()), length)
+    rows = Rows(tmp_path, range(write_rows(data, records, not is_json_lines(data), 11, length, pack, tmp_path).rows))
     batch, shown = collate(list(rows), pack), []
     for row, ids, labels in zip(rows, batch["input_ids"], batch["labels"], strict=True):
         assert (labels[len(row) :] == -100).all()

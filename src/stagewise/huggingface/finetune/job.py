@@ -1,27 +1,38 @@
 """Everything that can be done, and can go wrong, before any rank starts or any weight is read."""
 
+import contextlib
 import dataclasses
 import json
 import math
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.utils.hub import cached_file
 
 from stagewise.errors import ConfigError
+from stagewise.huggingface.entry import require_extra
+from stagewise.huggingface.finetune import first_format
 from stagewise.huggingface.finetune.records import is_json_lines
-from stagewise.huggingface.finetune.rows import write_rows
+from stagewise.huggingface.finetune.rows import Census, Rows, describe, write_rows
 from stagewise.huggingface.finetune.suitability import require_suitable
-from stagewise.huggingface.loading import build_hollow, explained
+from stagewise.huggingface.finetune.templates import Template
+from stagewise.huggingface.finetune.tokens import tokenized
+from stagewise.huggingface.loading import build_hollow, explained, find_adapter
 from stagewise.storage.folder import Folder
+from stagewise.storage.manifest import Checkpoint
 from stagewise.text import counted, listed
 
 RECORD, CHECKPOINTS, TOKENS, HELD_BACK = "finetune.json", "checkpoints", ".tokens", "validation.jsonl"
 _RESULTS = "config.json", "generation_config.json", "adapter_config.json", "model.safetensors*", "model-*-of-*"
 _WRITTEN = *_RESULTS, CHECKPOINTS, HELD_BACK, "tokenizer*", "chat_template.jinja", "vocab.*", "merges.txt"
 _HELD_BACK_SHARE, _MOST_HELD_BACK = 0.05, 32
-_LENGTHS = {False: 512, True: 2048}  # by whether the data is JSON Lines
+_LENGTHS = {False: 512, True: 2048}  # by whether the data is records
+_FORMAT = 2  # of finetune.json. A change to any data's tokens needs a new one, or a half-done run cannot resume.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +43,8 @@ class Job:
     out: str
     stages: int
     steps: int
-    lora: int | None
+    lora: int | None  # the rank of a new adapter
+    is_adapter: bool
     memory: int | None
     lr: float
     warmup: int
@@ -48,29 +60,49 @@ class Job:
     seed: int
     rows: int
     data_digest: str
+    date: str  # what the chat template takes for the present
+    format: int
 
 
 def prepare(options: Any) -> Job:
     """Writes the rows and the tokenizer into the output folder."""
-    out, is_json = Path(options.out), is_json_lines(options.data)
+    out = Path(options.out)
     name = str(Path(options.model).resolve()) if Path(options.model).is_dir() else options.model
     before = _run_to_resume(out)
-    model = build_hollow(name, "float32", {})
+    is_old = bool(before) and before.get("format", 1) == 1
+    if is_old and not Path(options.data).is_file():
+        raise _another_run(out, "text")
+    is_json = (first_format.is_json_lines if is_old else is_json_lines)(options.data)
+    base, adapter = find_adapter(name, {})
+    if adapter is not None:
+        _require_same_rank(adapter, options.lora)
+    lora = None if adapter else options.lora
+    model = build_hollow(base, "float32", {})
     config, pack = model.config.get_text_config(), options.pack and is_json
-    require_suitable(model, options.stages, pack, options.lora)
+    require_suitable(model, options.stages, pack, lora)
     longest = getattr(config, "max_position_embeddings", None) or math.inf
-    if (length := options.length or min(_LENGTHS[is_json], longest)) > longest or length < 2:
+    if (length := int(options.length or min(_LENGTHS[is_json], longest))) > longest or length < 2:
         raise ConfigError(f"--length must be from 2 to {longest} for this model.")
-    with explained(name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ConfigError(f"{name!r} has no tokenizer. Save one there.")
+    tokenizer, stop_ids = _tokenizer(name, base), _stop_ids(name, base, model)
+
+    def write(date: datetime) -> Census:
+        template = Template(tokenizer, stop_ids, date)
+        records = (
+            first_format.tokenized(options.data, template) if is_old else tokenized(options.data, template, length)
+        )
+        return write_rows(options.data, records, not is_json, config.vocab_size, length, pack, out / TOKENS)
 
     (out / TOKENS).mkdir(parents=True, exist_ok=True)
-    census = write_rows(options.data, tokenizer, config.vocab_size, int(length), pack, out / TOKENS)
+    if is_old:
+        _require_same_run(out, before, {"length": length, "pack": pack, "model": name})
+        date, census = _write_as_before(out, before, tokenizer, write)
+    else:
+        census = write(date := datetime.fromisoformat(before["date"]) if before else datetime.now())
     print(f"{options.data}: {census.tokens:,} tokens in {counted(census.rows, 'row')} of up to {length}.", flush=True)
     if census.cut_off or census.dropped:
         print(f"Cut off at --length: {census.cut_off:,}. Left out, with nothing to learn: {census.dropped:,}.")
+    if not census.rows:
+        raise ConfigError(f"{options.data} leaves nothing to learn in rows of --length {length}.")
     held = options.validation
     held = min(math.ceil(_HELD_BACK_SHARE * census.rows), _MOST_HELD_BACK) if held is None else held
     if census.rows <= held:
@@ -84,7 +116,9 @@ def prepare(options: Any) -> Job:
         "model": name,
         "out": str(out),
         "steps": steps,
-        "lr": options.lr or (3e-4 if options.lora else 5e-5),
+        "lora": lora,
+        "is_adapter": bool(lora or adapter),
+        "lr": options.lr or (3e-4 if lora or adapter else 5e-5),
         "warmup": min(steps // 20, 100) if options.warmup is None else options.warmup,
         "batch": batch,
         "length": length,
@@ -94,12 +128,82 @@ def prepare(options: Any) -> Job:
         "save_every": options.save_every or min(math.ceil(steps / 4), 200),
         "rows": census.rows,
         "data_digest": census.digest,
+        "date": date.isoformat(),
+        "format": 1 if is_old else _FORMAT,
     }
     job = Job(**dict[str, Any](given | derived))
-    _require_same_run(before, job)
+    _require_same_run(out, before, vars(job))
+    example = describe(Rows(out / TOKENS, [0])[0], tokenizer)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(f"The first row:\n{example.encode(encoding, 'backslashreplace').decode(encoding)}", flush=True)
+    if changes := _changes(before, job):
+        print(f"Changed since the last run in {out}: {', '.join(changes)}.", flush=True)
     (out / RECORD).write_text(json.dumps(vars(job), indent=2))
     tokenizer.save_pretrained(out)
     return job
+
+
+def _require_same_rank(adapter: str, lora: int | None) -> None:
+    """The adapter goes on training, so --lora may only repeat its rank."""
+    require_extra("peft")
+    import peft
+
+    with explained(adapter):
+        rank = getattr(peft.PeftConfig.from_pretrained(adapter), "r", None)
+    if lora not in (None, rank):
+        raise ConfigError(
+            f"{adapter!r} already has an adapter, and not of rank {lora}. Leave --lora out to go on training it, or "
+            "name its base model."
+        )
+
+
+def _tokenizer(name: str, base: str) -> Any:
+    """An adapter's folder need not have one."""
+    has_own = name == base or any(_has(name, file) for file in ("tokenizer_config.json", "tokenizer.json"))
+    with explained(source := name if has_own else base):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ConfigError(f"{source!r} has no tokenizer. Save one there.")
+    return tokenizer
+
+
+def _has(name: str, file: str) -> bool:
+    with contextlib.suppress(OSError):
+        return cached_file(name, file) is not None
+    return False
+
+
+def _stop_ids(name: str, base: str, model: Any) -> Any:
+    for source in dict.fromkeys((name, base)):
+        with contextlib.suppress(OSError):
+            return transformers.GenerationConfig.from_pretrained(source).eos_token_id
+    return model.generation_config.eos_token_id
+
+
+def _write_as_before(
+    out: Path, before: dict[str, Any], tokenizer: Any, write: Callable[[datetime], Census]
+) -> tuple[datetime, Census]:
+    """For a run of the first format."""
+    if "date" in before:
+        dates = [datetime.fromisoformat(before["date"])]
+    else:
+        saved = Checkpoint(out / CHECKPOINTS / Folder(out / CHECKPOINTS).tags()[-1]).content["saved_at"] / 1e9
+        times = [datetime.fromtimestamp(time) for time in (saved, (out / RECORD).stat().st_mtime)]
+        dates = first_format.likely_dates(tokenizer, out / HELD_BACK, times)
+    for date in dates:
+        try:
+            census = write(date)
+        except OSError:
+            raise
+        except Exception:  # data that cannot be read that way is not the run's
+            break
+        if census.digest == before["data_digest"]:
+            print(
+                f"An earlier version of stagewise began the run in {out}, which keeps that version's tokens. Check "
+                "the row below, and start anew in another --out if it is wrong."
+            )
+            return date, census
+    raise _another_run(out, "text")
 
 
 def _run_to_resume(out: Path) -> dict[str, Any]:
@@ -113,10 +217,22 @@ def _run_to_resume(out: Path) -> dict[str, Any]:
     return {}
 
 
-def _require_same_run(before: dict[str, Any], job: Job) -> None:
+def _require_same_run(out: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
     titles = {"length": "--length", "pack": "--pack", "model": "model", "data_digest": "text"}
     for key, title in (titles | {key: f"--{key}" for key in ("lora", "seed", "validation", "batch")}).items():
-        if before and before[key] != getattr(job, key):
-            raise ConfigError(
-                f"{job.out} holds a run with another {title}. Give the same to resume it, or another --out."
-            )
+        if before and key in now and before[key] != now[key]:
+            raise _another_run(out, title)
+
+
+def _another_run(out: Path, title: str) -> ConfigError:
+    return ConfigError(f"{out} holds a run with another {title}. Give the same to resume it, or another --out.")
+
+
+def _changes(before: dict[str, Any], job: Job) -> list[str]:
+    """They take effect, also where an option was merely left out this time."""
+    return [
+        f"--{key.replace('_', '-')} from {before[key] if before[key] is not None else 'its default'} to "
+        f"{now if now is not None else 'its default'}"
+        for key in ("steps", "lr", "warmup", "weight_decay", "dtype")
+        if before and before[key] != (now := getattr(job, key))
+    ]

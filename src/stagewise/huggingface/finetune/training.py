@@ -4,6 +4,7 @@ import json
 import math
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from stagewise.huggingface.loading import usual_lora
 from stagewise.startup import initialize
 
 _FINAL_RATE = 0.1  # of the peak
+_MOST_IDLE = 50  # steps in a row with no update. float16 may skip half as many to find its loss scale.
 
 
 class Training:
@@ -59,9 +61,17 @@ class Training:
 
     def run(self) -> None:
         job, engine = self._job, self._engine
-        if engine.load_checkpoint(self._out / CHECKPOINTS)[0]:
-            self._say(f"Resuming from step {engine.global_steps}.")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The checkpoint's settings replace")  # each step sets the job's
+            if engine.load_checkpoint(self._out / CHECKPOINTS)[0]:
+                self._say(f"Resuming from step {engine.global_steps}.")
+        if engine.global_steps > job.steps:
+            raise ConfigError(
+                f"{self._out} is at step {engine.global_steps}, past the {job.steps} asked for. Raise --steps or "
+                "--epochs, or name another --out."
+            )
         self._validate()
+        has_work, at_start, idle = engine.global_steps < job.steps, self._updates(), 0
         quiet = {} if sys.stderr.isatty() else {"mininterval": 30}
         with tqdm(
             total=job.steps, initial=engine.global_steps, unit="step", disable=bool(engine.global_rank), **quiet
@@ -69,16 +79,38 @@ class Training:
             while engine.global_steps < job.steps:
                 for group in engine.optimizer.param_groups:
                     group.update(lr=self._rate(engine.global_steps), weight_decay=job.weight_decay)
-                self._tokens, start = 0, time.perf_counter()
+                self._tokens, start, updates = 0, time.perf_counter(), self._updates()
                 loss = float(engine.train_batch())
                 speed = self._tokens * engine.grid.data_parallel_size / (time.perf_counter() - start)
                 bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False)
-                bar.update()
-                if engine.global_steps % job.save_every == 0 or engine.global_steps == job.steps:
+                bar.update(engine.global_steps - bar.n)
+                if (idle := 0 if self._updates() > updates else idle + 1) == _MOST_IDLE:
+                    raise self._no_update(f"The last {idle} steps")
+                is_due = engine.global_steps % job.save_every == 0 or engine.global_steps == job.steps
+                # Saved before any update, the steps would count as done when the cause has been fixed.
+                if is_due and self._updates() > at_start:
                     self._validate()
                     engine.save_checkpoint(self._out / CHECKPOINTS, exclude_frozen_parameters=True, keep=2)
+        if self._updates() == (at_start if has_work else 0):
+            raise self._no_update("This run")
+        if engine.skipped_steps:
+            self._say(
+                f"Warning: {engine.skipped_steps} of {job.steps} steps were skipped for gradients that were not finite."
+            )
         engine.save_pretrained(self._out)
-        self._say(f"Saved the {'adapter' if job.lora else 'model'} and the tokenizer in {self._out}.")
+        self._say(f"Saved the {'adapter' if job.is_adapter else 'model'} and the tokenizer in {self._out}.")
+
+    def _updates(self) -> int:
+        return self._engine.global_steps - self._engine.skipped_steps
+
+    def _no_update(self, subject: str) -> ConfigError:
+        cause = (
+            "its gradients were not finite. Check the model's weights for inf and nan, lower --lr, or choose --dtype "
+            "bfloat16 or float32"
+            if self._engine.skipped_steps
+            else "its rows had no token to learn. Lower --validation, or give more data"
+        )
+        return ConfigError(f"{subject} made no update, so no result is saved. Each step was skipped, as {cause}.")
 
     def _rate(self, step: int) -> float:
         job = self._job
