@@ -16,6 +16,7 @@ from stagewise.errors import ConfigError
 from stagewise.model.blueprint import Blueprint
 from stagewise.model.casting import gradient_dtype
 from stagewise.model.chunk import Layer
+from stagewise.model.names import uncompiled
 from stagewise.model.sharding import TIE_ADVICE
 from stagewise.model.specs import TiedLayerSpec
 from stagewise.plan.profile import SharedWeight
@@ -96,7 +97,8 @@ def describe_uses(layers: Sequence[Layer], blueprint: Blueprint, stage: int, sha
         spec = blueprint.entries[layer.index] if layer.index < len(blueprint.entries) else None
         tied = spec if isinstance(spec, TiedLayerSpec) else None
         named = blueprint.named_ties(layer.index, layer.module) if tied else {}
-        for name, tensor in named_tensors(layer.module):
+        for path, tensor in named_tensors(layer.module):
+            name = uncompiled(path)
             marks = [f"stage {stage} object {numbers.setdefault(id(tensor), len(numbers))}"]
             if id(tensor) in given:
                 marks.append(f"given {given[id(tensor)]}")

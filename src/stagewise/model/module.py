@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import copy
 import itertools
 import operator
 import os
@@ -23,6 +24,7 @@ from stagewise.model.blueprint import Blueprint, seed_everything
 from stagewise.model.casting import cast_inputs, cast_layer, move_layer
 from stagewise.model.catalog import Catalog, Entry, Key, Use, describe_uses
 from stagewise.model.chunk import Chunk, Context, Layer
+from stagewise.model.names import uncompiled
 from stagewise.model.partition import choose_bounds
 from stagewise.model.sharding import Sharder, replacement
 from stagewise.model.specs import TiedLayerSpec
@@ -74,7 +76,7 @@ class PipelineModule(nn.Module):
         cluster = self._grid.cluster
         with cluster.call("PipelineModule"):
             seed = cluster.exchange(int(base_seed) if seed_layers else torch.initial_seed())[0]
-            self._streams = Streams(seed, cluster.device)
+            self._streams, self._is_seeded = Streams(seed, cluster.device), bool(seed_layers)
             with cluster.together("PipelineModule"):
                 if num_stages not in (None, self.num_stages):
                     raise ConfigError(f"num_stages is {num_stages}, but the topology has {self.num_stages} stages.")
@@ -217,6 +219,15 @@ class PipelineModule(nn.Module):
         # Not through nn.Module, which would make a loss with weights part of every stage.
         return object.__setattr__(self, name, value)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PipelineModule":
+        """A copy of this stage's layers, as for an average of the weights. It stays a part of the same job."""
+        memo[id(self)] = made = object.__new__(type(self))
+        memo.update({id(shared): shared for shared in (self._grid, self._grid.cluster, self._streams, self._sharder)})
+        vars(made).update(copy.deepcopy(vars(self), memo))
+        if made._blueprint is not None:
+            made._blueprint.given = {id(tensor): tensor for tensor in made._blueprint.given.values()}
+        return made
+
     def topology(self) -> ProcessTopology:
         return self._grid.topology()
 
@@ -288,7 +299,8 @@ class PipelineModule(nn.Module):
         """A layer's part of the whole model's state dict. A loss is part of the model only if it has weights."""
         if layer.module is None or (layer is self._loss and not list(layer.module.parameters())):
             return {}
-        return layer.module.state_dict(prefix=self._name_of(Key(layer.index, "")), keep_vars=True)
+        state = layer.module.state_dict(prefix=self._name_of(Key(layer.index, "")), keep_vars=True)
+        return {uncompiled(name): value for name, value in state.items()}
 
     def _tensor(self, entry: Entry) -> Tensor:
         """This stage's copy."""

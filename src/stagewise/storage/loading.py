@@ -1,18 +1,25 @@
-"""Resume a run. Each rank reads what it holds now, whoever held it then, and only once all ranks know that it fits."""
+"""Resume a run. Each rank reads what it holds now, whoever held it then, and only once all ranks know that it fits.
 
+Whatever runs the user's code may still fail, so it goes first, and is undone on all ranks if it does. The weights,
+which are too large to keep twice, go last.
+"""
+
+import contextlib
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from stagewise.errors import CheckpointError
-from stagewise.model.catalog import Entry, Key
+from stagewise.model.catalog import Key
 from stagewise.model.chunk import Layer
+from stagewise.storage.changes import Change, schedule_changes
 from stagewise.storage.deepspeed.checkpoint import DeepSpeedCheckpoint
 from stagewise.storage.groups import Origin, find_origins, regrouped
+from stagewise.storage.layer_state import load_layer_state
 from stagewise.storage.manifest import Checkpoint
-from stagewise.storage.run import Item, Run, attempt
+from stagewise.storage.optimizer_state import OptimizerLoading
+from stagewise.storage.run import Item, Run, attempt, snapshot
 from stagewise.storage.share import settings_of
 from stagewise.text import listed
 from stagewise.update.scaling import ScaleState
@@ -26,6 +33,8 @@ class Loading:
         self._model, self._ties = checkpoint.section("model"), checkpoint.section("ties")
         self._stages: list[Any] = []
         self._origins: list[Origin | None] = []
+        self._changes: list[Change] = []
+        self._undo: list[Callable[[], Any]] = []
 
     def load(self, strict: bool, optimizer: bool, scheduler: bool, module_only: bool) -> dict[str, Any]:
         """Called by all ranks. Return the client state."""
@@ -42,20 +51,65 @@ class Loading:
                 f"{self._saved.path} does not match this job, so nothing is loaded. {error}"
             ) from None
         try:
-            self._load_model(items)
-            if optimizer:
-                self._load_optimizer()
-            if scheduler and self._stages[0]["scheduler"]:
-                run.scheduler.load_state_dict(regrouped(self._stages, self._origins, run.scheduler.state_dict()))
-            elif scheduler:
-                self._warn("The checkpoint has no state for the scheduler, which therefore starts from its beginning.")
-            if not module_only:
-                self._load_progress()
-            client_state = self._client_state()
+            client_state, layer_states = attempt(cluster, lambda: (self._client_state(), self._layer_states(items)))
+            attempt(cluster, lambda: self._try_out(layer_states, optimizer, scheduler, not module_only))
+        except CheckpointError as error:
+            for undo in reversed(self._undo):
+                with contextlib.suppress(Exception):  # what refused the new state may refuse the old, which it kept
+                    undo()
+            raise CheckpointError(f"Loading {self._saved.path} failed, so nothing is loaded. {error}") from error
+        self._undo.clear()
+        try:
+            self._load_model(items, layer_states)
+            run.updater.take_groups(run.optimizer)
+            run.updater.writes.settle()
         except Exception as error:  # no CheckpointError, after which a script could go on with a mixture
             raise RuntimeError(f"Loading {self._saved.path} failed midway: {type(error).__name__}: {error}") from error
         cluster.meet("load_checkpoint")
+        if changes := dict.fromkeys(text for own in cluster.exchange(list(map(str, self._changes))) for text in own):
+            self._warn(
+                f"The checkpoint's settings replace this job's: {'; '.join(changes)}. To use others, set them after "
+                "loading, or pass load_optimizer_states=False, load_lr_scheduler_states=False or load_module_only=True."
+            )
         return client_state
+
+    def _try_out(self, layers: dict[Layer, dict[str, Any]], optimizer: bool, scheduler: bool, progress: bool) -> None:
+        run = self._run
+        for layer, state in layers.items():
+            prefix, present = run.module._name_of(Key(layer.index, "")), run.module._state_of(layer)
+            before = {name: snapshot(present[prefix + name]) for name in state}
+            self._undo.append(functools.partial(load_layer_state, layer, before))
+            load_layer_state(layer, state)
+        if run.optimizer is not None:
+            self._keep_groups()
+        if optimizer:
+            loading = OptimizerLoading(run, self._saved, self._stages, self._origins)
+            self._changes += loading.changes()
+            self._undo.append(loading.way_back())
+            loading.load()
+        if scheduler and self._stages[0]["scheduler"]:
+            before = run.scheduler.state_dict()
+            schedule = regrouped(self._stages, self._origins, before)
+            self._changes += schedule_changes(run.scheduler, schedule)
+            self._undo.append(functools.partial(run.scheduler.load_state_dict, snapshot(before)))
+            run.scheduler.load_state_dict(schedule)
+        elif scheduler:
+            self._warn("The checkpoint has no state for the scheduler, which therefore starts from its beginning.")
+        if progress:
+            self._load_progress()
+
+    def _keep_groups(self) -> None:
+        """A scheduler writes to them too."""
+        optimizer, updater = self._run.optimizer, self._run.updater
+        groups = [snapshot(settings_of(group)) for group in optimizer.param_groups]
+        initial, deferred = [dict(each) for each in updater.initial_settings], dict(updater.masters.deferred)
+
+        def undo() -> None:
+            updater.initial_settings, updater.masters.deferred = initial, deferred
+            for group, settings in zip(optimizer.param_groups, groups, strict=True):
+                group |= settings
+
+        self._undo.append(undo)
 
     def _source(self, name: str) -> str:
         return self._ties.get(name, name)
@@ -73,6 +127,10 @@ class Loading:
             shape = entry.whole_shape if entry.sharding else list(value.shape)
             if (found := self._saved.tensor(self._model[self._source(name)])) and list(found.shape) != shape:
                 raise CheckpointError(f"{name!r} was saved with shape {list(found.shape)}, but has {shape} now.")
+            if found and found.dtype.is_floating_point != value.dtype.is_floating_point and entry.first.is_parameter:
+                raise CheckpointError(
+                    f"{name!r} was saved as {found.dtype}, but is {value.dtype} now. Quantize the model as before."
+                )
             first = self._source(self._run.module._name_of(entry.key))
             if first in self._model and first != self._source(name):
                 raise CheckpointError(f"{name!r} and {first!r} are tied now, but were saved as two tensors.")
@@ -98,66 +156,48 @@ class Loading:
         members = run.group_numbers() if optimizer else {}
         self._origins = find_origins(members, len(run.optimizer.param_groups), groups, self._stages)
 
-    def _fill(self, target: Tensor, data: Any, entry: Entry) -> Tensor:
-        if entry.sharding is None:
-            return self._saved.read_into(data, target)
-        spans = entry.sharding.spans(self._grid.get_slice_parallel_rank(), self._grid.slice_parallel_size)
-        return self._saved.read_into(data, target, entry.sharding.dim, spans)
+    def _is_read_in_place(self, item: Item) -> bool:
+        is_tensor = self._saved.tensor(self._model[self._source(item.name)]) is not None
+        return item.entry is not None and is_tensor and is_ordinary(local(item.value))
 
-    def _load_model(self, items: list[Item]) -> None:
-        module, masters = self._run.module, self._saved.section("masters")
+    def _layer_states(self, items: list[Item]) -> dict[Layer, dict[str, Any]]:
+        """All that is not read in place."""
+        states: dict[Layer, dict[str, Any]] = {}
+        for item in items:
+            needed = {self._source(item.name), self._source(self._run.described_weight(item) or item.name)}
+            if needed <= self._model.keys() and not self._is_read_in_place(item):
+                value = self._saved.value(self._model[self._source(item.name)])
+                states.setdefault(item.layer, {})[self._run.name_in_layer(item)] = value
+        return states
+
+    def _load_model(self, items: list[Item], layer_states: dict[Layer, dict[str, Any]]) -> None:
+        saved_masters, stand_ins = self._saved.section("masters"), self._run.updater.masters.stand_ins
         done: set[Key] = set()
-        others: dict[Layer, dict[str, Any]] = {}
-        for name, value, layer, entry in items:
-            if (source := self._source(name)) not in self._model or (entry and entry.key in done):
+        for item in items:
+            name, value, _, entry = item
+            source = self._source(name)
+            if source not in self._model or entry is None or entry.key in done or not self._is_read_in_place(item):
                 continue
             self._grid.cluster.begin(f"load_checkpoint, reading {name}")
-            data = self._model[source]
-            if entry is None or (found := self._saved.tensor(data)) is None or not is_ordinary(local(value)):
-                prefix = module._name_of(Key(layer.index, ""))
-                others.setdefault(layer, {})[name.removeprefix(prefix)] = self._saved.value(data)
-                continue
             done.add(entry.key)
-            finest = masters.get(source, data)
-            self._fill(local(value), data if found.dtype is value.dtype else finest, entry)
-            if (master := self._run.updater.masters.stand_ins.get(entry.key, value)).dtype is not value.dtype:
-                self._fill(master.detach(), finest, entry)
-        for layer, state in others.items():
-            if layer.module is not None:
-                layer.module.load_state_dict(state, strict=False)
-
-    def _load_optimizer(self) -> None:
-        run, saved = self._run, self._saved
-        whole = run.optimizer.state_dict()
-        slots = {
-            name.removeprefix("optimizer/"): values
-            for name, values in saved.state.items()
-            if name.startswith("optimizer/")
-        }
-        for number, (entry, tensor) in run.stepped().items():
-            name = self._source(run.module._name_of(entry.key))
-            if name not in saved.section("groups"):
-                continue
-            self._grid.cluster.begin(f"load_checkpoint, reading the optimizer's state of {name}")
-            run.optimizer.state.pop(tensor, None)  # so that the old and the new are not both in memory
-            whole["state"].pop(number, None)
-            for slot, data in ((slot, values[name]) for slot, values in slots.items() if name in values):
-                found = saved.tensor(data)
-                if found and found.shape and list(found.shape) == entry.whole_shape:
-                    value = self._fill(torch.empty_like(local(tensor), dtype=found.dtype), data, entry)
-                else:
-                    value = saved.value(data)
-                whole["state"].setdefault(number, {})[slot] = value
-        for group, origin in zip(whole["param_groups"], self._origins, strict=True):
-            if origin is not None:
-                group |= settings_of(self._stages[origin[0]]["groups"][origin[1]])
-        run.optimizer.load_state_dict(whole | self._stages[next(filter(None, self._origins), (0, 0))[0]]["rest"])
+            data = self._model[source]
+            found, finest = self._saved.tensor(data), saved_masters.get(source, data)
+            self._run.fill(self._saved, local(value), data if found and found.dtype is value.dtype else finest, entry)
+            if (master := stand_ins.get(entry.key, value)).dtype is not value.dtype:
+                self._run.fill(self._saved, master.detach(), finest, entry)
+        for layer, state in layer_states.items():  # again, since a module may derive something from its weights
+            load_layer_state(layer, state)
 
     def _load_progress(self) -> None:
         run, saved = self._run, self._saved
         facts = {name: saved.value(data) for name, data in saved.section("run").items()}
+        streams = run.module._streams
+        for holder, names in ((run.counts, vars(run.counts)), (streams, ["seed"]), (run.updater.scaler, ["state"])):
+            self._undo += [functools.partial(setattr, holder, name, getattr(holder, name)) for name in names]
         vars(run.counts).update(facts["counts"])
-        run.module._streams.seed = facts.get("seed", run.module._streams.seed)
+        if run.module._is_seeded and facts.get("seed", streams.seed) != streams.seed:
+            self._changes.append(Change("base_seed", streams.seed, facts["seed"]))
+        streams.seed = facts.get("seed", streams.seed)
         if facts["loss_scale"] and run.updater.scaler.settings.is_dynamic:
             run.updater.scaler.state = ScaleState(**facts["loss_scale"])
         replica, shard = self._grid.data_parallel_id, self._grid.get_slice_parallel_rank()
@@ -165,11 +205,14 @@ class Loading:
         states = states or saved.section("generators")
         for name, generator in run.generators().items():
             if name in states:
+                self._undo.append(functools.partial(generator.set_state, generator.get_state()))
                 generator.set_state(saved.value(states[name]))
         loaders = saved.section("loaders")
         if loaders and facts["replicas"] != self._grid.data_parallel_size:
             self._warn(f"Your loader's position is not restored: it was saved for {facts['replicas']} replicas.")
             loaders = {}
+        positions = run.data.of_training_data(), run.data.own_loaders()
+        self._undo.append(functools.partial(run.data.restore, *snapshot(positions)))
         run.data.restore(
             facts["training_data"], {role: saved.value(loaders[role]) for role in run.data.roles() if role in loaders}
         )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stagewise.errors import CheckpointError
+from stagewise.model.names import uncompiled
 from stagewise.storage.encoding import decode, dtype_named
 from stagewise.storage.tensor_files import Digest, Lazy, TensorFile, digest_of
 from stagewise.values.shards import Span
@@ -28,13 +29,20 @@ def _canonical(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
+def _renamed(section: str, values: dict[str, Any]) -> dict[str, Any]:
+    """Some checkpoints have `torch.compile`'s wrappers in their names."""
+    return {uncompiled(name): uncompiled(value) if section == "ties" else value for name, value in values.items()}
+
+
 class Checkpoint:
     """One tag's folder, opened. Its state is in sections, each of which maps names to encoded values."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / NAME
         self.content: dict[str, Any] = self._read()
-        self.state: dict[str, dict[str, Any]] = self.content["state"]
+        self.state: dict[str, dict[str, Any]] = {
+            name: _renamed(name, each) for name, each in self.content["state"].items()
+        }
         self._file = functools.cache(lambda name: TensorFile(folder / name))
 
     def _read(self) -> Any:

@@ -14,7 +14,10 @@ from stagewise.errors import CheckpointError
 from stagewise.model.catalog import Entry, Key
 from stagewise.model.chunk import Layer
 from stagewise.model.module import PipelineModule
+from stagewise.model.names import uncompiled
+from stagewise.storage.layer_state import quantized_weight_of
 from stagewise.update.updater import Updater
+from stagewise.values.tree import map_tensors
 
 _Result = TypeVar("_Result")
 
@@ -54,9 +57,25 @@ class Run(NamedTuple):
             for name, value in module._state_of(layer).items():
                 yield Item(name, value, layer, entries.get(name) if id(value) in live else None)
 
+    def name_in_layer(self, item: Item) -> str:
+        return item.name.removeprefix(self.module._name_of(Key(item.layer.index, "")))
+
+    def described_weight(self, item: Item) -> str | None:
+        """The quantized weight's name, if the item is one of its scales. These are saved and loaded with it."""
+        name = None if item.entry else quantized_weight_of(item.layer, self.name_in_layer(item))
+        return name and self.module._name_of(Key(item.layer.index, name))
+
+    def fill(self, saved: Any, target: Tensor, data: Any, entry: Entry) -> Tensor:
+        """Read this rank's shard of a saved tensor that is sharded as the entry is."""
+        if entry.sharding is None:
+            return saved.read_into(data, target)
+        grid = self.module.mpu()
+        spans = entry.sharding.spans(grid.get_slice_parallel_rank(), grid.slice_parallel_size)
+        return saved.read_into(data, target, entry.sharding.dim, spans)
+
     def generators(self) -> dict[str, torch.Generator]:
         return {
-            self.module._name_of(Key(layer.index, f"{path}.{name}".lstrip("."))): value
+            self.module._name_of(Key(layer.index, uncompiled(f"{path}.{name}").lstrip("."))): value
             for layer in self.module._layers.values()
             for path, part in (layer.module.named_modules() if layer.module is not None else ())
             for name, value in vars(part).items()
@@ -78,6 +97,11 @@ class Run(NamedTuple):
         own = {entry.key for entry in self.module._catalog.parameters if entry.first.stage == self.module.stage_id}
         found |= {key: number for key, number in self.updater.masters.left_out.items() if key in own}
         return {self.module._name_of(key): number for key, number in sorted(found.items())}
+
+
+def snapshot(value: Any) -> Any:
+    """A copy that later writes do not reach."""
+    return map_tensors(lambda tensor: tensor.detach().clone(), value)
 
 
 def attempt(cluster: Cluster, function: Callable[[], _Result], group: dist.ProcessGroup | None = None) -> _Result:

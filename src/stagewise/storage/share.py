@@ -75,10 +75,15 @@ class Share:
         return entry.first.stage == grid.stage_id and writer == grid.global_rank
 
     def _collect_model(self, without_frozen: bool) -> None:
-        module, stand_ins = self._run.module, self._run.updater.masters.stand_ins
-        for name, value, _, entry in self._run.items():
+        run, module, items = self._run, self._run.module, list(self._run.items())
+        written = {entry.key: value for _, value, _, entry in items if entry and self._writes(entry)}
+        masters = run.updater.masters.to_save(written)
+        for item in items:
+            name, value, _, entry = item
             if entry is None:
-                if self._leads_stage:
+                if without_frozen and run.described_weight(item):
+                    self.state["left_out"][name] = True
+                elif self._leads_stage:
                     self.add("model", name, value)
             elif without_frozen and entry.first.is_parameter and not value.requires_grad:
                 self.state["left_out"][name] = True
@@ -86,8 +91,8 @@ class Share:
                 self.state["ties"][name] = first
             elif self._writes(entry):
                 self._add_like(entry, "model", name, value, name)
-                if (master := stand_ins.get(entry.key, value)).dtype is not value.dtype:
-                    self._add_like(entry, "masters", name, master, f"masters/{name}")
+                if entry.key in masters:
+                    self._add_like(entry, "masters", name, masters[entry.key], f"masters/{name}")
         for layer in module._layers.values() if self._leads_stage else ():
             if isinstance(layer.function, nn.Module) and layer is not module._loss:
                 self.state["layers"][str(layer.index)] = module._prefix(layer.index)
@@ -97,9 +102,12 @@ class Share:
 
     def _collect_optimizer(self) -> None:
         run, saved = self._run, self._run.optimizer.state_dict()
+        states = {key: deferred.state for key, deferred in run.updater.masters.deferred.items()}
         for number, (entry, _) in run.stepped().items():
+            states[entry.key] = states.get(entry.key) or saved["state"].get(number, {})
+        for entry in run.module._catalog.parameters:
             name = run.module._name_of(entry.key)
-            for slot, value in saved["state"].get(number, {}).items() if self._writes(entry) else ():
+            for slot, value in states.get(entry.key, {}).items() if self._writes(entry) else ():
                 self._add_like(entry, f"optimizer/{slot}", name, value, f"optimizer/{slot}/{name}")
         if self._leads_stage:
             stage = self._grid.stage_id
@@ -107,6 +115,7 @@ class Share:
             own = {
                 "optimizer": type(run.optimizer).__name__,
                 "groups": [settings_of(group) for group in saved["param_groups"]],
+                "initial": [settings_of(group) for group in run.updater.initial_settings],
                 "rest": {key: value for key, value in saved.items() if key not in ("state", "param_groups")},
                 "scheduler": type(run.scheduler).__name__ if hasattr(run.scheduler, "state_dict") else None,
                 "schedule": run.scheduler.state_dict() if hasattr(run.scheduler, "state_dict") else None,

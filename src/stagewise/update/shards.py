@@ -18,7 +18,7 @@ _TOLERANCE, _NEGLIGIBLE = 1e-2, 1e-4  # a GPU's kernels need not repeat themselv
 
 class ModelAxis:
     def __init__(self, grid: PipelineParallelGrid, entries: Sequence[Entry], bucket_bytes: int) -> None:
-        self._grid, self._team = grid, Team(grid.cluster, grid.teams("model"), bucket_bytes)
+        self._grid, self.team = grid, Team(grid.cluster, grid.teams("model"), bucket_bytes)
         self.sharded = {entry.key for entry in entries if entry.sharding is not None}
 
     def make_equal(self, parameters: Mapping[Key, Tensor]) -> None:
@@ -26,7 +26,7 @@ class ModelAxis:
         if grid.slice_parallel_size == 1:
             return
         own = [[float(local(p).norm()), bool((local(p) != local(p).flatten()[:1]).any())] for p in parameters.values()]
-        seeds, views = zip(*self._team.exchange([torch.initial_seed(), own]), strict=True)
+        seeds, views = zip(*self.team.exchange([torch.initial_seed(), own]), strict=True)
         for key, copies in zip(parameters, zip(*views, strict=True), strict=True):
             are_alike = all(copy == copies[0] for copy in copies)
             if key in self.sharded and are_alike and copies[0][1] and not hasattr(parameters[key], "placements"):
@@ -37,18 +37,18 @@ class ModelAxis:
                     "tensor_model_parallel and partition_dim."
                 )
         first = grid.stage_to_global(grid.stage_id, model=0)
-        self._team.copy_from(first, [p for key, p in parameters.items() if key not in self.sharded])
+        self.team.copy_from(first, [p for key, p in parameters.items() if key not in self.sharded])
 
     def sum_partial_gradients(self, parameters: Mapping[Key, Tensor], gradients: Gradients) -> None:
         if self._grid.slice_parallel_size > 1:
-            self._team.sum_gradients({key: p for key, p in parameters.items() if sees_one_shard(p)}, gradients)
+            self.team.sum_gradients({key: p for key, p in parameters.items() if sees_one_shard(p)}, gradients)
 
     def counted_once(self, norms: dict[Key, float]) -> dict[Key, float]:
         """The norms that this rank answers for: its shards', and on the first rank the replicated weights'."""
         if self._grid.slice_parallel_size == 1:
             return norms
         replicated = {key: norm for key, norm in norms.items() if key not in self.sharded}
-        first = self._team.exchange({str(key): norm for key, norm in replicated.items()})[0]
+        first = self.team.exchange({str(key): norm for key, norm in replicated.items()})[0]
         floor = _NEGLIGIBLE * max(norms.values(), default=0.0)
         for key, norm in replicated.items():
             theirs = first.get(str(key), 0.0)

@@ -38,6 +38,8 @@ class Team:
         self._cluster, self._bucket_bytes = cluster, bucket_bytes
         self._group: Any = cluster.groups.among(teams, cluster.backend)
         self._agreements = cluster.groups.among(teams, "gloo", "agreements")
+        self.ranks = next((sorted(team) for team in teams if cluster.rank in team), [])
+        self.size = len(self.ranks)
 
     def sum_gradients(self, parameters: Mapping[Key, Tensor], gradients: Gradients, only_on: int | None = None) -> None:
         """Leave the sums in `gradients` on every member, or `only_on` one rank. If none has a term, there is no sum."""

@@ -19,12 +19,15 @@ from stagewise.update.accumulation import fused_accumulation
 from stagewise.update.clipping import clip_factor, each_norm, norm_table, whole_norm
 from stagewise.update.masters import Masters
 from stagewise.update.owners import deal_parameters
+from stagewise.update.probing import dependence_on_split
 from stagewise.update.replicas import ReplicaSums, take_gradients
 from stagewise.update.scaling import LossScaler
 from stagewise.update.shards import ModelAxis
 from stagewise.update.teams import Gradients, Team
+from stagewise.update.writes import Copies, Writes
 from stagewise.values.shards import is_distributed, local, sees_one_shard
 from stagewise.values.strides import is_ordinary, without_repeats
+from stagewise.values.tree import map_tensors
 
 
 class _Tie(NamedTuple):
@@ -52,7 +55,8 @@ class Updater:
             [entry.first.trains for entry in catalog.parameters]
         )  # ranks that differ are told later
         self.dealt = deal_parameters(module, trains)  # who saves each parameter, and under ZeRO who steps it
-        self._owners = self.dealt if settings.zero_stage and grid.data_parallel_size > 1 else {}
+        self._uses_zero = bool(settings.zero_stage) and grid.data_parallel_size > 1
+        self._owners = self.dealt if self._uses_zero else {}
         self._gradients: Gradients = {}
         trained = [entry for entry in catalog.parameters if entry.first.trains] or catalog.parameters
         dtypes = {entry.gradient_dtype.to_real() for entry in trained}
@@ -66,6 +70,11 @@ class Updater:
         self._model_axis = ModelAxis(grid, self._held, bucket_bytes)
         self._ties = list(self._find_ties(bucket_bytes))
         self._expect_sums({entry.key for entry, flag in zip(catalog.parameters, trains, strict=True) if flag})
+        held = {entry.key for entry in self._held}
+        copies = [Copies(self._model_axis.team, held - self._model_axis.sharded), Copies(self._replicas, held)]
+        copies += [Copies(tie.team, {entry.key for entry in tie.weights}) for tie in self._ties]
+        self.writes = Writes(module, self._held, self.masters, copies, self.steps, bucket_bytes)
+        self.initial_settings: list[dict[str, Any]] = []  # each group's, before a schedule or a step moved them
 
     def _find_ties(self, bucket_bytes: int) -> Iterator[_Tie]:
         grid, catalog = self._grid, self._module._catalog
@@ -101,12 +110,32 @@ class Updater:
             self._replicas.copy_alike_from(self._grid.dp_group[0], ordinary)
 
     def adopt(self, optimizer: Any) -> None:
-        if self._has_masters and optimizer is not None:
-            self.masters.adopt(optimizer, self._tensors(self._held), self.steps)
+        """Called once, by all ranks."""
+        self.take_groups(optimizer)
+        self.writes.settle()
+        has_shards = any(entry.sharding for entry in self._module._catalog.parameters)
+        stages = {entry.first.stage for entry in self._module._catalog.parameters}
+        if optimizer is not None and (has_shards or self._uses_zero or len(stages) > 1):
+            cluster = self._grid.cluster
+            texts = cluster.exchange(dependence_on_split(optimizer, self._module._streams, cluster.device, has_shards))
+            if text := next(filter(None, texts), None):
+                self._warn(text)
+
+    def take_groups(self, optimizer: Any) -> None:
+        """Groups may have been added, and weights thawed."""
+        if optimizer is None:
+            return
+        for group in optimizer.param_groups[len(self.initial_settings) :]:
+            plain = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+            self.initial_settings.append(map_tensors(Tensor.clone, plain))
+        if self._has_masters or self.masters.deferred:
+            steps = self.steps if self._has_masters else lambda _: True
+            self.masters.adopt(optimizer, self._tensors(self._held), steps)
 
     def synchronize(self, optimizer: Any) -> None:
         """Called by all ranks before the weights are used or saved."""
-        self.adopt(optimizer)
+        self.take_groups(optimizer)
+        self.writes.spread()
 
     def accumulating(self) -> Callable[[list[Any]], AbstractContextManager[None]] | None:
         """What to enter around each of a step's backward passes, given its first nodes."""
@@ -129,7 +158,7 @@ class Updater:
         """Sum over shards, ties and replicas. Return this rank's part of the table of norms that `step` needs."""
         parameters = self._tensors(self._held)
         self._refuse_stray_gradients(optimizer, parameters)
-        self.adopt(optimizer)
+        self.take_groups(optimizer)
         gradients = take_gradients(parameters)
         self._model_axis.sum_partial_gradients(parameters, gradients)
         for tie in self._ties:
@@ -160,8 +189,11 @@ class Updater:
             factor = rescale if clipped is None else clipped * rescale
             multi_tensor.mul_(list(self._gradients.values()), float(factor))
         self._module._streams.start("update", number)  # an optimizer that draws must draw alike on all replicas
+        own = self._tensors(self._own) if self._has_masters else {}
+        self.masters.follow_weights(own)
         optimizer.step()
-        self._spread()
+        self._spread(own)
+        self.writes.settle()
         return True
 
     def _is_sound(self, norm: Tensor | None, number: int) -> bool:
@@ -179,10 +211,9 @@ class Updater:
             print(f"stagewise: step {number + 1} is skipped: its gradient overflowed {scales}", flush=True)
         return not overflowed
 
-    def _spread(self) -> None:
+    def _spread(self, own: dict[Key, Tensor]) -> None:
         """From each stepped tensor to all its copies."""
-        own = self._tensors(self._own) if self._has_masters else {}
-        self.masters.write_back(own, self._gradients)
+        self.masters.write_back(own)
         for rank in self._grid.dp_group if self._owners else ():
             self._replicas.copy_from(
                 rank, [p for key, p in own.items() if p.requires_grad and self._owners[key] == rank]

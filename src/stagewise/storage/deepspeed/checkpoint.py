@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stagewise.errors import CheckpointError
 from stagewise.model.catalog import Key
+from stagewise.model.names import uncompiled
 from stagewise.storage.deepspeed import files
 from stagewise.storage.deepspeed.optimizers import Found, from_flat, from_numbers, in_deepspeeds_order
 from stagewise.storage.run import Run, attempt
@@ -94,7 +95,9 @@ class DeepSpeedCheckpoint:
                 index = int(found[1])
                 if index >= len(module._layer_names):
                     raise CheckpointError(f"{path} is for a layer that the model lacks. Build the same model.")
-                model |= {module._name_of(Key(index, name)): value for name, value in files.read(path).items()}
+                model |= {
+                    module._name_of(Key(index, uncompiled(name))): value for name, value in files.read(path).items()
+                }
         for entry in (*module._catalog.parameters, *module._catalog.buffers):
             first, *later = (module._name_of(Key(use.layer, use.name)) for use in entry.uses)
             if copies := [model.pop(name) for name in (first, *later) if name in model]:
