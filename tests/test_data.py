@@ -1,5 +1,7 @@
 """How micro-batches reach the stages, and what happens when they run out."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,6 +11,7 @@ from support.plain import train_plainly
 from support.ranks import on_ranks
 from support.training import assert_same, build, held_state, make_engine, own_share
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
 
 import stagewise
 
@@ -125,3 +128,95 @@ def test_shuffling_gives_each_epoch_and_seed_its_own_order():
 def test_a_repeating_loader_starts_again():
     loader = stagewise.RepeatingLoader([1, 2])
     assert [next(loader) for _ in range(5)] == [1, 2, 1, 2, 1]
+
+
+class Rows(torch.utils.data.IterableDataset):
+    """Shuffled by its epoch or, without `set_epoch`, by the generator that the engine seeds."""
+
+    def __init__(self, by_epoch):
+        self.epoch = 0
+        if by_epoch:
+            self.set_epoch = functools.partial(setattr, self, "epoch")
+
+    def __iter__(self):
+        generator = torch.Generator().manual_seed(self.epoch) if hasattr(self, "set_epoch") else None
+        return iter([(torch.ones(1), row) for row in torch.randperm(11, generator=generator).tolist()])
+
+
+def rows_after_resuming(folder, data, sizes, shuffle=False):
+    """Three steps of one micro-batch a replica with each size, each in a new engine."""
+    seen = []
+
+    def loss(output, labels):
+        seen.append(labels.tolist())
+        return output.mean()
+
+    for size in sizes:
+        config = {"train_micro_batch_size_per_gpu": size}
+        options = {"micro_batches": 1, "config": config, "training_data": data()}
+        engine = make_engine([nn.Linear(1, 1)], 1, loss, {"shuffle": shuffle}, **options)
+        engine.load_checkpoint(folder)
+        for _ in range(3):
+            engine.train_batch()
+        engine.save_checkpoint(folder)
+    return seen
+
+
+def listed_rows():
+    return [(torch.ones(1), row) for row in range(11)]
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize(
+    ("data", "shuffle"),
+    [
+        (listed_rows, False),
+        (listed_rows, True),
+        (functools.partial(Rows, True), False),
+        (functools.partial(Rows, False), False),
+    ],
+    ids=["list", "shuffled list", "stream with set_epoch", "stream that draws"],
+)
+def test_another_micro_batch_size_repeats_and_skips_no_row(tmp_path, data, shuffle, replicas):
+    hands = on_ranks(replicas, rows_after_resuming, tmp_path, data, [1, 2, 4, 3, 5], shuffle)
+    rows = [row for turn in zip(*hands, strict=True) for batch in turn for row in batch]
+    passes = [rows[start : start + 11] for start in range(0, 33, 11)]
+    assert all(sorted(each) == list(range(11)) for each in passes)
+    assert len(set(map(tuple, passes))) == (1 if data is listed_rows and not shuffle else 3)
+
+
+def test_a_repeating_loader_tells_a_sampler_of_each_pass():
+    def loader():
+        return DataLoader(range(8), 8, sampler=DistributedSampler(range(8), num_replicas=1, rank=0))
+
+    def order(epoch):
+        (own := loader()).sampler.set_epoch(epoch)
+        return next(iter(own)).tolist()
+
+    repeating = stagewise.RepeatingLoader(loader())
+    assert [next(repeating).tolist() for _ in range(3)] == [order(0), order(1), order(2)]
+    repeating.loader.sampler.set_epoch(7)  # a script that keeps its own count
+    assert [next(repeating).tolist() for _ in range(2)] == [order(7), order(8)]
+
+
+class Resumable:
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter([self.epoch])
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        assert state == {}
+
+
+def test_a_repeating_loader_resumes_in_its_pass():
+    first, second = stagewise.RepeatingLoader(Resumable()), stagewise.RepeatingLoader(Resumable())
+    assert [next(first) for _ in range(3)] == [0, 1, 2]
+    second.load_state_dict(first.state_dict())
+    assert [next(second) for _ in range(2)] == [2, 3]

@@ -32,6 +32,8 @@ def die():
 
 
 def freeze():
+    # When the shell that started the tests exits, the kernel wakes the stopped members of their process group.
+    os.setsid()
     os.kill(os.getpid(), signal.SIGSTOP)
 
 

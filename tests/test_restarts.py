@@ -7,8 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from safetensors.torch import load_file
-from support.commands import stagewise
+from support.commands import stagewise, started
 from support.training import assert_same
 
 from stagewise.cli import main
@@ -54,13 +55,35 @@ LATE = """
 import datetime, os, sys, time, torch, stagewise
 attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 time.sleep(attempt * int(os.environ["RANK"]))  # so that rank 0 comes to the store while it holds the old address
-stagewise.init_distributed(timeout=datetime.timedelta(seconds=30))
+join = stagewise.init_distributed if sys.argv[1] == "stagewise" else torch.distributed.init_process_group
+join(timeout=datetime.timedelta(seconds=30))
+if sys.argv[1] == "torch, then a model":
+    stagewise.PipelineModule([torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)], num_stages=2)
 torch.distributed.barrier()
 sys.exit(attempt == 0)
 """
 
 
-def test_a_late_rank_is_waited_for_after_a_restart(tmp_path):
+@pytest.mark.parametrize("joins", ["stagewise", "torch", "torch, then a model"])
+def test_a_late_rank_is_waited_for_after_a_restart(tmp_path, joins):
     (tmp_path / "late.py").write_text(LATE)
-    code, _, err = stagewise(tmp_path, "run", "--ranks=2", "--max-restarts=1", "late.py")
+    torchruns_store = {} if joins == "torch" else {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "0"}
+    code, _, err = stagewise(tmp_path, "run", "--ranks=2", "--max-restarts=1", "late.py", joins, **torchruns_store)
     assert code == 0, err
+
+
+STUBBORN = """
+import os, signal, subprocess, sys, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+worker = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"])
+os.write(1, b"started" + bytes([10]))
+time.sleep(100)
+"""
+
+
+def test_ranks_and_their_children_end_with_a_killed_launcher(tmp_path):
+    (tmp_path / "stubborn.py").write_text(STUBBORN)
+    with started(tmp_path, "run", "--ranks=2", "stubborn.py") as job:
+        assert [job.stdout.readline() for _ in range(2)] == ["started\n"] * 2
+        job.kill()
+        job.communicate(timeout=60)  # the output ends only when all who hold it have

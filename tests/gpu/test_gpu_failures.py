@@ -24,6 +24,7 @@ def die():
 
 
 def freeze():
+    os.setsid()  # or the exit of the shell that started the tests would wake it
     os.kill(os.getpid(), signal.SIGSTOP)
 
 

@@ -4,13 +4,16 @@ The agent is called directly. torchrun's command line would read a script's opti
 bury a rank's error under the launcher's tracebacks.
 """
 
+import contextlib
+import fcntl
 import logging
 import os
 import signal
 import sys
 import tempfile
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from torch.distributed import DistError
 from torch.distributed.elastic.multiprocessing import SignalException
@@ -19,6 +22,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.launcher.api import elastic_launch
 from torch.distributed.run import config_from_args, parse_args
 
+from stagewise.cli import guard
 from stagewise.cluster.joining import threads_per_rank
 
 _LOOPBACK = "127.0.0.1"
@@ -55,12 +59,16 @@ def launch(
     options.setdefault("master-port", "29500")
     if "TORCH_LOGS" not in os.environ:
         logging.disable(logging.ERROR)  # in this process only the agent logs, and its modules set their own levels
-    # The agent reads each argument as a template, in which "$$" and "${local_rank}" have a meaning.
-    escaped = [argument if isinstance(argument, Template) else argument.replace("$", "$$") for argument in arguments]
-    with tempfile.TemporaryDirectory(prefix="stagewise-") as logs:
+    if int(options.get("max-restarts", 0)):
+        # A new store for each attempt, in which a script's own init_process_group finds no dead rank's address.
+        os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    with tempfile.TemporaryDirectory(prefix="stagewise-") as logs, _alive(Path(logs, "launcher")) as lock:
+        command = ["-I", "-S", guard.__file__, str(lock), program, *arguments]
+        # The agent reads each argument as a template, in which "$$" and "${local_rank}" have a meaning.
+        escaped = [argument if isinstance(argument, Template) else argument.replace("$", "$$") for argument in command]
         line = [f"--{name}={value}" for name, value in (options | {"nproc-per-node": ranks, "log-dir": logs}).items()]
         try:
-            elastic_launch(config_from_args(parse_args([*line, "unused"]))[0], program)(*escaped)
+            elastic_launch(config_from_args(parse_args([*line, "unused"]))[0], sys.executable)(*escaped)
         except ChildFailedError as error:
             return _report(error.failures, on_error)
         except SignalException as error:
@@ -70,6 +78,20 @@ def launch(
             on_error(f"the hosts did not meet, or lost each other: {error!r}")
             return 1
     return 0
+
+
+@contextlib.contextmanager
+def _alive(path: Path) -> Iterator[Path]:
+    """The lock that the ranks' guards wait for."""
+    with open(path, "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        except OSError:  # a file system without locks, on which the guards cannot wait
+            path.unlink()
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
 
 
 def _on_one_host() -> dict[str, str]:

@@ -39,8 +39,10 @@ class Cluster:
         self.control = self.group([range(self.size)], "gloo", "control")  # headers and small agreements
         self.watchdog = Watchdog(self.rank, [], [], self.groups.sever)
         self._agreed: BaseException | None = None
+        self._calls_made: set[str] = set()
 
         hosts = self.exchange([socket.gethostname(), joining.network_identity()])
+        self._may_restart = self.size > 1 and self.exchange(joining.may_find_stale_addresses())[0]
         self.names = [f"rank {rank} (stage {stage_of_rank[rank]}, host {hosts[rank][0]})" for rank in range(self.size)]
         neighbours = [rank for rank, host in enumerate(hosts) if host[0] == hosts[self.rank][0]]
         self.device = joining.choose_device(neighbours.index(self.rank))
@@ -192,6 +194,9 @@ class Cluster:
         outer, watchdog.caller = watchdog.caller, threading.get_ident()
         try:
             yield
+            if outer is None and name not in self._calls_made:
+                self._calls_made.add(name)
+                self._prepare_for_restart()
         except BaseException as error:
             if error is self._agreed or self.size == 1 or outer is not None:
                 raise
@@ -208,6 +213,14 @@ class Cluster:
             watchdog.progress += 1
             if outer is None:
                 self._agreed = None
+
+    def _prepare_for_restart(self) -> None:
+        """After the first call of each kind, since that is when ranks connect. None may be connecting meanwhile."""
+        if self._may_restart:
+            self.exchange(None)
+            if self.rank == 0:
+                joining.remove_addresses()
+            self.exchange(None)
 
 
 def _text(error: BaseException) -> str:

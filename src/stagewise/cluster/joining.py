@@ -1,6 +1,7 @@
 """Join the job, and choose this rank's device and its share of the host's cores."""
 
 import os
+import re
 import secrets
 import socket
 import time
@@ -15,6 +16,7 @@ from torch.distributed.rendezvous import rendezvous
 from stagewise.errors import ConfigError
 
 _ACCELERATORS = ("cuda",)  # those that are tested; beside any other, such as a Mac's MPS, the CPU is used
+_ADDRESS = re.compile(r"/?default_pg/.*/(cpu|cuda)/")
 
 
 def init_distributed(
@@ -80,6 +82,23 @@ def _fresh_prefix(store: Any, rank: int, world_size: int, timeout: timedelta) ->
                 store.set(store.get(question).decode(), own)
         time.sleep(0.01)
     return own
+
+
+def may_find_stale_addresses() -> bool:
+    """Whether torchrun may restart this job with the same store."""
+    restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+    shares_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return shares_store and restarts > 0 and "TORCH_GLOO_LAZY_INIT" not in os.environ  # which reads them later
+
+
+def remove_addresses() -> None:
+    """Those that a script's own `init_process_group`, and the groups under it, have left in torchrun's store.
+
+    They are not read again once the ranks are connected, except by the ranks of a restart, which would then hang.
+    """
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))  # type: ignore[attr-defined]
+    for key in filter(_ADDRESS.match, store.list_keys()):
+        store.delete_key(key)
 
 
 def network_identity() -> str:

@@ -8,7 +8,7 @@ Values are written back in place, since a graph or a layer may hold on to the ve
 import bisect
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,14 +17,22 @@ from stagewise import torch_private
 from stagewise.errors import PipelineError
 from stagewise.model.chunk import Layer
 from stagewise.model.module import PipelineModule
+from stagewise.values import generators
+from stagewise.values.references import reachable
 from stagewise.values.strides import is_ordinary, span
 
 Slot = tuple[nn.Module, str]
-_LARGE_BYTES = 1 << 18  # above this a buffer is most likely a constant table, which is copied only if written
+_LARGE_BYTES = 1 << 12  # above this a buffer is copied only if it is written
+_SEARCH_DEPTH = 2  # for generators: an attribute, a global or a closure, and what that holds
 
 
 def _modules_of(layers: Iterable[Layer]) -> Iterable[nn.Module]:
     return dict.fromkeys(part for layer in layers if layer.module is not None for part in layer.module.modules())
+
+
+def code_of(layers: Collection[Layer]) -> list[Any]:
+    """The layers' functions and all their modules."""
+    return [*(layer.function for layer in layers), *_modules_of(layers)]
 
 
 def slots_of(layers: Iterable[Layer]) -> list[Slot]:
@@ -67,21 +75,27 @@ def _is_same_memory(one: Tensor, other: Tensor) -> bool:
     return torch_private.storage_address(one) == torch_private.storage_address(other)
 
 
-def record(tensor: Tensor | None, is_constant: bool = False) -> Recorded:
-    """One that is expected to stay constant is copied on write. That it did then shows with no wait for a GPU."""
+def record(tensor: Tensor | None, is_constant: bool | None = None) -> Recorded:
+    """One that is large or known to be constant is copied on write. No write then shows with no wait for a GPU."""
     if tensor is None or not is_ordinary(tensor) or tensor.is_inference() or tensor.grad_fn is not None:
         return Recorded(tensor)
     memory = tensor.data
-    # Torch makes the delayed copy on the default stream, which other streams do not wait for.
-    is_lazy = memory.nbytes > _LARGE_BYTES if memory.is_cpu else is_constant or memory.nbytes > _LARGE_BYTES
-    is_lazy = is_lazy and (memory.is_cpu or torch.cuda.current_stream() == torch.cuda.default_stream())
+    is_lazy = is_constant is not False and memory.nbytes > _LARGE_BYTES
+    if memory.is_cpu:  # a write moves the tensor, which would leave a NumPy view of it behind
+        is_lazy = is_lazy and memory.untyped_storage().resizable()
+    else:  # torch makes the delayed copy on the default stream, which other streams do not wait for
+        is_lazy = bool(is_lazy or is_constant) and torch.cuda.current_stream() == torch.cuda.default_stream()
     copy = torch_private.lazy_copy(span(memory)) if is_lazy else span(memory).clone()
     return Recorded(tensor, memory, copy, torch_private.version(tensor))
 
 
+def _is_constant(slot: Slot, constant: Collection[Slot]) -> bool | None:
+    return True if slot in constant else False if torch_private.is_batch_norm(slot[0]) else None
+
+
 class Snapshot:
     def __init__(self, slots: Iterable[Slot], constant: Collection[Slot] = ()) -> None:
-        self._values = {slot: record(_buffer(slot), slot in constant) for slot in slots}
+        self._values = {slot: record(_buffer(slot), _is_constant(slot, constant)) for slot in slots}
 
     def changed(self, among: Iterable[Slot]) -> set[Slot]:
         """With at most one wait for the device."""
@@ -115,12 +129,12 @@ class Stateful(NamedTuple):
     """What a forward pass may move on in some layers."""
 
     slots: list[Slot]
-    generators: list[torch.Generator]
+    generators: list[Any]
 
     @classmethod
     def of(cls, layers: Collection[Layer]) -> "Stateful":
-        values = (value for module in _modules_of(layers) for value in vars(module).values())
-        return cls(slots_of(layers), [value for value in values if type(value) is torch.Generator])
+        found = reachable(code_of(layers), _SEARCH_DEPTH)
+        return cls(slots_of(layers), [value for value in found if type(value) in generators.GENERATORS])
 
 
 class LayerState:
@@ -133,13 +147,13 @@ class LayerState:
     def __init__(self, parts: Stateful) -> None:
         self._parts, self.buffers = parts, Snapshot(parts.slots)
         self._attributes = {module: vars(module).copy() for module in {module for module, _ in parts.slots}}
-        self._draws = [generator.get_state() for generator in parts.generators]
+        self._draws = list(map(generators.get_state, parts.generators))
 
     def restore(self) -> None:
         for module, attributes in self._attributes.items():
             vars(module).update(attributes)
         for generator, state in zip(self._parts.generators, self._draws, strict=True):
-            generator.set_state(state)
+            generators.set_state(generator, state)
         self.buffers.restore()
 
     @contextlib.contextmanager
@@ -153,29 +167,70 @@ class LayerState:
             present.restore()
 
 
+class _Statistics:
+    """Batch norms' running statistics, which a backward pass reads if its forward pass used them.
+
+    A model has hundreds, and all of them move, so they are copied with foreach kernels and never compared.
+    """
+
+    def __init__(self, slots: Iterable[Slot]) -> None:
+        self._memory = [buffer.data for slot in slots if (buffer := _buffer(slot)) is not None and is_ordinary(buffer)]
+        self._values = self._copies()
+
+    def _copies(self) -> Sequence[Tensor]:
+        return torch_private.foreach("mul")(self._memory, 1) if self._memory else ()
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        present = self._copies()
+        self._write(self._values)
+        try:
+            yield
+        finally:
+            self._write(present)
+
+    def _write(self, values: Sequence[Tensor]) -> None:
+        if self._memory:
+            torch_private.foreach("copy_")(self._memory, values)
+
+
+class BufferValues(NamedTuple):
+    """As one forward pass left them."""
+
+    snapshot: Snapshot
+    statistics: _Statistics
+
+
 class BufferHistory:
     """One chunk's buffers during one step."""
 
     def __init__(self, layers: Iterable[Layer]) -> None:
-        self._slots = [slot for slot in slots_of(layers) if not torch_private.is_batch_norm(slot[0])]
+        slots = slots_of(layers)
+        self._slots = [slot for slot in slots if not torch_private.is_batch_norm(slot[0])]
+        self._norms = [slot for slot in slots if torch_private.is_batch_norm(slot[0]) and "running_" in slot[1]]
         self._latest = Snapshot(())
         self._moving: set[Slot] = set()
         self._constant: set[Slot] = set()  # so far in this step
 
     def before_forward(self) -> None:
         if self._slots:
-            self._latest = Snapshot(self._slots, self._constant)
+            self._latest = Snapshot((slot for slot in self._slots if slot not in self._moving), self._constant)
 
-    def after_forward(self) -> Snapshot | None:
-        if not self._slots:
+    def after_forward(self) -> BufferValues | None:
+        if not (self._slots or self._norms):
             return None
         self._moving |= self._latest.changed(slot for slot in self._slots if slot not in self._moving)
         self._constant = set(self._slots) - self._moving
-        return Snapshot(self._slots, self._constant) if self._moving else self._latest
+        snapshot, self._latest = Snapshot(self._slots, self._constant) if self._moving else self._latest, Snapshot(())
+        return BufferValues(snapshot, _Statistics(self._norms))
 
-    def as_of(self, snapshot: Snapshot | None) -> contextlib.AbstractContextManager[None]:
+    def as_of(self, values: BufferValues | None) -> contextlib.AbstractContextManager[Any]:
         """Only buffers that a forward pass moves: a backward pass may keep its own counts in the others."""
-        return snapshot.restored(self._moving) if snapshot and self._moving else contextlib.nullcontext()
+        stack = contextlib.ExitStack()
+        if values is not None:
+            stack.enter_context(values.snapshot.restored(self._moving))
+            stack.enter_context(values.statistics.restored())
+        return stack
 
 
 class BufferWatch:

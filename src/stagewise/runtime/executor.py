@@ -18,9 +18,10 @@ from stagewise.model.chunk import Chunk, Layer, title_of
 from stagewise.plan.actions import RECEIVES, Action, Kind, Message, Program, message_of, with_kind
 from stagewise.plan.layout import Layout
 from stagewise.runtime.boundary import Inlet, Outlet, propagate
-from stagewise.runtime.buffers import BufferHistory, Snapshot
+from stagewise.runtime.buffers import BufferHistory, BufferValues
 from stagewise.runtime.passes import Pass
 from stagewise.runtime.runner import Runner
+from stagewise.runtime.side_effects import SideOutputs, WeightWrites
 from stagewise.runtime.wire import HEADER_BYTES, Wire
 from stagewise.torch_private import awaited, is_profiling, version
 from stagewise.values.parcel import CannotCross
@@ -52,7 +53,7 @@ class _Flight:
     inlet: Inlet = field(default_factory=Inlet)
     outlet: Outlet | None = None
     loss: tuple[Tensor, Tensor] | None = None
-    buffers: Snapshot | None = None
+    buffers: BufferValues | None = None
 
     def roots(self) -> list[Any]:
         if self.outlet is not None:
@@ -68,6 +69,7 @@ class _Script(NamedTuple):
     sources: Counter[int]
     deferring: set[tuple[int, int]]
     last_micro_batch: int
+    overlapping: set[int]  # the chunks that run a forward pass, or one again, while a backward pass is due
 
     @classmethod
     def of(cls, program: Program, layout: Layout) -> "_Script":
@@ -82,7 +84,12 @@ class _Script(NamedTuple):
                 )
         sources = Counter(peer for action, _, peer in lines if action.kind in RECEIVES)
         last = max((action.micro_batch for action in program), default=0)
-        return cls(program, lines, sources, with_kind(program, Kind.WEIGHTS), last)
+        in_flight, overlapping = Counter[int](), set()
+        for kind, chunk, _, blocks in program:
+            in_flight[chunk] += (kind is Kind.FORWARD) - (kind is Kind.BACKWARD)
+            if blocks or in_flight[chunk] > 1:
+                overlapping.add(chunk)
+        return cls(program, lines, sources, with_kind(program, Kind.WEIGHTS), last, overlapping)
 
 
 class Executor:
@@ -105,6 +112,7 @@ class Executor:
         self._deferring: set[tuple[int, int]] = set()
         self._histories: dict[int, BufferHistory] = {}
         self._is_profiled = False
+        self._weight_writes: list[WeightWrites] = []
 
     def run(self, program: Program, step: Step, bundle: int = 1) -> None:
         """Without gradient mode this is an evaluation, and nothing is kept for a backward pass."""
@@ -131,10 +139,12 @@ class Executor:
                 else:
                     wire.send(message, peer, None if is_training else _EVALUATION_BACKLOG)
             wire.finish()
+            for writes in self._weight_writes:
+                self._runner.expect(writes.unchanged(), writes.problem)
             self._runner.end_step()
         finally:
             self._flights.clear()
-            self._histories = {}
+            self._histories, self._weight_writes = {}, []
 
     def _complete(self, action: Action, step: Step, completing: Callable[[int], Any]) -> None:
         final = Kind.WEIGHTS if (action.chunk, action.micro_batch) in self._deferring else Kind.BACKWARD
@@ -162,7 +172,20 @@ class Executor:
     def _forward_and_report(self, action: Action, step: Step) -> None:
         self._runner.in_forward = True
         with reporting_to(step.metrics):
-            self._forward(action, step)
+            if self._runner.is_checking and self._histories and action.micro_batch == 0:
+                self._forward_and_check(action, step)
+            else:
+                self._forward(action, step)
+
+    def _forward_and_check(self, action: Action, step: Step) -> None:
+        runner, chunk = self._runner, action.chunk
+        layers = [layer for layer in self._layers[chunk] if not runner.traits((layer,)).is_torchs]
+        side_outputs = SideOutputs(layers, runner.loss_fn) if layers and chunk != self._last else None
+        self._forward(action, step)
+        if side_outputs is not None and (problem := side_outputs.problem()):
+            runner.warn_once(problem)
+        if layers and chunk in self._scripts[True].overlapping:
+            self._weight_writes.append(WeightWrites(layers, runner.device))
 
     def _forward(self, action: Action, step: Step) -> None:
         _, chunk, number, blocks = action
@@ -217,7 +240,7 @@ class Executor:
             self._flights[chunk, number] = flight
 
     def _hand_on(self, message: Message, value: Any, labels: Any) -> Outlet:
-        flat = flatten((value, labels))
+        flat = flatten((value, labels), to_send=True)
         try:
             self.wire.put(message, flat)
         except CannotCross as error:

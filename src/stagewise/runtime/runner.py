@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ class Runner:
     def __init__(self, module: PipelineModule, warns: bool) -> None:
         grid = module.mpu()
         self.streams, self.device = module._streams, grid.cluster.device
+        self.loss_fn = module.loss_fn
         self.user_function = module.activation_checkpoint_func
         self._autocast = module._precision.autocast
         self._shard, self._shards = grid.get_slice_parallel_rank(), grid.slice_parallel_size
@@ -52,7 +54,7 @@ class Runner:
         self.traits: Callable[[Layers], Traits] = functools.cache(traits_of)
         self._steps = 0
         self._witnessed: set[Layers] = set()
-        self._agreements: dict[Layers, Tensor] = {}  # whether each recomputed block repeated itself
+        self._expected: list[tuple[Tensor, Callable[[int], str]]] = []
         self._warned: set[str] | None = set() if warns else None
         rnns = (part for part in module.modules() if isinstance(part, nn.RNNBase))
         if self.device.type == "cuda" and any(rnn.dropout for rnn in rnns):
@@ -63,7 +65,7 @@ class Runner:
         self._steps += torch.is_grad_enabled()
         self.is_checking = self._steps.bit_count() == 1
         self._witnessed.clear()
-        self._agreements.clear()
+        self._expected.clear()
 
     def forget_layers(self) -> None:
         self.traits, self.layers = functools.cache(traits_of), ()
@@ -111,17 +113,22 @@ class Runner:
         if not self.is_checking or layers in self._witnessed:
             return None
         self._witnessed.add(layers)
-        return Witness(functools.partial(self._agreements.__setitem__, layers))
+        text = (
+            f"{title_of(layers)} computed other values when it was recomputed, so its gradients are wrong. Keep the "
+            "state that its forward pass changes in buffers, or leave it out with checkpointable_layers."
+        )
+        return Witness(lambda agrees: self.expect(agrees, lambda _: text))
+
+    def expect(self, flags: Tensor, problem: Callable[[int], str]) -> None:
+        """At the end of the step, warn with `problem(index)` of the first flag that is false."""
+        self._expected.append((to_device(flags.flatten(), self.device), problem))
 
     def end_step(self) -> None:
-        flags = [to_device(flag, self.device) for flag in self._agreements.values()]
-        for layers, agrees in zip(self._agreements, torch.stack(flags).tolist() if flags else (), strict=True):
-            if not agrees:
-                self.warn_once(
-                    f"{title_of(layers)} computed other values when it was recomputed, so its gradients are wrong. "
-                    "Keep the state that its forward pass changes in buffers, or leave it out with "
-                    "checkpointable_layers."
-                )
+        """All flags are read with one wait for the device."""
+        values = iter(torch.cat([flags for flags, _ in self._expected]).tolist() if self._expected else ())
+        for flags, problem in self._expected:
+            if not all(own := list(itertools.islice(values, len(flags)))):
+                self.warn_once(problem(own.index(False)))
 
     def warn_once(self, text: str) -> None:
         if self._warned is not None and text not in self._warned:

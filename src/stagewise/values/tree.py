@@ -3,13 +3,16 @@
 Torch's pytree knows only registered classes, and layers return their authors' own.
 """
 
+import functools
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
+
+from stagewise.values import functions
 
 
 class Container(NamedTuple):
@@ -45,7 +48,8 @@ class _Cycle(Exception):
     pass
 
 
-def flatten(value: Any) -> Flat:
+def flatten(value: Any, to_send: bool = False) -> Flat:
+    """With `to_send`, functions are taken apart too, since another rank must build its own."""
     if type(value) is Tensor:
         return Flat(0, [value], [])
     if (
@@ -58,7 +62,7 @@ def flatten(value: Any) -> Flat:
     tensors: list[Tensor] = []
     others: list[Any] = []
     try:
-        return Flat(_visit(value, tensors, others, {}, set()), tensors, others)
+        return Flat(_visit(value, tensors, others, {}, set(), to_send), tensors, others)
     except _Cycle:
         return Flat(None, [], [value])
 
@@ -74,29 +78,35 @@ _SEQUENCES = (tuple, list, set, frozenset, deque)
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
-def _visit(value: Any, tensors: list[Tensor], others: list[Any], seen: dict[int, int], above: set[int]) -> Node:
+def _visit(
+    value: Any, tensors: list[Tensor], others: list[Any], seen: dict[int, int], above: set[int], to_send: bool
+) -> Node:
     if isinstance(value, Tensor):
         index = seen.setdefault(id(value), len(tensors))
         if index == len(tensors):
             tensors.append(value)
         return index
-    parts = None if type(value) in _SCALARS else _take_apart(value)
+    parts = None if type(value) in _SCALARS else _take_apart(value, to_send)
     if parts is None:
         others.append(value)
         return None
     if id(value) in above:
         raise _Cycle
     above.add(id(value))
-    items = tuple([_visit(item, tensors, others, seen, above) for item in parts[0]])
-    attributes = tuple([(name, _visit(item, tensors, others, seen, above)) for name, item in parts[1].items()])
+    items = tuple([_visit(item, tensors, others, seen, above, to_send) for item in parts[0]])
+    attributes = tuple([(name, _visit(item, tensors, others, seen, above, to_send)) for name, item in parts[1].items()])
     above.remove(id(value))
     return Container(type(value), items, attributes)
 
 
-def _take_apart(value: Any) -> tuple[Any, dict[str, Any]] | None:
+def _take_apart(value: Any, to_send: bool) -> tuple[Any, dict[str, Any]] | None:
     kind: Any = type(value)
     if kind is tuple or kind is list:
         return value, {}
+    if to_send and kind is functools.partial:
+        return (value.func, value.args, value.keywords), {}
+    if to_send and kind is FunctionType:
+        return None if (parts := functions.take_apart(value)) is None else (parts, {})
     if isinstance(value, Enum | nn.Module | type):
         return None
     if isinstance(value, dict):
@@ -133,6 +143,10 @@ def _build(node: Node, tensors: Sequence[Tensor], others: Iterator[Any]) -> Any:
 
 def _assemble(kind: Any, items: list[Any], attributes: dict[str, Any]) -> Any:
     """Constructors are not run: they may take other arguments, or change the values again."""
+    if kind is functools.partial:
+        return functools.partial(items[0], *items[1], **items[2])
+    if kind is FunctionType:
+        return functions.assemble(items)
     if issubclass(kind, tuple | frozenset):
         base: Any = tuple if issubclass(kind, tuple) else frozenset
         try:
