@@ -21,7 +21,7 @@ from huggingface_hub import constants
 
 from stagewise import ConfigError
 from stagewise.cli import main
-from stagewise.huggingface.finetune import json_files
+from stagewise.huggingface.finetune import json_files, sources
 from stagewise.huggingface.finetune.records import Record, is_json_lines, read_records
 
 PAIRS = [('Say "café";\nthen stop, please. ', "Café"), ("Two, and two?\t", " 004"), ("Nothing ", "NA")]
@@ -113,6 +113,13 @@ BAD_FILES = [
     ("a.csv", "text\nDear all,\n", "line 2: .*2 cells"),
     ("a.csv", "question,answer\nWhat is this?,text\nAnd this?,more\n", "line 1: a CSV .*'answer', 'question'"),
     ("a.txt", "question;answer\nWho, me?;Yes\nWhy?;So\n", "line 1: a CSV .*'answer', 'question'"),
+    ("a.txt", "My examples\n" + as_lines(ROWS), "line 1: this is not JSON"),
+    ("a.txt", "Row id,text\n1,a\n2,b,c\n", "line 3: .*3 cells"),
+    ("a.txt", 'messages\n"[{""role"": ""user""}]"\n', "line 2: a message needs"),
+    ("a.json", "```json\n[]\n```", "line 1: .*code fence"),
+    ("a.csv", "```csv\ntext\na\n```", "line 4: .*code fence"),
+    ("a.csv", "text\na\0", "line 2: .*NUL"),
+    ("a.json", '[{"instruction": "a", "output": null}]', "null for 'output'"),
     ("a.csv", "text,Text\na,b\n", "'text' is given twice"),
     ("a.csv", "messages\n[{'role': 'user'}]\n", "line 2: 'messages' is not JSON .*double quotes"),
     ("a.parquet", as_parquet([{"text": "a"}] * 40 + [{"text": None}]), "row 41: it needs"),
@@ -160,7 +167,7 @@ def reply(**fields):
 
 SYSTEM = {"role": "system", "content": "Be brief"}
 CALLING = [CHAT[0], {"role": "assistant", "content": "", "tool_calls": [call({"a": "[1]"})]}]
-SHAREGPT = [{"from": "Human", "value": "Hi there"}, {"from": "gpt", "value": "Hello"}]
+SHAREGPT = [{"from": "Human:", "value": "Hi there"}, {"from": "gpt", "value": "Hello"}]
 SHAREGPT_CALL = {"from": "function_call", "value": json.dumps(call({"a": "[1]"})["function"])}
 
 
@@ -360,6 +367,9 @@ def test_a_hub_name_gives_its_train_split(tmp_path, hub, number):
     fill(tmp_path / "hub", train + others, readme)
     assert texts(Path(f"me/data{number}")) == train
     assert hub >= set(train) and not any("test" in name for name in hub)
+    sources._download.cache_clear()
+    with mock.patch.object(constants, "HF_HUB_OFFLINE", True):
+        assert texts(Path(f"me/data{number}")) == train
 
 
 @pytest.mark.parametrize(
@@ -390,7 +400,7 @@ def test_cuts_at_line_starts_stay_where_saved_runs_have_them(tmp_path):
 
 @pytest.mark.parametrize("separators", [[" ", "  ", ", "], [" ", "\n ", "\n\n\t"], ["\u3002", "\n\u3000"]], ids=ascii)
 def test_text_without_line_starts_is_cut_between_tokens(tmp_path, separators):
-    records = read(tmp_path / "a.txt", text := prose(60_000, separators))
+    records = read(tmp_path / "a.txt", text := prose(40_000, separators))
     assert max(len(record.text) for record in records) <= 2**17 < len(text)
     assert [record.line for record in records].count(1) == 1
     split = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str
@@ -400,7 +410,7 @@ def test_text_without_line_starts_is_cut_between_tokens(tmp_path, separators):
 @pytest.mark.parametrize("name", ["a.json", "a.csv", "a.txt", "a.txt.gz"])
 def test_memory_does_not_grow_with_the_file(tmp_path, name):
     rows = [{"text": "x" * 10_000}] * 1000
-    data = {"a.json": json.dumps(rows), "a.csv": as_table(rows)}.get(name, "x" * 10**7).encode()
+    data = {"a.json": json.dumps(rows), "a.csv": as_table(rows)}.get(name, "word " * 2_000_000).encode()
     write(tmp_path / name, gzip.compress(data) if name.endswith("gz") else data)
     tracemalloc.start()
     try:

@@ -64,16 +64,17 @@ def _header(start: str, delimiters: str) -> _Header | None:
 def looks_like_table(start: str) -> bool:
     """For a file whose name does not tell. Prose has commas too, so the header must consist of names."""
     header = _header(start, _DELIMITERS.removesuffix("|"))
-    if header is None or len(header.names) < 2:
+    if header is None or not all(re.fullmatch(r"(\w[\w.:-]*( \w+){0,2})?", name) for name in header.names):
         return False
-    needed = format_of(header.names)
-    if len(needed) > 1 and all(len(name.split()) <= 2 for name in header.names):
-        return True
-    lines = start.split("\n", header.line)
-    is_named = all(re.fullmatch(r"([^\W\d][\w.-]*)?", name) for name in header.names)
-    if header.is_spaced or not is_named or (not needed and sum(map(bool, lines[: header.line])) > 2):
+    lines, needed = start.split("\n", header.line), format_of(header.names)
+    titles, body = sum(map(bool, lines[: header.line - 1])), "".join(lines[header.line :])
+    if len(header.names) == 1:
+        return bool(needed) and body.startswith(('"[{', "[{"))
+    if needed:
+        return titles <= 5 and (len(needed) > 1 or not header.is_spaced)
+    if header.is_spaced or titles > 1 or not all(name.isidentifier() for name in filter(None, header.names)):
         return False
-    rows = csv.reader(io.StringIO("".join(lines[header.line :])), delimiter=header.delimiter)
+    rows = csv.reader(io.StringIO(body), delimiter=header.delimiter)
     widths = [len(row) for row in itertools.islice(filter(None, rows), _MOST_TITLES)]
     widths = widths[:-1] if widths[2:] else widths  # the last may be cut off
     return len(set(widths)) == 1 and widths[0] >= len(header.names)
@@ -112,6 +113,8 @@ def read_csv(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     for line, cells in _rows(path, header):
         if not (filled := _names(cells)) or filled == names:  # joined files repeat their header
             continue
+        if cells[0].rstrip() == "```" and not cells[1:]:
+            raise BadLine(path, line, "this is a Markdown code fence, not CSV. Remove it")
         # In a single column, a comma at the end is more likely part of the text than an empty cell.
         if len(cells) < len(names) or len(filled if names[1:] else cells) > len(names):
             sizes = f"{counted(len(cells), 'cell')}, but the header has {len(names)}"

@@ -50,7 +50,8 @@ def read_text(path: Path, size: int, by_line: bool = False) -> Generator[str, No
             try:
                 while part := text.readline(size) if by_line else text.read(size):
                     if found := _UNDECODED.search(part):
-                        raise BadLine(path, line + part.count("\n", 0, found.start()), _NOT_TEXT)
+                        problem = f"it holds a NUL character, so {_NOT_TEXT}" if found[0] == "\0" else _NOT_TEXT
+                        raise BadLine(path, line + part.count("\n", 0, found.start()), problem)
                     line += part.count("\n")
                     yield part
             except UnicodeError:

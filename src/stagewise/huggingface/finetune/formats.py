@@ -50,6 +50,8 @@ def record_of(line: int, value: Any) -> Record:
         case ("instruction", _):
             return Record(line, text_of(fields["output"], "output"), _alpaca_prompt(fields), is_example=True)
     problem = f"it needs {NEEDED}, but has {listed(fields, 8) or 'nothing'}"
+    if nulls := [key for key, item in value.items() if item is None and key.lower() in COLUMNS]:
+        problem += f", and null for {listed(nulls)}"
     for key, item in fields.items():
         if isinstance(item, list) and item and isinstance(item[0], dict) and format_of([*map(str.lower, item[0])]):
             problem += f". Save the array under {key!r} as a file of its own"

@@ -28,7 +28,9 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_once_each)
 
 
 def looks_like_json(start: str) -> bool:
-    return _START.match(start) is not None
+    """Also under a title, which is then refused, where the records would otherwise be learned as prose."""
+    is_record = [bool(_START.match(line)) for line in start.split("\n", 20)[:20] if line.strip()]
+    return bool(_START.match(start)) or (sum(is_record) > 1 and all(is_record[2:]))
 
 
 def decoded(value: Any, key: str) -> Any:
@@ -45,6 +47,8 @@ def _cause(error: json.JSONDecodeError) -> str:
         return "a trailing comma before a closing bracket"
     if rest.startswith(("#", "//", "/*")):
         return "a comment"
+    if rest.startswith("```"):
+        return "a Markdown code fence"
     if rest.startswith(("'", "\u201c")):
         return "JSON takes straight double quotes"
     return error.msg.removesuffix(" at")

@@ -1,5 +1,6 @@
 """Bring the chats of OpenAI's and ShareGPT's formats into the one form that chat templates take."""
 
+import unicodedata
 import warnings
 from typing import Any
 
@@ -52,7 +53,7 @@ def _message(message: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(
             f"a message needs 'role' and 'content', or 'from' and 'value', but one has {listed(message) or 'nothing'}"
         )
-    speaker = text_of(message["role"], "role").strip().lower()
+    speaker = unicodedata.normalize("NFKC", text_of(message["role"], "role")).strip().rstrip(".:").lower()
     if speaker not in _ROLES:
         if is_sharegpt:
             raise ValueError(f"a message is from {speaker!r}. Name it 'human', 'gpt', 'system' or 'observation'")
