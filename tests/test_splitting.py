@@ -9,26 +9,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from support.families import VOCAB, lora_config, padded_batches, step_plainly, tiny_model
+from support.families import VOCAB, check_step, lora_config, padded_batches, start, step_plainly, tiny_model
 from support.plain import sgd
 from support.ranks import on_ranks
-from support.training import MODES, assert_same, own_share
+from support.training import MODES, assert_same
 from torch import nn
 
 import stagewise
-
-
-def start(model, pipeline=None, config=None, optimizer=sgd):
-    sizes = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0}
-    config = sizes | {"pipeline": pipeline or {}} | (config or {})
-    return stagewise.initialize(model=model, optimizer=optimizer, config=config)[0]
-
-
-def check_step(engine, alone, batches):
-    loss = float(engine.train_batch(own_share(engine, batches)))
-    assert loss == pytest.approx(step_plainly(alone, batches, sgd(alone.parameters())), rel=1e-5)
-    if (got := engine.full_state_dict()) is not None:
-        assert_same(got, alone.state_dict(), rounding=True)
 
 
 def train(family, lora, pipeline, arguments, make_batches=padded_batches):

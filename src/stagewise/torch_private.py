@@ -1,6 +1,7 @@
 """Every use of torch's private API, so that a new torch release needs one file read."""
 
 import functools
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -86,6 +87,65 @@ def has_call_hooks(module: nn.Module) -> bool:
     )
 
 
+def has_other_than_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
+_CALL_HOOKS = [name for name in vars(nn.Module()) if name.startswith(("_forward_", "_backward_"))]
+
+
+def call_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [vars(module)[name] for name in _CALL_HOOKS]
+
+
+def share_call_hooks(source: nn.Module, target: nn.Module) -> None:
+    """From now on, a hook that is added to either or removed from either is so for both."""
+    vars(target).update({name: vars(source)[name] for name in _CALL_HOOKS})
+    target._is_full_backward_hook = source._is_full_backward_hook
+
+
+def run_forward_hooks(holder: nn.Module, module: nn.Module, kwargs: dict[str, Any], output: Any) -> Any:
+    """Those of `holder`, as after the call `module(**kwargs)`."""
+    for number, hook in list(holder._forward_hooks.items()):
+        result = hook(module, (), *[kwargs] * (number in holder._forward_hooks_with_kwargs), output)
+        output = output if result is None else result
+    return output
+
+
+def forward_hooks(module: nn.Module) -> Any:
+    """The live table, an `OrderedDict`."""
+    return module._forward_hooks
+
+
+def gradient_hook_tables(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live tables of `register_hook` and `register_post_accumulate_grad_hook`, made if there are none."""
+    if tensor._backward_hooks is None:
+        tensor._backward_hooks = OrderedDict()
+    if tensor._post_accumulate_grad_hooks is None:
+        tensor._post_accumulate_grad_hooks = OrderedDict()
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def reconnect_gradient_hooks(tensor: Tensor) -> None:
+    """`swap_tensors`, by which a DTensor is moved or cast, leaves a tensor its tables but stops calling them."""
+    if tensor._backward_hooks is not None:
+        tensor._backward_hooks = tensor._backward_hooks
+    if tensor._post_accumulate_grad_hooks is not None:
+        tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    """Whether it is a result of `torch.compile(module)`."""
+    return "_orig_mod" in module._modules
+
+
+def compiled_in_place(wrapper: Any) -> nn.Module:
+    """The module inside a result of `torch.compile`, compiled as by its own `compile` with the same options."""
+    module: nn.Module = wrapper._orig_mod
+    module._compiled_call_impl = wrapper.dynamo_ctx(module._call_impl)
+    return module
+
+
 def run_backward(roots: tuple[Any, ...], gradients: tuple[Tensor, ...]) -> None:
     """`torch.autograd.backward` without its checks in Python, which the engine repeats."""
     torch.autograd.graph._engine_run_backward(
@@ -132,9 +192,10 @@ def transient_buffers(module: nn.Module) -> set[str]:
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:
-    """With the same tensors, children and hooks, in tables of its own."""
+    """With the same tensors, children and hooks, in tables of its own, and not compiled."""
     copy, tables = object.__new__(type(module)), vars(nn.Module())
     vars(copy).update(vars(module))
+    vars(copy).pop("_compiled_call_impl", None)  # it would call the original
     vars(copy).update({name: vars(module)[name].copy() for name in tables if isinstance(tables[name], dict | set)})
     return copy
 

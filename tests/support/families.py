@@ -2,9 +2,14 @@
 
 import tempfile
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+
+import stagewise
+from support.plain import sgd
+from support.training import assert_same, own_share
 
 transformers.logging.disable_progress_bar()
 
@@ -99,6 +104,21 @@ def step_plainly(model, batches, optimizer, shifts=True):
     optimizer.step()
     optimizer.zero_grad()
     return total
+
+
+def start(model, pipeline=None, config=None, optimizer=sgd):
+    sizes = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0}
+    config = sizes | {"pipeline": pipeline or {}} | (config or {})
+    return stagewise.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+
+def check_step(engine, alone, batches, given=None):
+    """The engine gets `given`, if that is another form of the batches."""
+    loss = float(engine.train_batch(own_share(engine, given or batches)))
+    optimizer = vars(alone).setdefault("optimizer", sgd(alone.parameters()))  # with the earlier steps' momentum
+    assert loss == pytest.approx(step_plainly(alone, batches, optimizer), rel=1e-5)
+    if (got := engine.full_state_dict()) is not None:
+        assert_same(got, alone.state_dict(), rounding=True)
 
 
 def make_tokenizer(template=TEMPLATE):

@@ -8,7 +8,7 @@ import peft
 from torch import Tensor, nn
 
 from stagewise.errors import ConfigError
-from stagewise.huggingface.weights import StoredWeights
+from stagewise.huggingface.weights import REPLACES_EMBEDDINGS, StoredWeights
 from stagewise.text import listed
 
 _PEFTS_COPY = re.compile(r"\.modules_to_save\.[^.]+")
@@ -55,6 +55,8 @@ def _load(adapted: Any, saved: dict[str, Tensor], weights: StoredWeights) -> Non
             loaded.add(own[name])
             if own[name] in weights:
                 weights.add(own[name], name, state.pop(name).clone)
+                if not own[name].requires_grad:  # PEFT would take it for the base's, and not save it again
+                    vars(adapted)[REPLACES_EMBEDDINGS] = True
 
     try:
         with adapted.register_load_state_dict_pre_hook(divert):

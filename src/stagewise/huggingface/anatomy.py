@@ -18,7 +18,7 @@ from transformers.cache_utils import Cache
 from stagewise.errors import ConfigError
 from stagewise.huggingface import library
 from stagewise.huggingface.views import absent_weights, hollow, make_view, run_view
-from stagewise.torch_private import version
+from stagewise.torch_private import has_call_hooks, version
 from stagewise.values.tree import flatten
 
 _ROWS, _LENGTH = 2, 5
@@ -114,8 +114,13 @@ def _study(model: nn.Module, blocks: str, width: int) -> Anatomy:
     only_first = torch.where(torch.arange(_LENGTH) == 0, ids, -100)
     shifts = not float(_Trial(view, width, 0.25, ids, only_first).output.loss.detach()) > 0
     stored = {name for name in model.state_dict() if not name.startswith(f"{blocks}.")}
-    front = stored - first.used_after | first.used_before
-    return Anatomy(blocks, len(first.arguments), width, frozenset(front), frozenset(first.used_after), shifts)
+    tail = set(first.used_after)
+    for path, part in model.named_modules():
+        own = {name for name in stored if name.startswith(f"{path}.")} if has_call_hooks(part) else set()
+        if own & first.used_after and not own & first.used_before:
+            tail |= own  # its hooks did not run, and may use the rest of its weights
+    front = stored - tail | first.used_before
+    return Anatomy(blocks, len(first.arguments), width, frozenset(front), frozenset(tail), shifts)
 
 
 def _is_shared_state(value: Any) -> bool:
@@ -166,8 +171,9 @@ class _Trial(TorchFunctionMode):
         return as_result(self.hidden, self._width, spare)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and id(args[1]) in self._names:  # the product would fill the hollow weight in
-            result = args[0].mean(-1, keepdim=True) * args[1][:, 0]
+        named = dict(zip(("input", "weight"), args, strict=False)) | (kwargs or {})
+        if func is F.linear and id(named["weight"]) in self._names:  # the product would fill the hollow weight in
+            result = named["input"].mean(-1, keepdim=True) * named["weight"][:, 0]
         else:
             result = func(*args, **kwargs or {})
         if flatten(result).tensors:  # and not just a dtype or a shape

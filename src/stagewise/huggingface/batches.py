@@ -13,17 +13,21 @@ from stagewise.values.tree import flatten
 _LABELS = "labels", "shift_labels"
 _ENGINES = "use_cache", "return_dict", "num_items_in_batch"  # the engine's to say
 _NOT_TEXT = "pixel_values", "pixel_values_videos", "input_features", "encoder_hidden_states", "inputs_embeds"
+_LEARNED = "completion_mask", "assistant_masks"  # as TRL and chat templates mark the tokens to learn
 IGNORED_LABEL = -100
 
 
 class Batch(NamedTuple):
     inputs: dict[str, Any]
-    labels: dict[str, Tensor]
+    labels: dict[str, Any]
     digest: str  # of the inputs, so that a block can tell whether they have been rehearsed without reading a GPU
 
 
-def read_batch(item: Any, longest: float) -> Batch:
-    """`item` may also be a pair of that dict, or the token ids alone, and the labels."""
+def read_batch(item: Any, longest: float, has_own_loss: bool = True) -> Batch:
+    """`item` may also be a pair of that dict, or the token ids alone, and the labels.
+
+    Only the model's own loss needs labels that are token ids.
+    """
     if isinstance(item, tuple | list) and len(item) == 2:
         item = {**(item[0] if isinstance(item[0], Mapping) else {"input_ids": item[0]}), "labels": item[1]}
     if not isinstance(item, Mapping):
@@ -39,8 +43,16 @@ def read_batch(item: Any, longest: float) -> Batch:
     labels = {name: given.pop(name) for name in _LABELS if name in given}
     if labels:
         labels.setdefault("labels", labels.get("shift_labels"))
-    if any(not isinstance(tensor, Tensor) or tensor.shape != ids.shape for tensor in labels.values()):
-        raise TypeError(f"a micro-batch's 'labels' must be a tensor of the shape of its 'input_ids', {list(ids.shape)}")
+    if has_own_loss:
+        masks = {name: given.pop(name) for name in _LEARNED if name in given and labels.keys() == {"labels"}}
+        for name, tensor in (labels | masks).items():
+            if not isinstance(tensor, Tensor) or tensor.shape != ids.shape:
+                shape = list(ids.shape)
+                raise TypeError(f"a micro-batch's {name!r} must be a tensor of the shape of its 'input_ids', {shape}")
+        for name, mask in masks.items():
+            if mask.is_floating_point() and ((mask != 0) & (mask != 1)).any():
+                raise TypeError(f"a micro-batch's {name!r} must hold 0 and 1. To weight tokens, pass split a loss_fn")
+            labels["labels"] = labels["labels"].masked_fill(mask == 0, IGNORED_LABEL)
     return Batch({"input_ids": ids} | given, labels, _digest(given))
 
 

@@ -8,12 +8,15 @@ from torch import nn
 
 from stagewise.cluster.joining import init_distributed
 from stagewise.errors import ConfigError
+from stagewise.huggingface.original import OuterHooks, SplitModule
 from stagewise.model.module import PipelineModule
-from stagewise.torch_private import has_call_hooks, own_children
+from stagewise.torch_private import is_compiled_wrapper, own_children
 
 
 def split(model: nn.Module, num_stages: int | None = None, **arguments: Any) -> PipelineModule:
     """A pipeline over the model's own weights. `arguments` are `PipelineModule`'s."""
+    if isinstance(model, nn.Module) and is_compiled_wrapper(model):
+        raise ConfigError("A model that is compiled as a whole cannot be split. Call compile() on split's result.")
     if isinstance(model, nn.Sequential):
         return _NamedSequence(model, num_stages, **arguments)
     if not any(kind.__module__.partition(".")[0] in ("transformers", "peft") for kind in type(model).__mro__):
@@ -53,15 +56,22 @@ def require_extra(*packages: str) -> None:
             raise ImportError(f"This needs {package}. Install stagewise's extra: pip install 'stagewise[huggingface]'")
 
 
-class _NamedSequence(PipelineModule):
+class _NamedSequence(SplitModule):
     def __init__(self, model: nn.Sequential, num_stages: int | None, **arguments: Any) -> None:
-        if type(model).forward is not nn.Sequential.forward or has_call_hooks(model):
+        self._names, self._outer_hooks = list(own_children(model)), OuterHooks(model)
+        self._refuse_own_code(type(model).forward is not nn.Sequential.forward)
+        super().__init__(model, model, num_stages, **arguments)
+
+    def forward(self, value: Any) -> Any:
+        self._refuse_own_code()
+        return super().forward(value)
+
+    def _refuse_own_code(self, has_forward: bool = False) -> None:
+        if has_forward or self._outer_hooks:
             raise ConfigError(
-                f"This {type(model).__name__} has a forward or hooks of its own, which its layers alone would lack. "
+                f"This {self._outer_hooks.name} has a forward or hooks of its own, which its layers alone would lack. "
                 "Move that code into a layer."
             )
-        self._names = list(own_children(model))
-        super().__init__(model, num_stages, **arguments)
 
     def _prefix(self, index: int) -> str:
         return self._names[index] if index < len(self._names) else super()._prefix(index)

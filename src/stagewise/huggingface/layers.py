@@ -6,7 +6,9 @@ made again where it runs, by a rehearsal of the model's forward pass.
 
 import contextlib
 import functools
+import warnings
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +19,10 @@ from stagewise.averages import Mean
 from stagewise.huggingface import library
 from stagewise.huggingface.anatomy import Anatomy, as_result, take_hidden
 from stagewise.huggingface.batches import Batch, counted_labels
+from stagewise.huggingface.original import OuterHooks
 from stagewise.huggingface.scalars import ScalarCache, Scalars
 from stagewise.huggingface.views import OnBlock, Stop, absent_weights, hollow, make_view, run_view
+from stagewise.torch_private import call_hook_tables
 from stagewise.values.tree import flatten
 
 
@@ -32,18 +36,20 @@ class Carried(NamedTuple):
 class Scored(NamedTuple):
     loss: Mean | None
     logits: Tensor | None
+    router_loss: Tensor | None = None  # to add to a loss other than the model's own
 
 
 class Director:
     """What the layers of one model share."""
 
-    def __init__(self, model: nn.Module, anatomy: Anatomy) -> None:
-        self.anatomy = anatomy
+    def __init__(self, model: nn.Module, anatomy: Anatomy, outer_hooks: Sequence[OuterHooks] = ()) -> None:
+        self.anatomy, self.outer_hooks = anatomy, outer_hooks
         self.dtype: torch.dtype | None = None  # if the engine casts the weights
         self.slices = 1
         self.wants_logits = False
         self.has_own_loss = True
         self._view = make_view(model, anatomy.blocks, ())
+        self._hook_tables = [table for part in self._view.modules() for table in call_hook_tables(part)]
         self.reference = weakref.ref(self)  # which a copy of a layer shares, and a signature does not look behind
         self._rehearsed: Any = None
         self._arguments: list[Any] = []
@@ -66,7 +72,8 @@ class Director:
 
     def arguments(self, batch: Batch, number: int, training: bool, scalars: Scalars) -> Any:
         """A block's arguments other than the hidden state, and the names of what it is to record."""
-        key = batch.digest, training, self.dtype, torch.is_inference_mode_enabled()
+        hooks = [list(table) for table in filter(None, self._hook_tables)]
+        key = batch.digest, training, self.dtype, torch.is_inference_mode_enabled(), hooks
         if key != self._rehearsed:
             self._rehearsed, self._arguments = None, []
             view = self._view.train(training).to(flatten(batch.inputs).tensors[0].device)
@@ -134,9 +141,12 @@ class Block(Part):
 class Tail(Part):
     def forward(self, carried: Carried) -> Scored:
         labels, director = carried.batch.labels, self.director
-        if director.slices == 1 or director.wants_logits or not labels:
+        if not director.has_own_loss:
+            output = self._run(carried, {})
+            return Scored(None, output.logits, self._router_loss(carried, output))
+        if director.slices == 1 or director.wants_logits or not labels or any(director.outer_hooks):
             output = self._run(carried, labels)
-            logits = output.logits if director.wants_logits or not director.has_own_loss else None
+            logits = output.logits if director.wants_logits else None
             return Scored(self._mean(output.loss, labels) if labels else None, logits)
         # Each slice's logits are let go at once, and made again for its backward pass.
         overlap = director.anatomy.shifts and "shift_labels" not in labels
@@ -145,6 +155,14 @@ class Tail(Part):
         parts = [slice(start, start + size + overlap) for start in range(0, max(length, 1), size)]
         totals = [checkpoint(self._slice_total, carried, part, use_reentrant=False) for part in parts]
         return Scored(Mean(torch.stack(totals).sum(), counted_labels(labels, director.anatomy.shifts)), None)
+
+    def _router_loss(self, carried: Carried, output: Any) -> Tensor | None:
+        loss, weight = getattr(output, "aux_loss", None), library.router_loss_weight(self.inner)
+        if isinstance(loss, Tensor) and weight is not None:
+            return weight * loss
+        if (loss is not None or carried.records.get("router_logits")) and weight != 0:
+            warnings.warn("This model's routers' loss, if it has one, is not added to your loss_fn's.", stacklevel=1)
+        return None
 
     def _slice_total(self, carried: Carried, part: slice) -> Any:
         labels = {name: tensor[:, part].contiguous() for name, tensor in carried.batch.labels.items()}
@@ -160,7 +178,11 @@ class Tail(Part):
         if carried.batch.inputs.get("output_router_logits") and "router_logits" not in carried.records:
             raise ValueError("this model's routers' loss cannot be carried between stages")
         on_block = functools.partial(_hand_over, carried, self.director.anatomy)
-        return self.director.run(self.inner, carried.batch.inputs | labels, on_block, dict(carried.scalars))
+        inputs = carried.batch.inputs | labels
+        output = self.director.run(self.inner, inputs, on_block, dict(carried.scalars))
+        for hooks in self.director.outer_hooks:
+            output = hooks.run(self.inner, inputs, output)
+        return output
 
 
 def _hand_over(carried: Carried, anatomy: Anatomy, number: int, _args: object, _kwargs: object) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.utils import output_capturing
+from transformers.quantizers import HfQuantizer
+from transformers.utils import TransformersKwargs, output_capturing
 
 _FOR_SHOW = re.compile(r"_.*|hidden_states|.*attentions")
 
@@ -25,6 +27,31 @@ def use_torch_kernels(model: Any) -> None:
         if getattr(model, "kernel_config", None) is not None:
             warnings.warn("The model's kernel_config is not used: a split model runs torch's kernels.", stacklevel=4)
         model.reset_kernels()
+
+
+def known_inputs(model: Any) -> set[str]:
+    """A model takes any other keyword too, and hands it down until it is dropped."""
+    kinds = {type(part) for part in model.modules()}
+    signatures = [inspect.signature(kind.forward).parameters for kind in kinds]
+    takers = [each for each in signatures if any(p.kind is p.VAR_KEYWORD for p in each.values())]
+    own = inspect.signature(type(model).forward).parameters
+    return {*TransformersKwargs.__annotations__, *own, *(name for each in takers for name in each)}
+
+
+def router_loss_weight(model: Any) -> float | None:
+    """What the model's own loss multiplies its output's `aux_loss` by."""
+    names = "router_aux_loss_coef", "aux_loss_coef"
+    owners = model, model.config.get_text_config()
+    return next((getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)), None)
+
+
+def is_saved_as_state_dict(model: Any) -> bool:
+    """Some quantizers cannot be saved, and others first convert the whole model's weights."""
+    quantizer: Any = getattr(model, "hf_quantizer", None)
+    return quantizer is None or (
+        bool(quantizer.is_serializable())
+        and type(quantizer).get_state_dict_and_metadata is HfQuantizer.get_state_dict_and_metadata
+    )
 
 
 def recordable(model: Any) -> set[str]:

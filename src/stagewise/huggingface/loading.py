@@ -17,6 +17,7 @@ from transformers.utils.hub import cached_file, extract_commit_hash
 
 from stagewise.errors import ConfigError
 from stagewise.huggingface import library
+from stagewise.huggingface.companions import Source
 from stagewise.huggingface.entry import require_extra
 from stagewise.huggingface.views import hollow
 from stagewise.huggingface.weights import StoredWeights as StoredWeights
@@ -70,7 +71,7 @@ def open_pretrained(
     require_extra("peft")
     from stagewise.huggingface.adapters import saved_config, with_adapters
 
-    saved = None
+    saved, sources = None, []
     if adapter is not None:
         with explained(adapter):
             if (file := _find(adapter, ADAPTER, _where(arguments))) is None:
@@ -79,6 +80,7 @@ def open_pretrained(
             tensors = TensorFile(Path(file))
             saved = {key: tensors.lazy(key).get() for key in tensors.names()}
         if base != adapter:  # the revision and the subfolder were the adapter's
+            sources.append(Source(adapter, _where(arguments)))
             arguments = arguments | {"revision": peft_config.revision, "subfolder": ""}
     try:
         model, weights = _open_base(base, dtype, arguments)
@@ -86,6 +88,7 @@ def open_pretrained(
         if adapter in (None, base):
             raise
         raise ConfigError(f"{adapter!r} is an adapter, whose {ADAPTER_CONFIG} names its base. {error}") from error
+    weights.sources[:0] = sources
     return with_adapters(model, peft_config, weights, saved), weights
 
 
@@ -93,6 +96,7 @@ def _open_base(name: str, dtype: Any, arguments: dict[str, Any]) -> tuple[nn.Mod
     where = _where(arguments)
     model = build_hollow(name, dtype, arguments)
     weights = StoredWeights()
+    weights.sources.append(Source(name, where))
     with explained(name):
         stored = _stored_tensors(name, where, lambda activity: weights.on_progress(activity))
     with contextlib.suppress(OSError):

@@ -5,16 +5,18 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stagewise.errors import CheckpointError
+from stagewise.errors import CheckpointError, ConfigError
 from stagewise.huggingface import library
+from stagewise.huggingface.companions import Source, copy_companions, write_configs
 from stagewise.huggingface.loading import INDEX
+from stagewise.huggingface.weights import REPLACES_EMBEDDINGS
 from stagewise.model.catalog import Key
 from stagewise.model.module import PipelineModule
 from stagewise.runtime.gather import whole_tensor
@@ -26,9 +28,16 @@ Gather = Callable[[Collection[str]], dict[str, Any] | None]
 _OLD_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors|adapter_(model\.safetensors|config\.json)")
 
 
-def save_pretrained(module: PipelineModule, skeleton: Any, folder: str | os.PathLike[str], gather: Gather) -> None:
+def save_pretrained(
+    module: PipelineModule, skeleton: Any, sources: Sequence[Source], folder: str | os.PathLike[str], gather: Gather
+) -> None:
     """Called by all ranks. The files are made beside the old ones, and take their place once all are complete."""
-    cluster = module.mpu().cluster
+    cluster, is_adapter = module.mpu().cluster, hasattr(skeleton, "peft_config")
+    if not is_adapter and not library.is_saved_as_state_dict(skeleton):
+        text = (
+            "This model's quantized weights cannot be saved layer by layer. Train an adapter, or use save_checkpoint."
+        )
+        raise cluster.everywhere(ConfigError(text))
 
     def on_first(function: Callable[[], Any]) -> Any:
         return attempt(cluster, lambda: None if cluster.rank else function())
@@ -41,14 +50,16 @@ def save_pretrained(module: PipelineModule, skeleton: Any, folder: str | os.Path
     draft = Path(folder, cluster.share(on_first(start)))
     sizes: dict[str, int] = {}
     try:
-        if hasattr(skeleton, "peft_config"):
-            state = gather(_adapters_names(skeleton))
-            on_first(lambda: skeleton.save_pretrained(draft, state_dict=skeleton.state_dict() | state))
+        if is_adapter:
+            options = {"save_embedding_layers": True} if REPLACES_EMBEDDINGS in vars(skeleton) else {}
+            state = gather(_adapters_names(skeleton, options))
+            on_first(lambda: _write_adapter(skeleton, draft, state or {}, options))
         else:
             attempt(cluster, lambda: visibility.require_shared(draft))
             files, sizes = _write_layers(module, skeleton, draft)
             on_first(lambda: visibility.require_files(draft, sizes))
             on_first(lambda: _write_description(module, skeleton, draft, files))
+        on_first(lambda: copy_companions(sources, draft, skeleton.is_remote_code()))
         on_first(lambda: _move_in(draft, sizes))
     except CheckpointError as error:
         raise CheckpointError(f"Saving the model to {folder} failed. {error}") from error.__cause__
@@ -57,11 +68,15 @@ def save_pretrained(module: PipelineModule, skeleton: Any, folder: str | os.Path
             shutil.rmtree(draft, ignore_errors=True)
 
 
-def _adapters_names(skeleton: Any) -> set[str]:
+def _write_adapter(skeleton: Any, draft: Path, state: dict[str, Any], options: dict[str, Any]) -> None:
+    skeleton.save_pretrained(draft, state_dict=skeleton.state_dict() | state, **options)
+
+
+def _adapters_names(skeleton: Any, options: dict[str, Any]) -> set[str]:
     from peft import get_peft_model_state_dict
 
     state = skeleton.state_dict()
-    chosen = [get_peft_model_state_dict(skeleton, dict(state), name) for name in skeleton.peft_config]
+    chosen = [get_peft_model_state_dict(skeleton, dict(state), name, **options) for name in skeleton.peft_config]
     # By address, since PEFT renames them. Each hollow weight has its own.
     addresses = {tensor.data_ptr() for each in chosen for tensor in each.values()}
     return {name for name, tensor in state.items() if tensor.data_ptr() in addresses}
@@ -106,10 +121,10 @@ def _write_description(module: PipelineModule, skeleton: Any, draft: Path, files
     size = sum(size for sizes in files.values() for size in sizes.values())
     places = {key: name for name in sorted(files) for key in files[name]}
     (draft / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2))
-    dtype: torch.dtype = max(module._catalog.parameters, key=lambda entry: entry.bytes).dtype
+    unquantized = [entry for entry in module._catalog.parameters if entry.dtype.is_floating_point]
+    dtype: torch.dtype = max(unquantized, key=lambda entry: (entry.dtype.itemsize > 1, entry.bytes)).dtype
     skeleton.config.dtype, skeleton.config.architectures = dtype, [type(skeleton).__name__]
-    skeleton.config.save_pretrained(draft)
-    skeleton.generation_config.save_pretrained(draft)
+    write_configs(skeleton, draft)
 
 
 def _move_in(draft: Path, layer_files: Collection[str]) -> None:

@@ -1,8 +1,10 @@
 """Run a model's own forward pass with only some of its weights.
 
-A view is a copy of the modules around the blocks. It shares the weights that it keeps, and has
-stubs for blocks. While it runs, each other weight is hollow: one number, stretched to its shape.
-So masks, rotary tables, scales and caps all come from the model's own code.
+A view is a copy of the modules around the blocks. It shares the modules and weights that it keeps,
+and has stubs for blocks. While it runs, each other weight is hollow: one number, stretched to its
+shape. So masks, rotary tables, scales and caps all come from the model's own code.
+
+A copy shares its original's hooks, unless all its weights are hollow: what it computes then means nothing.
 """
 
 import contextlib
@@ -13,7 +15,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stagewise.torch_private import own_buffers, own_children, own_parameters, shallow_copy, transient_buffers
+from stagewise.torch_private import (
+    own_buffers,
+    own_children,
+    own_parameters,
+    shallow_copy,
+    share_call_hooks,
+    transient_buffers,
+)
 
 OnBlock = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]  # (number, args, kwargs) -> the block's result
 _SWITCH = "_stagewise_switch"
@@ -49,7 +58,14 @@ def make_view(model: nn.Module, blocks: str, kept: Collection[str]) -> nn.Module
     switch = _Switch()
 
     def visit(module: nn.Module, path: str) -> nn.Module:
+        is_around_blocks = f"{blocks}.".startswith(path)
+        weights = [path + name in kept for name, _ in module.named_parameters(remove_duplicate=False)]
+        if weights and all(weights) and not is_around_blocks:
+            stored = module.state_dict(prefix=path, keep_vars=True)
+            if all(name in kept for name in stored.keys() & dict(module.named_buffers(path[:-1]))):
+                return module
         view = shallow_copy(module)
+        share_call_hooks(module if is_around_blocks or any(weights) or not weights else nn.Module(), view)
         for name, parameter in own_parameters(module).items():
             if parameter is not None and path + name not in kept:
                 own_parameters(view)[name] = None
@@ -71,8 +87,8 @@ def make_view(model: nn.Module, blocks: str, kept: Collection[str]) -> nn.Module
 
 def _stub(block: nn.Module, switch: _Switch, number: int) -> nn.Module:
     """Of the block's class and with its plain attributes, which some models read in their loop."""
-    stub = object.__new__(type(block))
-    vars(stub).update(vars(block) | vars(nn.Module()), forward=functools.partial(_Switch.call, switch, number))
+    stub = shallow_copy(block)
+    vars(stub).update(vars(nn.Module()), forward=functools.partial(_Switch.call, switch, number))
     return stub
 
 
@@ -105,6 +121,9 @@ def without_weights(module: nn.Module) -> Any:
     copy = shallow_copy(module)
     for name, parameter in own_parameters(module).items():
         if parameter is not None:
-            own_parameters(copy)[name] = nn.Parameter(hollow(parameter.shape, parameter.dtype), parameter.requires_grad)
+            stand_in = nn.Parameter(hollow(parameter.shape, parameter.dtype), parameter.requires_grad)
+            if type(parameter) is not nn.Parameter:  # a quantized layer's state_dict asks its weight for the scales
+                vars(stand_in).update(dict.fromkeys(vars(parameter)))
+            own_parameters(copy)[name] = stand_in
     own_children(copy).update({name: without_weights(child) for name, child in module.named_children()})
     return copy

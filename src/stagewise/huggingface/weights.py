@@ -7,7 +7,10 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from stagewise.errors import ConfigError
+from stagewise.huggingface.companions import Source
 from stagewise.huggingface.views import hollow
+
+REPLACES_EMBEDDINGS = "_stagewise_replaces_embeddings"  # set on a PEFT model whose adapter came with its own
 
 
 class StoredWeights:
@@ -16,6 +19,7 @@ class StoredWeights:
     def __init__(self) -> None:
         self._getters: dict[Tensor, tuple[str, Callable[[], Tensor]]] = {}
         self._filled: set[Tensor] = set()
+        self.sources: list[Source] = []  # an adapter's before its base's
         self.on_progress: Callable[[str], None] = lambda _activity: None  # called while a download advances
 
     def add(self, tensor: Tensor, name: str, get: Callable[[], Tensor]) -> None:

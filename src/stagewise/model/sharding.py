@@ -15,6 +15,7 @@ from stagewise.cluster.grid import PipelineParallelGrid
 from stagewise.config.section import suggest
 from stagewise.errors import ConfigError
 from stagewise.model.chunk import Layer
+from stagewise.model.hook_relay import HookRelay, connect
 from stagewise.values.shards import is_distributed
 from stagewise.values.tree import map_tensors
 
@@ -108,13 +109,20 @@ class Sharder:
         if style in ("colwise_gather", "rowwise_split") and (cluster.device.type, cluster.backend) == ("cuda", "gloo"):
             raise ValueError(f"{style!r} gathers, which gloo cannot do on a GPU. Give each rank a GPU of its own.")
         slots = [(owner, *pair) for owner in part.modules() for pair in owner.named_parameters(recurse=False)]
+        hooks = torch_private.forward_hooks(part)
+        earlier_hooks, relays = list(hooks), []
         parallelize_module(part, self._mesh, _named_style(style, part, self._mesh.size()))
         for owner, name, old in slots:
             new = getattr(owner, name).requires_grad_(old.requires_grad)
             if replacement(old) is not old and replacement(old).placements != new.placements:
                 raise ValueError("it is tied to a weight that is sharded differently.")
             setattr(owner, name, vars(old).setdefault(_REPLACEMENT, new))  # one for all uses of a tied weight
+            relays.append(HookRelay(old, new) if replacement(old) is new else None)
+        part.register_forward_pre_hook(functools.partial(connect, [each for each in relays if each is not None]))
         part.register_forward_hook(_plain_outputs)
+        if isinstance(style, str) and style != "colwise":  # the output is whole, so hooks can see it as they did
+            for number in earlier_hooks:
+                hooks.move_to_end(number)
 
 
 def _is_torchs_style(style: Any) -> bool:
