@@ -55,8 +55,7 @@ class Masters:
         """Follow an assignment to `.data`. A copy would overwrite the old memory, which the script may put back."""
         master = self.stand_ins[key]
         if not master.is_set_to(memory):
-            with torch.no_grad():
-                parameter.to_local().data = master.data
+            parameter._local_tensor.data = master.data  # `to_local` gives another tensor
         master.data = self._memory[key] = local(parameter)
 
     def wider_than(self, parameters: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
@@ -114,7 +113,8 @@ class Masters:
                     name: local(value).to(dtype) if isinstance(value, Tensor) and value.dim() else value
                     for name, value in optimizer.state.pop(parameter).items()
                 }
-        if self.deferred.pop(key, None) and deferred and deferred.state:
+        self.deferred.pop(key, None)
+        if deferred and deferred.state:
             optimizer.state[stepped] = {
                 name: _placed(name, value, stepped, group) for name, value in deferred.state.items()
             }
