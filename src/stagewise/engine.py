@@ -1,6 +1,7 @@
 """The front that joins a model, a plan, the executor and the update."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,7 @@ from torch import Tensor
 from stagewise.accessors import Accessors
 from stagewise.config import Settings
 from stagewise.config.section import Section
-from stagewise.errors import CheckpointError, ConfigError, OutOfMemory, PipelineError
+from stagewise.errors import CheckpointError, ConfigError, EndOfData, OutOfMemory, PipelineError
 from stagewise.model.module import PipelineModule
 from stagewise.monitors import Monitors
 from stagewise.plan.plan import Plan, evaluation
@@ -30,6 +31,7 @@ from stagewise.storage.opening import open_together
 from stagewise.storage.run import Run
 from stagewise.storage.saving import Options, Saver
 from stagewise.tracing import Trace, Tracer
+from stagewise.tuning.budget import BudgetGuard
 from stagewise.tuning.planning import Planning
 
 
@@ -49,6 +51,7 @@ class PipelineEngine(Accessors):
         grid = self.grid
         self.metrics: dict[str, float] = {}
         self._cluster, self._planning, self._saver = grid.cluster, planning, Saver(grid.cluster)
+        self._budget = BudgetGuard(module, planning)
         self._runner = Runner(module, warns=grid.data_parallel_id == grid.get_slice_parallel_rank() == 0)
         self._executor = Executor(grid, module._layout, module._chunks, module._loss, self._runner)
         self._tracer = Tracer(grid, (settings.steps_per_print or 10) if settings.wall_clock_breakdown else None)
@@ -88,15 +91,16 @@ class PipelineEngine(Accessors):
                 around_backward=self._updater.accumulating(),
             )
             self._updater.clear_gradients(self.optimizer)
-            try:
-                with self.module._streams.borrowed(), self._tracer.step(self.plan):
-                    loss = self._train(step, losses)
-            except (PipelineError, torch.OutOfMemoryError) as error:
-                if not isinstance(error.__cause__ or error, torch.OutOfMemoryError):
-                    raise
-                raise OutOfMemory(f"{error}\n{self._planning.memory_advice()}") from error.__cause__ or error
-            finally:
-                self._updater.clear_gradients(self.optimizer)
+            with self._budget.watching("train_batch", self.optimizer, batches):
+                try:
+                    with self.module._streams.borrowed(), self._tracer.step(self.plan):
+                        loss = self._train(step, losses)
+                except (PipelineError, torch.OutOfMemoryError) as error:
+                    if not isinstance(error.__cause__ or error, torch.OutOfMemoryError):
+                        raise
+                    raise OutOfMemory(f"{error}\n{self._planning.memory_advice()}") from error.__cause__ or error
+                finally:
+                    self._updater.clear_gradients(self.optimizer)
         self._report(loss)
         return loss
 
@@ -149,16 +153,16 @@ class PipelineEngine(Accessors):
             self._cluster.require_agreement(
                 {"eval_batch's options": str((bool(compute_loss), averages, bool(bcast_loss)))}
             )
-            batches, has_own_labels = self._feed.fetch("eval_batch", data_iter, count, needs_labels=compute_loss)
             self._updater.synchronize(self.optimizer)
             averages = averages and (compute_loss or self.module._averages_outputs)
             losses = Losses(self.grid, count)
             results = Evaluation(losses, compute_loss, averages, shown)
             key = "evaluation", self.global_steps, self._counts.evaluations
+            step = Step(key, losses.metrics, (), False, results.conclude)
+            portion = self._budget.evaluation_portion(count)
+            for first in range(0, count, portion):
+                self._evaluate(step, data_iter, range(first, min(first + portion, count)), count, compute_loss)
             self._counts.evaluations += 1
-            program = evaluation(self.plan.layout, count)[self.stage_id]
-            with self.module._streams.borrowed():
-                self._executor.run(program, Step(key, losses.metrics, batches, has_own_labels, results.conclude))
             outcome = losses.settle()
             self.metrics = outcome.metrics
 
@@ -171,6 +175,21 @@ class PipelineEngine(Accessors):
                 source = self.grid.pp_group[self.plan.layout.stage_of[-1]] if bcast_loss else None
                 result = outcome.loss if averages else results.each_loss(self.grid, source)
             return (result, results.last_output) if return_logits else result
+
+    def _evaluate(self, step: Step, data: Iterator[Any] | None, numbers: range, count: int, needs_labels: bool) -> None:
+        """Some of an evaluation's `count` micro-batches. Each keeps its number, and so its random stream."""
+        try:
+            batches, has_own_labels = self._feed.fetch("eval_batch", data, len(numbers), needs_labels=needs_labels)
+        except EndOfData as error:
+            if len(numbers) < count:
+                error.args = (f"{error} Before those, eval_batch had read {numbers.start} of its {count}.",)
+            raise
+        self._budget.check_evaluation(self.optimizer, batches)
+        program = evaluation(self.plan.layout, len(numbers))[self.stage_id]
+        program = tuple(action._replace(micro_batch=numbers[action.micro_batch]) for action in program)
+        step = dataclasses.replace(step, batches=batches[:1] * numbers.start + batches, has_own_labels=has_own_labels)
+        with self._budget.watching("eval_batch", self.optimizer, batches), self.module._streams.borrowed():
+            self._executor.run(program, step)
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -213,6 +232,10 @@ class PipelineEngine(Accessors):
     ) -> bool:
         """Save all that a run needs to go on. `keep` removes all but the newest so many tags."""
         with self._checkpointing("save_checkpoint") as run:
+            if not self._budget.allows_background_save(self.optimizer) and background:
+                background = False
+                if self.global_rank == 0:
+                    print("stagewise: saving in the foreground, since a copy would not fit the budget", flush=True)
             options = Options(bool(save_latest), bool(exclude_frozen_parameters), keep, bool(background))
             tag = f"global_step{self.global_steps}" if tag is None else tag
             self._saver.save(run, save_dir, tag, client_state or {}, options)

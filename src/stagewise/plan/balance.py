@@ -1,5 +1,6 @@
 """Cut a row of layers into even parts, none of them empty."""
 
+import bisect
 import itertools
 from collections.abc import Sequence
 
@@ -18,8 +19,11 @@ def balanced(weights: Sequence[int], chunks: int) -> Bounds:
     best: dict[int, tuple[int, int, Bounds]] = {0: (0, 0, (0,))}
     for remaining in reversed(range(chunks)):
         extended: dict[int, tuple[int, int, Bounds]] = {}
+        first = (
+            bisect.bisect_left(sums, sums[-1] - remaining * limit) if remaining else len(weights)
+        )  # the rest must fit
         for start, (by_weight, by_layers, bounds) in best.items():
-            for stop in range(start + 1, len(weights) - remaining + 1):
+            for stop in range(max(start + 1, first), len(weights) - remaining + 1):
                 weight = sums[stop] - sums[start]
                 if weight > limit:
                     break

@@ -35,6 +35,9 @@ class Costs(Protocol):
 
     def message_bytes(self, cut: int, is_gradient: bool) -> int: ...
 
+    def header_bytes(self) -> int:
+        """What a sender holds beside each message, until it knows that the message was taken."""
+
     def link(self, stage: int, other: int) -> Link: ...
 
     def resting_bytes(self, stage: int) -> int:
@@ -59,6 +62,9 @@ class UnitCosts:
         return PassCost(1.0, 2.0 - deferring, 0.0, float(deferring), 1, 1, 1, 1, 1, int(deferring), 1)
 
     def message_bytes(self, cut: int, is_gradient: bool) -> int:
+        return 0
+
+    def header_bytes(self) -> int:
         return 0
 
     def link(self, stage: int, other: int) -> Link:

@@ -1,6 +1,7 @@
 """From what single layers cost to what chunks and stages cost."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -73,16 +74,18 @@ def recomputed(layers: Sequence[LayerCost], method: Method) -> Piece:
     replay_peak = inner.forward_peak + (inner.input - inner.saved_input if len(layers) > 1 else 0)
     if is_cheap:  # a kept product that the graph does not save lasts longer than it would have
         replay_peak = max(replay_peak, last.bytes.cheap_saved + inner.output)
+    copied = sum(layer.bytes.copied for layer in layers)  # the block keeps its buffers as it found them
+    replay_peak += 2 * copied  # and a replay sets the present ones aside
     return inner._replace(
         forward=before_last + (last.times.cheap_forward if is_cheap else last.times.full_forward),
         replay=before_last + (last.times.cheap_replay if is_cheap else last.times.full_replay),
-        saved=last.bytes.cheap_saved if is_cheap else inner.input,
+        saved=last.bytes.cheap_saved if is_cheap else inner.input + copied,
         saved_input=inner.input,
         saved_output=0,
         forward_peak=replay_peak + inner.input,  # the copy, in case the block writes into its input
-        backward_peak=max(inner.backward_peak, replay_peak + inner.output),
-        deferring_peak=max(inner.deferring_peak, replay_peak + inner.output),
-        refilled=inner.saved,
+        backward_peak=max(inner.backward_peak + copied, replay_peak + inner.output),
+        deferring_peak=max(inner.deferring_peak + copied, replay_peak + inner.output),
+        refilled=inner.saved + copied,
         replay_peak=replay_peak,
     )
 
@@ -93,7 +96,7 @@ class Holdings(NamedTuple):
     weights: int
     optimizer: int
     gradients: int
-    in_transit: int  # the data, the headers, and a bucket of gradients that is being filled
+    in_transit: int  # the data, the headers, a bucket of gradients that is being filled, and the step's first buffers
     update: int
 
 
@@ -103,23 +106,32 @@ class Estimator:
     def __init__(self, profile: Profile, micro_batches: int) -> None:
         self.profile, self._count = profile, micro_batches
         self.of_range = functools.cache(self._of_range)
-        self._block = functools.cache(recomputed)
+        self.pieces_joined = 0  # a measure of the work done so far
+        self._total = functools.cache(self._total_of)
+        self._whole = [whole(layer) for layer in self.layers_in(0, len(profile.layers))]
+        self._copied = [
+            0,
+            *itertools.accumulate(layer.bytes.copied for layer in self.layers_in(0, len(profile.layers))),
+        ]
+        alike = functools.cache(recomputed)
+        self._block = functools.cache(lambda block: alike(profile.layers[block.start : block.stop], block.method))
+
+    def _total_of(self, start: int, stop: int, blocks: tuple[Block, ...]) -> Piece:
+        pieces: list[Piece] = []
+        for block in blocks:
+            pieces += *self._whole[start : block.start], self._block(block)
+            start = block.stop
+        pieces += self._whole[start:stop]
+        self.pieces_joined += len(pieces)
+        return functools.reduce(joined, pieces)
 
     def _of_range(self, start: int, stop: int, blocks: tuple[Block, ...], early: bool, deferring: bool) -> PassCost:
-        profile, pieces, last_block = self.profile, [], None
-        position, by_start = start, {block.start: block for block in blocks}
-        while position < stop:
-            if block := by_start.get(position):
-                pieces.append(last_block := self._block(profile.layers[block.start : block.stop], block.method))
-            else:
-                pieces.append(whole(profile.layers[position]))
-            position = block.stop if block else position + 1
+        profile, last_block = self.profile, self._block(blocks[-1]) if blocks else None
         is_last = stop == len(profile.layers)
-        if is_last and profile.loss:
-            pieces.append(whole(profile.loss))
+        end = len(self._whole) if is_last else stop  # with the loss
         sent, gradient = (0, 0) if is_last else self.messages(stop)
         received, returned = self.messages(start) if start else (0, 0)
-        total = functools.reduce(joined, pieces)
+        total = self._total(start, end, blocks)
 
         # A message is one allocation, which any tensor in it keeps alive, the labels too.
         rest_of_input = max(max(received, total.input) - total.saved_input, 0)
@@ -138,18 +150,20 @@ class Estimator:
             refill_peak = kept + max(last_block.replay_peak - last_block.saved, 0)
         spared = profile.call_seconds * (stop - start - 1 + bool(is_last and profile.loss))
         backward = total.input_gradient if deferring else total.backward
+        # A pass keeps a snapshot of the buffers, and each of its computations sets the present ones aside.
+        copied = self._copied[end] - self._copied[start]
         return PassCost(
             forward=total.forward + total.deferring_extra * deferring,
             backward=max(backward - spared, backward / 2) + total.replay - ahead,
             recompute=ahead,
             weights=total.weight_gradient * deferring,
-            forward_peak=max(total.forward_peak, packing) + rest_of_input,
-            kept=kept,
-            recompute_peak=refill_peak,
-            recomputed=refilled,
-            backward_peak=max(backward_peak, refilled + gradient),
-            deferred=deferred,
-            weights_peak=deferred + total.weights_temporaries,
+            forward_peak=max(total.forward_peak, packing) + rest_of_input + 2 * copied,
+            kept=kept + copied,
+            recompute_peak=refill_peak + copied,
+            recomputed=refilled + copied,
+            backward_peak=max(backward_peak, refilled + gradient) + 2 * copied,
+            deferred=deferred + copied * deferring,
+            weights_peak=deferred + total.weights_temporaries + 2 * copied * deferring,
         )
 
     def _summed_twice(self, start: int, stop: int) -> int:
@@ -194,6 +208,7 @@ class Estimator:
             gradients=gradients,
             in_transit=self._count * profile.batch_bytes * (is_here(0) or is_here(end))
             + min(profile.bucket_bytes, gradients)
+            + sum(size.copied for size in sizes)
             + links * min(self._count, HEADERS_AHEAD) * profile.header_bytes,
             update=max(int(stepping), min(profile.bucket_bytes, gradients) * (optimizer.sharers > 1)),
         )
@@ -216,6 +231,9 @@ class ProfiledCosts:
 
     def message_bytes(self, cut: int, is_gradient: bool) -> int:
         return self._messages[cut][is_gradient]
+
+    def header_bytes(self) -> int:
+        return self._estimator.profile.header_bytes
 
     def link(self, stage: int, other: int) -> Link:
         return self._links.get((stage, other) if stage < other else (other, stage), _FREE)

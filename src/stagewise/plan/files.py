@@ -31,7 +31,10 @@ def plan_from_data(data: dict[str, Any]) -> Plan:
         )
     bounds = tuple(map(_whole, data["bounds"]))
     count, bundle, slices = (_whole(data[key]) for key in ("micro_batches", "bundle", "slices"))
-    return Plan(layout, bounds, str(data["schedule"]), count, programs, prediction, bundle, slices)
+    # Files of earlier releases lack these.
+    shapes = tuple(tuple(tuple(map(_whole, shape)) for shape in each) for each in data.get("shapes", ()))
+    measured = shapes, _whole(data.get("batch_bytes", 0)), bool(data.get("is_data_dependent"))
+    return Plan(layout, bounds, str(data["schedule"]), count, programs, prediction, bundle, slices, *measured)
 
 
 def _whole(value: Any) -> int:

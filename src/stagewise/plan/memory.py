@@ -57,7 +57,8 @@ def standing_levels(program: Program, stage: int, layout: Layout, costs: Costs) 
             level += size(message)
         elif action.kind in SENDS:
             message = message_of(action)
-            sent[layout.stage_of[message.target]] += size(message)
+            sent[layout.stage_of[message.target]] += size(message) + costs.header_bytes()
+            level += costs.header_bytes()
         elif needed := needs(action, layout.chunks):
             peer = layout.stage_of[needed.source]
             newly = max(answers.get(needed, 0) - freed[peer], 0)

@@ -21,6 +21,8 @@ from stagewise.text import counted, format_bytes, format_range, format_seconds, 
 FORMAT = 1  # of a saved plan
 _MOST_PARTS = 3  # past which a stage's recomputation is summed up
 
+Shapes = tuple[tuple[int, ...], ...]  # of a micro-batch's tensors
+
 
 class Prediction(NamedTuple):
     seconds: float  # of a step
@@ -48,6 +50,10 @@ class Plan:
     prediction: Prediction | None = None  # where the model was profiled
     bundle: int = 1  # so many messages in a row share one envelope of headers
     slices: int = 1  # of the tokens, over which a language model's head and loss run in turn
+    # What was measured, so that a job that follows the plan can tell when its budget is in doubt:
+    shapes: tuple[Shapes, ...] = ()
+    batch_bytes: int = 0  # of one micro-batch, where the device is the host
+    is_data_dependent: bool = False  # a layer's memory may depend on its input's values
 
     def __repr__(self) -> str:
         rows = [["stage", "layers", "recomputed", *(["memory", "busy"] if self.prediction else [])]]

@@ -43,6 +43,7 @@ class LayerBytes(NamedTuple):
     weights: int = 0  # parameters and buffers
     trainable: int = 0  # as gradients, which may be wider than the weights
     largest_trainable: int = 0
+    copied: int = 0  # buffers of which each snapshot takes a copy, since the forward pass writes them
 
 
 class LayerCost(NamedTuple):
@@ -50,6 +51,7 @@ class LayerCost(NamedTuple):
     bytes: LayerBytes
     can_cut_after: bool = True
     can_recompute: bool = True
+    is_data_dependent: bool = False
 
 
 class SharedWeight(NamedTuple):
@@ -94,7 +96,8 @@ class Profile:
         """With sizes that hold for both profiles' micro-batches."""
 
         def larger(own: LayerCost, theirs: LayerCost) -> LayerCost:
-            return own._replace(bytes=LayerBytes(*map(max, own.bytes, theirs.bytes)))
+            sizes = LayerBytes(*map(max, own.bytes, theirs.bytes))
+            return own._replace(bytes=sizes, is_data_dependent=own.is_data_dependent or theirs.is_data_dependent)
 
         return replace(
             self,

@@ -63,6 +63,7 @@ class MemoryMeter:
 
     def __init__(self, device: torch.device) -> None:
         self.usage: dict[str, Usage] = {}
+        self.operations: set[str] = set()  # that ran, on the CPU
         self._device, self._base = device, 0
         self._names: list[str] = []
 
@@ -83,6 +84,8 @@ class MemoryMeter:
                 peak = max(peak, level)
             elif event == _LABEL:
                 self.usage[next(names)], peak = Usage(peak, level), level
+            else:
+                self.operations.add(event)
 
     def lap(self, name: str) -> None:
         if self._device.type == "cuda":

@@ -31,6 +31,7 @@ from stagewise.values.tree import flatten
 
 _MOST_PROFILES = 12  # data that keeps growing gets warnings from then on
 _SHARE_OF_FREE = 0.9
+_MAY_EXCEED = "pipeline.memory_budget may be exceeded"
 
 
 class Planning:
@@ -44,9 +45,13 @@ class Planning:
         self._count = settings.batch.micro_batches
         self._profile: Profile | None = None
         self._profiles = 0
-        self._shapes = KnownShapes()
+        self.shapes = KnownShapes()
         self._optimizer: OptimizerCost | None = None
-        self._has_warned = False
+        self._warned: set[str] = set()
+        self._frozen: list[torch.Tensor] = []  # when the plan was made
+        self._share = 1.0  # of the budget to plan for; less once a real peak has passed its prediction
+        self.overrun = 0  # this rank's peak in the last step, if that passed the budget
+        self.is_unmeasured = False  # the present call does something that the plan was not measured for
         self._slices = 1
         self._example: Example | None = None  # the last that was measured, while the loss can still be sliced finer
         with self._cluster.together("initialize"):
@@ -84,8 +89,9 @@ class Planning:
 
     def settle(self, example: Example | None, optimizer: Any) -> None:
         """Make the plan final, now that there is an optimizer."""
+        self._frozen = [weight for weight in self._module.parameters() if not weight.requires_grad]
         if self._settings.pipeline.plan is not None:
-            self._shapes.add(shapes_of(example[:2]) if example else [])
+            self.shapes = KnownShapes(self.plan.shapes)
             return
         if self._optimizer is None and (self.budget is not None or self._profile is not None):
             self._measure_optimizer(optimizer)
@@ -100,22 +106,56 @@ class Planning:
         """Make sure that the plan serves a step on these micro-batches."""
         if count != self._count:
             self._change_count(count)
-        while self.budget is not None and not self._has_warned:
-            shapes = [shapes_of((batch.inputs.tensors, batch.labels)) for batch in batches]
-            own = self._shapes.largest_unknown(shapes) if self._grid.stage_id == 0 else None
-            rows = self._cluster.meet("train_batch", -1 if own is None else own, torch_private.is_profiling())
-            if all(number < 0 for number, _ in rows):
+        self.is_unmeasured = False
+        while self.budget is not None:
+            shapes = [shapes_of(*batch) for batch in batches] if self._grid.stage_id == 0 else []
+            own = self.shapes.largest_unknown(shapes)
+            percent = 0 if own is None else round(100 * self.shapes.growth(shapes[own]))
+            flags = -1 if own is None else own, percent, self._unfrozen_bytes(), self.overrun
+            rows = self._cluster.meet("train_batch", *flags, torch_private.is_profiling())
+            unknown, percent, unfrozen, overrun, is_profiling = map(max, zip(*rows, strict=True))
+            if unknown < 0 and not unfrozen and not overrun:
                 break
             number = max(rows[self._grid.pp_group[0]][0], 0)
-            if self._settings.pipeline.plan is not None and not self._profiles:
-                self._profiles += 1  # the first step shows what the saved plan was made for
-                self._shapes.add(shapes[number] if shapes else [])
-            elif self._settings.pipeline.plan is not None or self._profiles >= _MOST_PROFILES:
-                self._warn("A micro-batch is larger than any that the plan was made for. Give the largest as example=.")
-            elif self._profile is not None and any(profiling for _, profiling in rows):
-                self._warn("A micro-batch is larger than planned for, and cannot be measured under torch's profiler.")
-            else:
-                self._grow(batches[number] if batches else None, has_own_labels)
+            self.overrun, self._frozen = 0, [weight for weight in self._frozen if not weight.requires_grad]
+            is_barred = self._profile is not None and (
+                is_profiling or (self._profiles >= _MOST_PROFILES and not unfrozen)
+            )
+            if is_barred or self._settings.pipeline.plan is not None:
+                self._go_on_unmeasured(percent / 100, unfrozen, self.budget)
+                self.shapes.known = self.shapes.known or shapes  # an earlier release's plan names none
+                break
+            reason = "unfrozen parameters" if unfrozen else "a larger micro-batch" if unknown >= 0 else "a higher peak"
+            if unfrozen:
+                self.shapes = KnownShapes()
+            if overrun and self.plan.prediction:
+                self._share = min(self._share, max(self.plan.prediction.peak_bytes) / overrun)
+            self._grow(batches[number] if batches else None, has_own_labels, reason)
+
+    def _unfrozen_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self._frozen if weight.requires_grad)
+
+    def _go_on_unmeasured(self, growth: float, unfrozen: int, budget: int) -> None:
+        """Keep the plan, and warn if the step is likely not to fit. Its real peak is watched in any case."""
+        self.is_unmeasured = True
+        if self.plan.prediction is None:
+            return
+        peak = self.plan.prediction.peak_bytes[self._grid.stage_id]
+        weights = sum(weight.nbytes * (1 + 3 * weight.requires_grad) for weight in self._module.parameters())
+        if peak + max(peak - weights, 0) * max(growth - 1, 0) + 3 * unfrozen > budget:  # gradients and Adam's state
+            self.warn(
+                _MAY_EXCEED,
+                "Parameters were unfrozen since the plan was made. Make a new plan with them trainable."
+                if unfrozen
+                else "A micro-batch is larger than any that the plan was made for. Give the largest as example=.",
+            )
+
+    def forward_bytes(self) -> int:
+        """The most that a forward pass with no graph takes on this stage, if the layers were measured."""
+        if self._profile is None:
+            return 0
+        costs = *self._profile.layers, *filter(None, [self._profile.loss])
+        return max(costs[index].bytes.forward_peak + costs[index].bytes.message for index in self._module._layers)
 
     def memory_advice(self) -> str:
         """What to change after the device has run out of memory in a step."""
@@ -126,20 +166,22 @@ class Planning:
             "NCCL's buffers, fragmentation and whatever else uses the device."
         )
 
-    def _grow(self, batch: MicroBatch | None, has_own_labels: bool) -> None:
+    def _grow(self, batch: MicroBatch | None, has_own_labels: bool, reason: str) -> None:
         is_first = self._profile is None
         self._measure(batch and Example(batch.inputs.build(), batch.labels, not has_own_labels))
         try:
             self._choose(may_refuse=True)
         except ConfigError as error:
             if is_first:
-                self._profile, self._shapes = None, KnownShapes()
+                self._profile, self.shapes = None, KnownShapes()
                 raise
             self._choose(may_refuse=False)  # a run that is under way is worth more than its budget
-            self._warn(f"A micro-batch is larger than the example. {error}")
+            self.warn(_MAY_EXCEED, f"It was planned again for {reason}. {error}")
+            self._profiles = _MOST_PROFILES  # no plan is leaner than this one
         if self._cluster.rank == 0:
-            reason = "the first micro-batches" if is_first else "a larger micro-batch"
-            print(f"stagewise: planned for {reason}: {self.plan}", flush=True)
+            print(
+                f"stagewise: planned for {'the first micro-batches' if is_first else reason}: {self.plan}", flush=True
+            )
 
     def _change_count(self, count: int) -> None:
         if self._settings.pipeline.plan is not None:
@@ -153,9 +195,11 @@ class Planning:
             self._count = before
             raise
 
-    def _warn(self, text: str) -> None:
-        self._has_warned = True
-        warnings.warn(f"pipeline.memory_budget may be exceeded. {text}", RuntimeWarning, stacklevel=2)
+    def warn(self, headline: str, text: str) -> None:
+        """Once for each headline."""
+        if headline not in self._warned:
+            self._warned.add(headline)
+            warnings.warn(f"{headline}. {text}", RuntimeWarning, stacklevel=2)
 
     def _follow_schedule(self) -> None:
         """With a budget but no example yet, this plan stands until the first step's data is measured."""
@@ -180,7 +224,7 @@ class Planning:
             if slices != options[-1] and max(self._cluster.exchange(needed)) > limit:
                 continue
             if slices != self._slices:
-                self._slices, self._profile, self._shapes = slices, None, KnownShapes()
+                self._slices, self._profile, self.shapes = slices, None, KnownShapes()
                 module._slice_loss(slices)
             try:
                 return self._profile_layers(example)
@@ -202,7 +246,8 @@ class Planning:
         )
         found, self._catalog = Profiler(module, wire, recomputing).run(example)
         largest, is_host = max(layer.bytes.message for layer in found.layers), cluster.device.type == "cpu"
-        size = sum(tensor.nbytes for tensor in flatten(example[:2]).tensors) if example and is_host else 0
+        parts = example[:2] if example and is_host else ()  # the feed copies each on its own
+        size = sum(tensor.nbytes for part in parts for tensor in flatten(part).tensors)
         before, self._example = self._profile, example if module._loss_slices()[1:] else None
         found = dataclasses.replace(
             found,
@@ -213,7 +258,7 @@ class Planning:
         )
         self._profile, self._profiles = found.covering(before) if before else found, self._profiles + 1
         if example is not None:
-            self._shapes.add(shapes_of(example[:2]))
+            self.shapes.known.append(shapes_of(flatten(example.inputs), example.labels))
 
     def _measure_optimizer(self, optimizer: Any) -> None:
         choice, device = self._settings.optimizer, self._cluster.device
@@ -246,23 +291,31 @@ class Planning:
         request = Request(
             layouts=self._layouts,
             micro_batches=self._count,
-            budget=self.budget or self._free_memory(),
+            budget=int(self._share * (self.budget or self._free_memory())),
             bounds=tuple(module.parts) if module._is_placed else None,
             schedule=self._settings.pipeline.schedule,
             blocks=None if self.budget else self._by_interval(),
         )
 
+        profile: Profile = dataclasses.replace(self._profile, optimizer=self._optimizer)  # type: ignore[type-var,assignment]
+
         def choose() -> Plan:
-            profile = dataclasses.replace(self._profile, optimizer=self._optimizer)  # type: ignore[type-var]
             try:
-                return choose_plan(profile, request)  # type: ignore[arg-type]
+                plan = choose_plan(profile, request)
             except NothingFits as refusal:
-                if self.budget and may_refuse:
+                if self.budget and may_refuse and refusal.least > self.budget:
                     raise ConfigError(refusal.explain("'pipeline.memory_budget'", self.budget)) from None
-                return refusal.leanest
+                plan = refusal.leanest
+            return dataclasses.replace(
+                plan,
+                slices=self._slices,
+                shapes=tuple(self.shapes.known),
+                batch_bytes=profile.batch_bytes,
+                is_data_dependent=any(cost and cost.is_data_dependent for cost in (*profile.layers, profile.loss)),
+            )
 
         self._cluster.begin("the planner")
-        self.plan = dataclasses.replace(self._from_rank_zero(choose), slices=self._slices)
+        self.plan = self._from_rank_zero(choose)
 
     def _from_rank_zero(self, make: Callable[[], Plan]) -> Plan:
         data = None

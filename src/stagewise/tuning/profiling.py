@@ -1,10 +1,11 @@
 """Profile a whole model on one example, with no rank ever holding more than its own layers, or one at a time."""
 
 import contextlib
+import copy
 import gc
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,9 +34,22 @@ class Example(NamedTuple):
     @classmethod
     def of(cls, module: PipelineModule, item: Any, labels_travel: bool) -> "Example":
         try:
-            return cls(*module._split_item(item), labels_travel)
+            return cls(*module._split_item(_padded(item)), labels_travel)
         except TypeError as error:
             raise ConfigError(f"The example cannot be used: {error}.") from None
+
+
+def _padded(item: Any) -> Any:
+    """With padding in a language model's mask. Without any, attention takes a leaner path than later data will."""
+    if isinstance(item, tuple | list) and item and isinstance(item[0], Mapping):
+        return [_padded(item[0]), *item[1:]]
+    mask = item.get("attention_mask") if isinstance(item, Mapping) and "input_ids" in item else None
+    if not isinstance(mask, torch.Tensor) or mask.dim() != 2 or mask.shape[1] < 2 or not (mask == 1).all():
+        return item
+    padded, mask = copy.copy(item), mask.clone()
+    mask[-1:, -1] = 0
+    padded["attention_mask"] = mask
+    return padded
 
 
 class LossDoesNotFit(ConfigError):
@@ -71,8 +85,8 @@ class Profiler:
                 if module._blueprint is not None and not module._is_placed and example is not None:
                     catalog = self._walk_alone(module._blueprint, example)
                 else:
+                    catalog = self._present_catalog()
                     self._walk_in_turn(example)
-                    catalog = module._catalog
         except LossDoesNotFit as error:
             problem = str(error)
         if problem := next(filter(None, self._cluster.exchange(problem)), None):
@@ -86,6 +100,15 @@ class Profiler:
             call_seconds=backward_call_seconds(self._cluster.device, self._pace),
         )
         return profile, catalog
+
+    def _present_catalog(self) -> Catalog:
+        """With the parameters that train now, which the script may have changed since they were placed."""
+        module, catalog = self._module, self._module._catalog
+        held = (pair for pair in enumerate(catalog.parameters) if module.stage_id in pair[1].stages)
+        own = [place for place, entry in held if module._tensor(entry).requires_grad]
+        trained = {place for places in self._cluster.exchange(own) for place in places}
+        entries = enumerate((*catalog.parameters, *catalog.buffers))
+        return Catalog([use._replace(trains=place in trained) for place, entry in entries for use in entry.uses])
 
     def _walk_alone(self, blueprint: Blueprint, example: Example) -> Catalog:
         """Before placement: every rank takes the example through all layers, and they share out the measuring."""
@@ -225,14 +248,14 @@ class Profiler:
         pooled = []
         for _, visits in sorted(by_layer.items()):
             found = [cost for kind in sorted({visit.kind for visit in visits}) for cost in by_kind.get(kind, ())]
-            times, sizes, _, can_recompute = zip(*found, strict=True)
+            times, sizes, _, can_recompute, varies = zip(*found, strict=True)
             largest = LayerBytes(*map(max, zip(*sizes, strict=True)))._replace(
                 message=max(visit.message or 0 for visit in visits),
                 gradient_message=max(visit.gradient_message for visit in visits),
             )
             can_cut = all(visit.message is not None for visit in visits)
             mean = LayerTimes(*(unit * statistics.fmean(each) for each in zip(*times, strict=True)))
-            pooled.append(LayerCost(mean, largest, can_cut, all(can_recompute)))
+            pooled.append(LayerCost(mean, largest, can_cut, all(can_recompute), any(varies)))
         return pooled
 
 

@@ -20,6 +20,7 @@ from stagewise.runtime.boundary import Inlet, Outlet
 from stagewise.runtime.buffers import LayerState, Stateful, record
 from stagewise.runtime.passes import Pass, why_unchecked
 from stagewise.runtime.runner import Runner
+from stagewise.torch_private import storage_address
 from stagewise.tuning.meters import MemoryMeter, Pace
 from stagewise.values.strides import faithful_copy, is_ordinary
 from stagewise.values.tree import Flat, flatten
@@ -27,6 +28,11 @@ from stagewise.values.tree import Flat, flatten
 _CONTAINERS = dict, OrderedDict, defaultdict, Counter, set, list, deque
 _TOO_LARGE = 1 << 50
 _ENOUGH_SECONDS = 0.03  # a quick layer gets more rounds, until they add up to this
+# Operations whose result's shape depends on values, and those by which Python reads values, as `tolist` does.
+_DATA_DEPENDENT = frozenset(
+    f"aten::{name}"
+    for name in ("nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "item", "resolve_neg")
+)
 
 
 class Way(NamedTuple):
@@ -94,7 +100,7 @@ class Trials:
 
     def measure(self, recomputing: bool, pace: Pace) -> LayerCost:
         """Its times are in units of the pace."""
-        device = self._runner.device
+        device, copied = self._runner.device, self._copied_buffers()
         can_defer = self._fits(DEFERRING)  # this also warms the kernels up, and leaves gradients to add to
         if not can_defer:
             self._run(PLAIN, lambda name: None)
@@ -107,7 +113,7 @@ class Trials:
             for way in reversed(ways):
                 memory.lap(f"{way} start")
                 self._run(way, lambda name, way=way: memory.lap(f"{way} {name}"))  # type: ignore[misc]
-        sizes = self._bytes(memory, ways)
+        sizes = self._bytes(memory, ways)._replace(copied=copied)
         if not can_defer:
             sizes = sizes._replace(deferring_peak=_TOO_LARGE, weights_peak=_TOO_LARGE)
         if CHEAP in ways and not (sizes.input < sizes.cheap_saved < sizes.saved or self._runner.is_lockstep):
@@ -126,7 +132,24 @@ class Trials:
                 spent += sum(watch.seconds.values())
         unit = _typical(pace.samples[first_sample:])
         times = LayerTimes(*(seconds / unit for seconds in self._times(rounds)))
-        return LayerCost(times, sizes, can_recompute=can_recompute)
+        is_data_dependent = bool(memory.operations & _DATA_DEPENDENT)
+        return LayerCost(times, sizes, can_recompute=can_recompute, is_data_dependent=is_data_dependent)
+
+    def _copied_buffers(self) -> int:
+        """The bytes of the buffers that share no memory with their snapshot once a forward pass has run."""
+        module = self._layer.module
+        before = {} if module is None else {name: record(tensor) for name, tensor in module.named_buffers()}
+        if module is None or not before:
+            return 0
+        self.output()
+        copies = {name: recorded.copy for name, recorded in before.items()}
+        return sum(
+            tensor.nbytes
+            for name, tensor in module.named_buffers()
+            if (kept := copies.get(name)) is not None
+            and is_ordinary(tensor)
+            and storage_address(kept) != storage_address(tensor)
+        )
 
     def _fits(self, way: Way) -> bool:
         """Whether the device has room for a run. One that runs out rules its way out, and no other."""

@@ -8,6 +8,7 @@ from stagewise.plan.layout import Layout
 
 Burden = Callable[[int, tuple[tuple[int, int], ...]], float]  # of a stage with these chunks; the sum is minimised
 _STAGES_TRIED = 4  # the most burdened
+_FINE_PLACES = 16  # in a chunk with many times more places to cut than this, cuts first move in long strides
 
 
 class Cutter:
@@ -24,8 +25,8 @@ class Cutter:
         return tuple(self._edges[place] for place in balanced(between, chunks))
 
     def moved(self, bounds: Bounds, cut: int, step: int) -> Bounds | None:
-        """With one cut at the next place where a cut may be, unless a chunk would then be empty."""
-        edge = self._edges[self._place[bounds[cut]] + step]
+        """With one cut moved by `step` places where a cut may be, unless a chunk would then be empty."""
+        edge = self._edges[min(max(self._place[bounds[cut]] + step, 0), len(self._edges) - 1)]
         return (*bounds[:cut], edge, *bounds[cut + 1 :]) if bounds[cut - 1] < edge < bounds[cut + 1] else None
 
     def neighbours(self, bounds: Bounds) -> Iterator[Bounds]:
@@ -38,12 +39,17 @@ class Cutter:
 
     def improve(self, bounds: Bounds, layout: Layout, burden: Burden) -> Bounds:
         burden = functools.cache(burden)
+        for power in reversed(range(max((self.most_chunks() // layout.chunks // _FINE_PLACES).bit_length(), 1))):
+            bounds = self._descend(bounds, layout, burden, 2**power)
+        return bounds
+
+    def _descend(self, bounds: Bounds, layout: Layout, burden: Burden, stride: int) -> Bounds:
         while True:
             own = [burden(stage, layout.ranges_of(stage, bounds)) for stage in range(layout.stages)]
             best, least = None, -1e-9 * sum(own)
             for stage in sorted(range(layout.stages), key=own.__getitem__, reverse=True)[:_STAGES_TRIED]:
                 for chunk in layout.chunks_of(stage):
-                    for direction in (-1, 1):
+                    for direction in (-stride, stride):
                         for other, change in self._shed(bounds, chunk, direction, layout, burden, own):
                             if change < least:
                                 best, least = other, change
@@ -56,7 +62,7 @@ class Cutter:
     def _shed(
         self, bounds: Bounds, chunk: int, direction: int, layout: Layout, burden: Burden, before: list[float]
     ) -> Iterator[tuple[Bounds, float]]:
-        """Pass a layer on to the next chunk, which passes one on in turn, and so on: each result and its gain."""
+        """Pass layers on to the next chunk, which passes as many on in turn, and so on: each result and its gain."""
         changes: dict[int, float] = {}
         for cut in range(chunk + 1, layout.chunks) if direction > 0 else range(chunk, 0, -1):
             other = self.moved(bounds, cut, -direction)

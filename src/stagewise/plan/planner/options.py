@@ -1,6 +1,7 @@
 """The ways of recomputing a chunk that are worth a look: those that no other beats in both time and memory."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stagewise.plan.actions import Block, Method
@@ -16,7 +17,18 @@ class _Way(NamedTuple):
     saved: int
     peak: int
     saved_output: int
-    blocks: tuple[Block, ...]  # counted from the chunk's first layer
+    blocks: "_Chain"  # counted from the chunk's first layer
+
+
+_Chain = tuple["_Chain", Block] | None  # the earlier blocks, which many ways share, and the last
+
+
+@dataclass(slots=True)
+class _Row:
+    """The ways for a row of layers, and the rows that are one layer longer, by that layer's kind."""
+
+    ways: list[_Way]
+    longer: dict[int, "_Row"] = field(default_factory=dict)
 
 
 # With one micro-batch in flight the peak is all that counts; with many, what each one saves.
@@ -35,27 +47,27 @@ class Options:
         self._lengths = [length for length in _BLOCK_LENGTHS if length <= (longest_block or length)]
         kinds: dict[LayerCost, int] = {}
         self._kinds = tuple(kinds.setdefault(layer, len(kinds)) for layer in layers)
-        self._ways: dict[tuple[int, ...], list[_Way]] = {(): [_Way(0.0, 0, 0, 0, ())]}
+        self._empty = _Row([_Way(0.0, 0, 0, 0, None)])
         self._endings: dict[tuple[int, ...], list[tuple[Piece, Method | None]]] = {}
 
     def __call__(self, start: int, stop: int) -> list[tuple[Block, ...]]:
         """The fastest first."""
-        for end in range(start + 1, stop + 1):
-            if self._kinds[start:end] not in self._ways:
-                self._ways[self._kinds[start:end]] = self._extend(start, end)
-        return [
-            tuple(Block(start + first, start + last, method) for first, last, method in way.blocks)
-            for way in self._ways[self._kinds[start:stop]]
-        ]
+        rows = [self._empty]
+        for kind in self._kinds[start:stop]:
+            if kind not in rows[-1].longer:
+                rows[-1].longer[kind] = _Row(self._extend(start, rows))
+            rows.append(rows[-1].longer[kind])
+        return [_unchained(way.blocks, start) for way in rows[-1].ways]
 
-    def _extend(self, start: int, end: int) -> list[_Way]:
-        found = []
+    def _extend(self, start: int, rows: list[_Row]) -> list[_Way]:
+        """The ways for one layer more than the last of `rows`, which begin at `start`."""
+        found, end = [], start + len(rows)
         for first in (end - length for length in self._lengths if end - length >= start):
             for piece, method in self._pieces(first, end):
-                blocks = (Block(first - start, end - start, method),) if method else ()
+                block = Block(first - start, end - start, method) if method else None
                 seconds = piece.forward + piece.replay
                 peak = max(piece.forward_peak, piece.backward_peak)
-                for way in self._ways[self._kinds[start:first]]:
+                for way in rows[first - start].ways:
                     beneath = way.saved - min(way.saved_output, piece.saved_input)
                     highest = max(way.peak, beneath + peak)
                     found.append(
@@ -64,7 +76,7 @@ class Options:
                             beneath + piece.saved,
                             highest,
                             piece.saved_output,
-                            way.blocks + blocks,
+                            (way.blocks, block) if block else way.blocks,
                         )
                     )
         found.sort(key=lambda way: (bool(way.blocks), way.seconds))
@@ -81,6 +93,14 @@ class Options:
                     pieces.append((recomputed(layers, Method.CHEAP), Method.CHEAP))
             self._endings[key] = pieces
         return self._endings[key]
+
+
+def _unchained(chain: _Chain, start: int) -> tuple[Block, ...]:
+    blocks = []
+    while chain:
+        chain, (first, last, method) = chain
+        blocks.append(Block(start + first, start + last, method))
+    return tuple(reversed(blocks))
 
 
 def _staircase(by_time: list[_Way], need: Callable[[_Way], tuple[int, int]]) -> list[_Way]:

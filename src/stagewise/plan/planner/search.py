@@ -31,6 +31,7 @@ from stagewise.plan.traffic import add_traffic
 from stagewise.text import format_bytes
 
 _EFFORT = 40_000  # computations simulated in full
+_MOST_PIECES = 400_000  # joined while cuts are refined, since each new cut costs as much as its chunks are long
 _REFINED = 5  # variants whose cuts are moved
 _REFITS = 3
 _BUNDLES = 2, 3, 4, 5, 8
@@ -119,7 +120,7 @@ class _Search:
         if not any(plan for _, plan in self.tried.values()):
             self._fall_back()
         for candidate in sorted(self.tried, key=self._try)[:_REFINED]:
-            self._refine(candidate)
+            self._refine(candidate, self.estimator.pieces_joined + _MOST_PIECES // _REFINED)
         return min((pair for pair in self.tried.values() if pair[1]), key=lambda pair: pair[0])[1]  # type: ignore[return-value]
 
     def _sample(self, variant: Variant) -> tuple[int, tuple[Program, ...], list[np.ndarray]]:
@@ -219,11 +220,11 @@ class _Search:
         prediction = Prediction.of(programs, layout, costs)
         return Plan(layout, bounds, variant.title(), self.count, tuple(programs), prediction, variant.bundle)
 
-    def _refine(self, candidate: _Candidate) -> None:
+    def _refine(self, candidate: _Candidate, most_pieces: int) -> None:
         """The quick estimate evens out the work, but the waits at a step's two ends count as well."""
         while self.request.bounds is None:
             for bounds in self.cutter.neighbours(candidate.bounds):
-                if self.effort <= 0:
+                if self.effort <= 0 or self.estimator.pieces_joined > most_pieces:
                     return
                 self.effort -= candidate.variant.layout.chunks
                 if self._try(other := candidate._replace(bounds=bounds)) < self._try(candidate):
