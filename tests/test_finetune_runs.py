@@ -103,12 +103,16 @@ def test_an_adapter_goes_on_training(folder, place):
     config = peft.LoraConfig(r=3, target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
     plain = base(IDS).logits
     (adapted := peft.get_peft_model(base, config)).save_pretrained(folder / place)
+    transformers.GenerationConfig(eos_token_id=0, max_length=77).save_pretrained(folder / place)
+    (folder / "base" / "preprocessor_config.json").write_text('{"size": 7}')
     expected = adapted(IDS).logits
     assert not torch.allclose(plain, expected, atol=1e-3)
     with pytest.raises(ConfigError, match="not of rank 2"):
         prepare(folder, "--lora=2", model=place)
     assert "Saved the adapter" in finetune(folder, "--steps=1 --batch=1 --lr=1e-9", model=place)
     torch.testing.assert_close(logits(folder / "out"), expected)
+    assert transformers.GenerationConfig.from_pretrained(folder / "out").max_length == 77
+    assert (folder / "out" / "preprocessor_config.json").read_text() == '{"size": 7}'
     said = finetune(folder, "--steps=3 --lora=3 --lr=1e-2", model=place)
     assert "Resuming from step 1" in said
     assert losses(said)[-1] < losses(said)[0]

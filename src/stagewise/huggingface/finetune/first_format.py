@@ -1,4 +1,4 @@
-"""Resume a folder whose finetune.json has no format number.
+"""Resume a folder whose finetune.json has format 1, or no format number.
 
 Its run goes on with the tokens that it began with: other ones could give other rows, so that held-back rows would be
 trained on, and a change of the data could not be told. This file therefore reads and tokenizes as that run did, with
@@ -18,11 +18,20 @@ import numpy as np
 from stagewise.huggingface.finetune.replies import common_length
 from stagewise.huggingface.finetune.rows import LEARNED, STARTS, Tokenized
 from stagewise.huggingface.finetune.templates import Template
+from stagewise.storage.folder import Folder
 from stagewise.text import encoding_of
 
 _PIECE, _MOST_LINE = 2**16, 2**24
 _OTHER_REPLY = "\ue000"
 _MOST_DAYS = 3650
+
+
+def holds_run(out: Path) -> bool:
+    """Whether the folder has such a run to resume. Its data need not pass the present checks."""
+    record = out / "finetune.json"
+    if not (record.is_file() and Folder(out / "checkpoints").tags()):
+        return False
+    return bool(json.loads(record.read_text()).get("format", 1) == 1)
 
 
 def likely_dates(tokenizer: Any, held_back: Path, times: list[datetime]) -> list[datetime]:

@@ -69,7 +69,7 @@ def prepare(options: Any) -> Job:
     out = Path(options.out)
     name = str(Path(options.model).resolve()) if Path(options.model).is_dir() else options.model
     before = _run_to_resume(out)
-    is_old = bool(before) and before.get("format", 1) == 1
+    is_old = first_format.holds_run(out)
     if is_old and not Path(options.data).is_file():
         raise _another_run(out, "text")
     is_json = (first_format.is_json_lines if is_old else is_json_lines)(options.data)
@@ -83,7 +83,7 @@ def prepare(options: Any) -> Job:
     longest = getattr(config, "max_position_embeddings", None) or math.inf
     if (length := int(options.length or min(_LENGTHS[is_json], longest))) > longest or length < 2:
         raise ConfigError(f"--length must be from 2 to {longest} for this model.")
-    tokenizer, stop_ids = _tokenizer(name, base), _stop_ids(name, base, model)
+    tokenizer, stop_ids = _tokenizer(name, base), (generation_config(name) or model.generation_config).eos_token_id
 
     def write(date: datetime) -> Census:
         template = Template(tokenizer, stop_ids, date)
@@ -173,11 +173,12 @@ def _has(name: str, file: str) -> bool:
     return False
 
 
-def _stop_ids(name: str, base: str, model: Any) -> Any:
-    for source in dict.fromkeys((name, base)):
+def generation_config(name: str) -> Any:
+    """An adapter's own, or else its base model's. None if there is no such file."""
+    for source in dict.fromkeys((name, find_adapter(name, {})[0])):
         with contextlib.suppress(OSError):
-            return transformers.GenerationConfig.from_pretrained(source).eos_token_id
-    return model.generation_config.eos_token_id
+            return transformers.GenerationConfig.from_pretrained(source)
+    return None
 
 
 def _write_as_before(

@@ -95,7 +95,7 @@ def collate(rows: Iterable[np.ndarray], pack: bool, mask: bool = False) -> dict[
 
 def describe(row: np.ndarray, tokenizer: Any) -> str:
     """The row's parts, one on a line. They are quoted, so the data cannot send a terminal any control character."""
-    batch, lines = collate([row], pack=False), []
+    batch, lines = collate([row], pack=False), list[str]()
     pairs = zip(batch["input_ids"][0, : len(row)].tolist(), batch["labels"][0].tolist(), strict=False)
     for is_learned, part in itertools.groupby(pairs, lambda pair: pair[1] != IGNORED_LABEL):
         if len(lines) == _SHOWN_PARTS:

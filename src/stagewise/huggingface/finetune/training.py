@@ -15,7 +15,7 @@ from tqdm import tqdm
 from stagewise.engine import PipelineEngine
 from stagewise.errors import CheckpointError, ConfigError
 from stagewise.huggingface.entry import from_pretrained
-from stagewise.huggingface.finetune.job import CHECKPOINTS, HELD_BACK, RECORD, TOKENS, Job
+from stagewise.huggingface.finetune.job import CHECKPOINTS, HELD_BACK, RECORD, TOKENS, Job, generation_config
 from stagewise.huggingface.finetune.rows import Rows, collate, hardest_row
 from stagewise.huggingface.loading import usual_lora
 from stagewise.startup import initialize
@@ -98,6 +98,9 @@ class Training:
                 f"Warning: {engine.skipped_steps} of {job.steps} steps were skipped for gradients that were not finite."
             )
         engine.save_pretrained(self._out)
+        # PEFT writes none, but it names the stop tokens that the adapter has learned.
+        if job.is_adapter and engine.global_rank == 0 and (settings := generation_config(job.model)):
+            settings.to_json_file(self._out / "generation_config.json")
         self._say(f"Saved the {'adapter' if job.is_adapter else 'model'} and the tokenizer in {self._out}.")
 
     def _updates(self) -> int:
