@@ -1,6 +1,7 @@
 """A memory budget holds by the count of the GPU's allocator."""
 
 import gc
+import warnings
 
 import pytest
 import torch
@@ -100,3 +101,31 @@ def run_out_of_memory(pipeline):
 def test_running_out_of_memory_in_training_names_the_budget(pipeline, advice):
     is_torchs_error, text = on_gpus(1, run_out_of_memory, pipeline, memory=16 * MIB)[0]
     assert is_torchs_error and advice in text and "out of memory" in text
+
+
+class Growing(nn.Linear):
+    """Takes more memory on request, which no shape shows."""
+
+    copies = 1
+
+    def forward(self, x):
+        return super().forward(x.repeat(self.copies, 1)).tanh()[: len(x)].clone()
+
+
+def outgrow_the_example():
+    layers, example = [Growing(64, 64) for _ in range(8)], tuple(torch.randn(2, 256, 64))
+    engine = make_engine(layers, 1, nn.MSELoss(), {"memory_budget": 8 * MIB}, {"example": example})
+    others = torch.empty(16 * MIB, dtype=torch.uint8, device="cuda")
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        engine.train_batch(iter([example] * 4))
+    for layer in layers:
+        layer.copies = 12
+    with pytest.warns(RuntimeWarning, match="was exceeded in train_batch"):
+        engine.train_batch(iter([example] * 4))
+    assert torch.cuda.max_memory_allocated() > others.nbytes + 8 * MIB, "the script's statistics were reset"
+    engine.train_batch(iter([example] * 4))
+    return peak_of(engine, [example] * 4, steps=1)
+
+
+def test_a_real_peak_above_the_budget_gets_a_warning_and_a_new_plan():
+    assert on_gpus(1, outgrow_the_example)[0] <= 8 * MIB

@@ -12,6 +12,7 @@ from stagewise.plan.profile import LayerCost, Profile
 
 _FREE = Link()
 _AGREEMENTS = 3  # hops of a step's small collectives: on the data, and on the loss and the norm
+_HEADERS_AT_WORK = 2  # on a link, beside those that are awaited or sent: one being packed, and one being read
 
 
 class Piece(NamedTuple):
@@ -209,7 +210,8 @@ class Estimator:
             in_transit=self._count * profile.batch_bytes * (is_here(0) or is_here(end))
             + min(profile.bucket_bytes, gradients)
             + sum(size.copied for size in sizes)
-            + links * min(self._count, HEADERS_AHEAD) * profile.header_bytes,
+            + links * (min(self._count, HEADERS_AHEAD) + _HEADERS_AT_WORK) * profile.header_bytes
+            + profile.cached_bytes,
             update=max(int(stepping), min(profile.bucket_bytes, gradients) * (optimizer.sharers > 1)),
         )
 

@@ -81,6 +81,7 @@ class Profile:
     call_seconds: float = 0.0  # to start a backward pass: part of each layer's time, but paid once a chunk
     batch_bytes: int = 0  # one micro-batch of data, where the device is the host
     header_bytes: int = 0  # likewise
+    cached_bytes: int = 0  # what layers keep between calls outside their buffers, such as attention masks
     bucket_bytes: int = 0  # the most that summing gradients over ranks takes beside them
 
     def timed_by_size(self) -> "Profile":
@@ -104,4 +105,5 @@ class Profile:
             layers=tuple(map(larger, self.layers, other.layers)),
             loss=self.loss and other.loss and larger(self.loss, other.loss),
             batch_bytes=max(self.batch_bytes, other.batch_bytes),
+            cached_bytes=max(self.cached_bytes, other.cached_bytes),
         )

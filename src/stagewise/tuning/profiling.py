@@ -74,6 +74,7 @@ class Profiler:
         self._count = len(module._layer_names)
         self._visits: list[_Visit] = []
         self._kinds: set[str] = set()
+        self._cached = 0
         self._costs: dict[str, LayerCost] = {}
         self._pace = pace or Pace(self._cluster.device)
 
@@ -97,6 +98,7 @@ class Profiler:
             layers=tuple(costs[: self._count]),
             loss=costs[self._count] if costs[self._count :] else None,
             shared=tuple(catalog.shared_weights()),
+            cached_bytes=2 * max(self._cluster.exchange(self._cached)),  # the next is made while a pass holds the last
             call_seconds=backward_call_seconds(self._cluster.device, self._pace),
         )
         return profile, catalog
@@ -197,15 +199,20 @@ class Profiler:
     def _visit(self, layer: Layer, arguments: Flat, labels: Any) -> tuple[Flat, str | None]:
         """The layer's output, and its kind if that is new."""
         kind = signature(layer.function, arguments)
+        is_new, trials = kind not in self._kinds, Trials(self._runner, layer, arguments)
         with self._naming(layer), untouched(layer):
-            output = Trials(self._runner, layer, arguments).output()
+            # On a GPU, a first call also allocates cuBLAS's workspace, which the budget leaves out.
+            if is_new and self._cluster.device.type == "cpu":
+                output, cached = trials.first_output()
+                self._cached += cached
+            else:
+                output = trials.output()
         gradients = flatten([tensor.detach() for tensor in output.tensors if tensor.requires_grad])
         try:
             sizes = self._wire.payload_bytes(flatten((output.build(), labels))), self._wire.payload_bytes(gradients)
             self._visits.append(_Visit(layer.index, kind, *sizes))
         except CannotCross:
             self._visits.append(_Visit(layer.index, kind, None, 0))
-        is_new = kind not in self._kinds
         self._kinds.add(kind)
         return output, kind if is_new else None
 

@@ -98,6 +98,18 @@ class Trials:
         args, kwargs = self._fresh_arguments(Inlet())[0]
         return detached(Pass(self._runner, 0, None).run([self._layer], *args, **kwargs))
 
+    def first_output(self) -> tuple[Flat, int]:
+        """With the bytes that the call leaves allocated besides, which no later trial would show."""
+        module, memory = self._layer.module, MemoryMeter(self._runner.device)
+        buffers = list(module.buffers()) if module is not None else []
+        before = set(map(storage_address, filter(is_ordinary, buffers)))
+        with memory.running():
+            output = self.output()
+            memory.lap("call")
+        after = filter(is_ordinary, module.buffers() if module is not None else ())
+        copied = sum(buffer.nbytes for buffer in after if storage_address(buffer) not in before)
+        return output, max(memory.usage["call"].end - _Storages(output.tensors).all - copied, 0)
+
     def measure(self, recomputing: bool, pace: Pace) -> LayerCost:
         """Its times are in units of the pace."""
         device, copied = self._runner.device, self._copied_buffers()
