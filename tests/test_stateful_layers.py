@@ -197,3 +197,23 @@ def with_block_mask(kind, pipeline):
 @pytest.mark.parametrize(("kind", "pipeline"), [("function", "recomputed"), ("closure", "profiled")])
 def test_a_block_mask_reaches_a_later_stage(kind, pipeline):
     assert_same(*on_ranks(2, with_block_mask, kind, PIPELINES[pipeline])[0])
+
+
+def resume_noisy(folder):
+    def start():
+        torch.manual_seed(0)
+        layers = [Noisy(), Noisy()]
+        for layer in layers:  # a checkpoint holds those that are attributes
+            layer.legacy, layer.torch = layer.helper.legacy, layer.listed[0]
+        return make_engine(layers, 2, F.mse_loss)
+
+    first, second = start(), start()
+    first.train_batch(iter(batches()))
+    first.save_checkpoint(folder)
+    second.load_checkpoint(folder)
+    return [float(engine.train_batch(iter(batches()))) for engine in (first, second)]
+
+
+def test_a_layers_own_generators_resume(tmp_path):
+    unbroken, resumed = on_ranks(2, resume_noisy, tmp_path)[0]
+    assert unbroken == resumed

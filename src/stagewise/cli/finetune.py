@@ -11,6 +11,7 @@ from pathlib import Path
 from stagewise.cli import arguments as kinds
 from stagewise.cli.arguments import UsageError, positive_integer
 from stagewise.cli.launch import launch
+from stagewise.huggingface.finetune import first_format
 from stagewise.huggingface.finetune.records import read_records
 from stagewise.huggingface.finetune.sources import files_of
 from stagewise.text import counted, listed
@@ -52,7 +53,8 @@ def execute(options: argparse.Namespace) -> int:
     kinds.require_extra("transformers", *["peft"] * bool(options.lora))
     if options.batch and options.batch % (rows := options.micro_batch * options.replicas):
         raise UsageError(f"--batch must be a multiple of --micro-batch × --replicas, which is {rows}.")
-    _check_data(options.data)
+    if not first_format.holds_run(options.out):  # whose data was read by older rules
+        _check_data(options.data)
     from stagewise.huggingface.finetune.job import TOKENS, prepare
 
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -23,6 +23,7 @@ from stagewise.storage.run import Item, Run, attempt, snapshot
 from stagewise.storage.share import settings_of
 from stagewise.text import listed
 from stagewise.update.scaling import ScaleState
+from stagewise.values.generators import get_state, set_state
 from stagewise.values.shards import local
 from stagewise.values.strides import is_ordinary
 
@@ -205,8 +206,8 @@ class Loading:
         states = states or saved.section("generators")
         for name, generator in run.generators().items():
             if name in states:
-                self._undo.append(functools.partial(generator.set_state, generator.get_state()))
-                generator.set_state(saved.value(states[name]))
+                self._undo.append(functools.partial(set_state, generator, get_state(generator)))
+                set_state(generator, saved.value(states[name]))
         loaders = saved.section("loaders")
         if loaders and facts["replicas"] != self._grid.data_parallel_size:
             self._warn(f"Your loader's position is not restored: it was saved for {facts['replicas']} replicas.")

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -17,6 +16,7 @@ from stagewise.model.module import PipelineModule
 from stagewise.model.names import uncompiled
 from stagewise.storage.layer_state import quantized_weight_of
 from stagewise.update.updater import Updater
+from stagewise.values.generators import GENERATORS
 from stagewise.values.tree import map_tensors
 
 _Result = TypeVar("_Result")
@@ -73,13 +73,13 @@ class Run(NamedTuple):
         spans = entry.sharding.spans(grid.get_slice_parallel_rank(), grid.slice_parallel_size)
         return saved.read_into(data, target, entry.sharding.dim, spans)
 
-    def generators(self) -> dict[str, torch.Generator]:
+    def generators(self) -> dict[str, Any]:
         return {
             self.module._name_of(Key(layer.index, uncompiled(f"{path}.{name}").lstrip("."))): value
             for layer in self.module._layers.values()
             for path, part in (layer.module.named_modules() if layer.module is not None else ())
             for name, value in vars(part).items()
-            if type(value) is torch.Generator
+            if type(value) in GENERATORS
         }
 
     def stepped(self) -> dict[int, tuple[Entry, Tensor]]:

@@ -14,6 +14,7 @@ from stagewise.model.catalog import Entry
 from stagewise.storage.encoding import encode
 from stagewise.storage.run import Run
 from stagewise.storage.tensor_files import memory_of
+from stagewise.values.generators import get_state
 from stagewise.values.shards import Sharding, local
 
 
@@ -98,7 +99,7 @@ class Share:
                 self.state["layers"][str(layer.index)] = module._prefix(layer.index)
         section = "generators" if self._leads_stage else f"generators/{self._grid.data_parallel_id}/{self._shard}"
         for name, generator in self._run.generators().items():
-            self.add(section, name, generator.get_state())
+            self.add(section, name, get_state(generator))
 
     def _collect_optimizer(self) -> None:
         run, saved = self._run, self._run.optimizer.state_dict()

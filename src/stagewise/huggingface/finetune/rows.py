@@ -24,6 +24,7 @@ class Tokenized(NamedTuple):
     line: int
     tokens: np.ndarray
     is_example: bool  # and so is cut off, where a document is continued in the next row
+    file: Path | None = None  # where the data is a folder
 
 
 class Census(NamedTuple):
@@ -41,9 +42,9 @@ def write_rows(
     ends, digest = array.array("q", [0]), hashlib.sha256()
     total = cut_off = dropped = 0
     with open(folder / "tokens", "wb") as file:
-        for line, tokens, is_example in records:
+        for line, tokens, is_example, source in records:
             if (largest := (tokens & ID).max(initial=0)) >= vocabulary:
-                raise BadLine(data, line, f"token {largest} is beyond the model's {vocabulary} embeddings")
+                raise BadLine(source or data, line, f"token {largest} is beyond the model's {vocabulary} embeddings")
             if is_example:
                 cut_off, tokens = cut_off + (len(tokens) > length), tokens[:length]
             if not (tokens[int(not is_stream) :] & LEARNED).any():

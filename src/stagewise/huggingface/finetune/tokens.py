@@ -23,10 +23,12 @@ def tokenized(data: Path, template: Template, length: int) -> Iterator[Tokenized
     first_with_calls = with_calls = 0
     for record in read_records(data):
         if record.messages is None:
-            yield Tokenized(record.line, _of_text(record, template, is_stream, length), record.is_example)
+            yield Tokenized(record.line, _of_text(record, template, is_stream, length), record.is_example, record.file)
             continue
         if not template.tokenizer.chat_template:
-            raise BadLine(data, record.line, "the tokenizer has no chat template. Use 'prompt' and 'completion'")
+            raise BadLine(
+                record.file or data, record.line, "the tokenizer has no chat template. Use 'prompt' and 'completion'"
+            )
         chat = Chat(record, template)
         try:
             text, learned = chat.marked()
@@ -34,11 +36,11 @@ def tokenized(data: Path, template: Template, length: int) -> Iterator[Tokenized
             first_with_calls, with_calls = first_with_calls or record.line, with_calls + 1
             continue
         except Exception as error:
-            raise BadLine(data, record.line, f"the chat template fails: {error}") from None
+            raise BadLine(record.file or data, record.line, f"the chat template fails: {error}") from None
         dropped_roles |= chat.dropped_roles
         tokens = _encode(template.tokenizer, text, learned, False, length)  # a template writes its own special tokens
         tokens[:1] |= STARTS
-        yield Tokenized(record.line, tokens, True)
+        yield Tokenized(record.line, tokens, True, record.file)
     if with_calls:
         print(
             f"Warning: the chat template drops tool calls. Left out for that: {counted(with_calls, 'chat')}, the first "
