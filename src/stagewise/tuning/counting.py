@@ -52,6 +52,8 @@ def _skipped(func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor],
     """What stands for the result, or None if the operation must run. Indices and masks have to be real."""
     if not all(tensor.is_cpu and is_ordinary(tensor) for tensor in inputs) or "out" in kwargs:
         return None
+    if str(kwargs.get("device")) == "meta":  # it takes no memory in a real run
+        return None
     if writes:
         is_large = isinstance(args[0], Tensor) and args[0].is_floating_point() and args[0].numel() > _SMALL
         return args[0] if is_large and torch.Tag.inplace_view not in func.tags else None
