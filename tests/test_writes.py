@@ -12,6 +12,7 @@ from support.ranks import on_ranks
 from support.training import assert_same, held_state, make_engine, own_share
 from torch import nn
 
+import stagewise
 from stagewise.update.fingerprints import Fingerprints, read
 
 BF16, ZERO = {"bf16": {"enabled": True}}, {"zero_optimization": {"stage": 1}}
@@ -324,3 +325,50 @@ def warnings_of(layout, optimizer):
 def test_an_optimizer_that_depends_on_the_split_is_named(layout, optimizer, named):
     texts = on_ranks(2, warnings_of, layout, optimizer)[0]
     assert [text.partition(" uses a statistic")[0] for text in texts] == ([named] if named else [])
+
+
+class WithTable(nn.Linear):
+    def __init__(self, table):
+        super().__init__(8, 8)
+        self.register_buffer("table", table)
+
+
+def write_beside_a_shared_buffer():
+    made = [WithTable(table) for table in [torch.ones(1)] * 2]
+    engine = make_engine(made, 2, loss_fn, config=BF16)
+    engine.train_batch(iter(batches()))
+    made[0].weight.data.fill_(3.0)
+    engine.train_batch(iter(batches()))
+    return engine.full_state_dict()
+
+
+def test_stages_that_share_only_a_buffer_take_a_write():
+    assert on_ranks(2, write_beside_a_shared_buffer)[0]["0.weight"].min() > 2
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float64, 128), (torch.float32, 64), (torch.bfloat16, 512)])
+@pytest.mark.parametrize("factor", [-1, 2])
+def test_a_change_to_the_top_bits_of_one_column_shows(dtype, size, factor):
+    weight = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(dtype)
+    before = Fingerprints({0: weight}, weight.device, 0)
+    weight[:, 3] *= factor
+    one, other = read(before, Fingerprints({0: weight}, weight.device, 0))
+    assert one != other
+
+
+def load_into_a_model_with_a_frozen_stage(folder):
+    for is_resumed in (False, True):
+        model = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 8))
+        model[0].weight.data.fill_(0.1), model[0].bias.data.zero_()
+        module = stagewise.split(model, 2, loss_fn=loss_fn)
+        engine = stagewise.initialize(model=module, optimizer=sgd, config={"train_batch_size": 4})[0]
+        if not is_resumed:
+            engine.train_batch(iter(batches()))
+            engine.save_checkpoint(folder)
+    engine.load_checkpoint(folder)
+    with pytest.raises(stagewise.ConfigError, match="This model was split"):
+        model.state_dict()
+
+
+def test_the_original_model_is_stale_after_a_load(tmp_path):
+    on_ranks(2, load_into_a_model_with_a_frozen_stage, tmp_path)

@@ -263,7 +263,9 @@ class PipelineEngine(Accessors):
                 return None, None
             with_optimizer = load_optimizer_states and not load_module_only
             saved = open_deepspeeds(found, run, with_optimizer) if isinstance(found, Path) else found
-            return str(saved.path), Loading(run, saved).load(*wanted)
+            client_state = Loading(run, saved).load(*wanted)
+            self.module.mark_updated()
+            return str(saved.path), client_state
 
     def wait_for_checkpoint(self) -> None:
         """Return once a save in the background is complete, or raise its failure."""

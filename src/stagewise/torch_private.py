@@ -1,7 +1,9 @@
 """Every use of torch's private API, so that a new torch release needs one file read."""
 
+import contextlib
 import functools
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -207,3 +209,25 @@ def is_view_or_write(operation: Any) -> tuple[bool, bool]:
 def with_leaves(function: Any, value: Any) -> Any:
     """Map the tensors in an operation's arguments or results."""
     return tree_map_only(Tensor, function, value)
+
+
+@contextlib.contextmanager
+def recording_allocations() -> Iterator[list[int]]:
+    """Afterwards the list has the bytes of each allocation in order, negative for a release."""
+    # The legacy profiler starts in microseconds, and does not disturb a scheduled torch.profiler that is waiting.
+    autograd: Any = torch.autograd
+    api, sizes = torch._C._profiler, list[int]()
+    config = api.ProfilerConfig(api.ProfilerState.CPU, False, True, False, False, False, api._ExperimentalConfig())
+    autograd._enable_profiler_legacy(config)
+    autograd._enable_record_function(False)
+    try:
+        yield sizes
+    finally:
+        autograd._enable_record_function(True)
+        threads = autograd._disable_profiler_legacy()
+    sizes += [event.cpu_memory_usage() for event in max(threads, key=len, default=[])]
+
+
+def local_tensor(tensor: Any) -> Tensor:
+    """A DTensor's very shard, of which `to_local` gives an alias."""
+    return tensor._local_tensor

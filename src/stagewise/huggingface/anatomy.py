@@ -53,6 +53,7 @@ def as_result(hidden: Tensor, width: int, spare: Any = None) -> Any:
 def study(model: nn.Module) -> Anatomy:
     try:
         _check_kind(model)
+        library.use_torch_kernels(model)
         problems: list[Exception] = []
         for blocks in _lists_of_blocks(model):
             for width in _WIDTHS:

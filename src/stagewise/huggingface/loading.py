@@ -204,7 +204,7 @@ def _stored_tensors(
 
     @functools.cache
     def downloaded(shard: str) -> dict[str, Callable[[], Tensor]]:
-        class Progress(tqdm):
+        class Progress(tqdm):  # type: ignore[misc]
             def update(self, n: float | None = 1) -> Any:
                 on_progress(f"the download of {shard}")
                 return super().update(n)

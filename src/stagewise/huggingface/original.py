@@ -69,6 +69,9 @@ class SplitModule(PipelineModule):
                 if not list(part.children()) and held.isdisjoint(part.parameters()):
                     part.register_forward_pre_hook(guard.before_forward)
 
+    def mark_updated(self) -> None:
+        self._updates.count += 1
+
     def forward(self, value: Any) -> Any:
         self._updates.count += self.training  # also on a stage that is frozen
         return super().forward(value)

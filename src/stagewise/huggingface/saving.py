@@ -69,6 +69,7 @@ def save_pretrained(
 
 
 def _write_adapter(skeleton: Any, draft: Path, state: dict[str, Any], options: dict[str, Any]) -> None:
+    vars(skeleton).pop("hf_quantizer", None)  # with one, Transformers ignores `state_dict` and saves hollow weights
     skeleton.save_pretrained(draft, state_dict=skeleton.state_dict() | state, **options)
 
 

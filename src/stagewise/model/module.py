@@ -228,6 +228,9 @@ class PipelineModule(nn.Module):
             made._blueprint.given = {id(tensor): tensor for tensor in made._blueprint.given.values()}
         return made
 
+    def mark_updated(self) -> None:
+        """Internal: the engine has changed the weights of some stage."""
+
     def topology(self) -> ProcessTopology:
         return self._grid.topology()
 

@@ -32,8 +32,8 @@ class BudgetGuard:
     @contextlib.contextmanager
     def _watching(self, call: str, optimizer: Any, batches: Sequence[MicroBatch], budget: int) -> Iterator[None]:
         planning, device, peak = self._planning, self._cluster.device, Peak(self._cluster.device)
-        may_vary = planning.plan.is_data_dependent and _OUT_OF_REACH * self._predicted() > budget
-        with peak.watching(on_cpu=may_vary or planning.is_unmeasured):
+        may_vary = planning.plan.is_data_dependent or planning.is_unmeasured
+        with peak.watching(on_cpu=may_vary and not 0 < _OUT_OF_REACH * self._predicted() <= budget):
             yield
         if peak.height is None:
             return

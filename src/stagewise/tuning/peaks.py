@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from stagewise import torch_private
-from stagewise.tuning.allocations import recording_allocations
 from stagewise.values.shards import local
 from stagewise.values.strides import is_ordinary
 from stagewise.values.tree import flatten
@@ -33,7 +32,7 @@ class Peak:
             after = self._statistics()
             self.height = after["peak"] - after["current"] if after["peak"] > before else None
         elif on_cpu and not torch_private.is_profiling():
-            with recording_allocations() as sizes:
+            with torch_private.recording_allocations() as sizes:
                 yield
             self.height = max(itertools.accumulate(sizes, initial=0)) - sum(sizes)
         else:

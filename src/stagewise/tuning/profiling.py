@@ -188,7 +188,7 @@ class Profiler:
                 pending += [(layer, arguments, kind)] if kind else []
             if not is_last:
                 with self._naming(part.layers[-1]):
-                    wire.put(chunk + 1, flatten((value.build(), labels)))
+                    wire.put(chunk + 1, flatten((value.build(), labels), to_send=True))
                 if stage_of[chunk + 1] != module.stage_id:
                     wire.send(chunk + 1, stage_of[chunk + 1])
         return pending
@@ -209,7 +209,10 @@ class Profiler:
                 output = trials.output()
         gradients = flatten([tensor.detach() for tensor in output.tensors if tensor.requires_grad])
         try:
-            sizes = self._wire.payload_bytes(flatten((output.build(), labels))), self._wire.payload_bytes(gradients)
+            sizes = (
+                self._wire.payload_bytes(flatten((output.build(), labels), to_send=True)),
+                self._wire.payload_bytes(gradients),
+            )
             self._visits.append(_Visit(layer.index, kind, *sizes))
         except CannotCross:
             self._visits.append(_Visit(layer.index, kind, None, 0))

@@ -1,7 +1,7 @@
 """Tell by value whether tensors were written to, since a write through `.data` leaves no other sign.
 
 A norm would miss a change of sign or order, and a small change to a large tensor. So the bits are read as
-integers, weighted by position and summed modulo 2**64. That is exact, and takes three kernels for each bucket.
+integers, weighted by position and summed modulo 2**64. That is exact, and takes a few kernels for each bucket.
 """
 
 import functools
@@ -60,6 +60,7 @@ def _running_sums(vectors: list[Tensor], device: torch.device, limit: int) -> Te
         for indices in bucketed([None] * len(pieces), [_rows(piece) * _ROW_BYTES for piece in pieces], limit):
             padded = (part for i in indices for part in (pieces[i], zeros[: -pieces[i].numel() % zeros.numel()]))
             words = torch.cat(list(padded)).view(torch.int64).view(-1, _ROW_WORDS)
+            words ^= words >> 29  # or changes to the top bits, the sign and the exponent, would cancel in pairs
             torch.sum(words.mul_(_multipliers(device)), 1, out=rows[done : done + len(words)])
             done += len(words)
             del words

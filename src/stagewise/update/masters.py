@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from stagewise.model.casting import gradient_dtype
 from stagewise.model.catalog import Key
 from stagewise.model.sharding import replacement
+from stagewise.torch_private import local_tensor
 from stagewise.update import multi_tensor
 from stagewise.update.buckets import bucketed
 from stagewise.values.shards import is_distributed, local
@@ -55,7 +56,7 @@ class Masters:
         """Follow an assignment to `.data`. A copy would overwrite the old memory, which the script may put back."""
         master = self.stand_ins[key]
         if not master.is_set_to(memory):
-            parameter._local_tensor.data = master.data  # `to_local` gives another tensor
+            local_tensor(parameter).data = master.data
         master.data = self._memory[key] = local(parameter)
 
     def wider_than(self, parameters: Mapping[Key, Tensor]) -> dict[Key, Tensor]:

@@ -53,7 +53,7 @@ class Writes:
         grid = module.mpu()
         self._module, self._cluster, self._masters, self._steps = module, grid.cluster, masters, steps
         self._held, self._bucket_bytes = held, bucket_bytes
-        self._copies = [each for each in copies if each.team.size > 1]
+        self._copies = [each for each in copies if each.team.size > 1 and each.keys]
         self._shared = {key for each in self._copies for key in each.keys}
         has_ties = any(len(entry.stages) > 1 for entry in module._catalog.parameters)
         self._spans_ranks = has_ties or grid.data_parallel_size > 1 or grid.slice_parallel_size > 1
