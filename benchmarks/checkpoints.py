@@ -13,7 +13,7 @@ import torch.distributed as dist
 from harness import MIB, on_ranks, rise_during
 
 import stagewise
-from stagewise.storage.tensor_files import memory_of
+from stagewise.checkpointer.tensor_files import memory_of
 
 ROUNDS, MOST_RATIO, BLOCK = 7, 1.5, 4 * MIB
 

@@ -30,7 +30,7 @@ def load():
     stagewise.from_pretrained(NAME, 4, partition_method="auto")  # imports the code, and reads no weight
     models = []
     rise = rise_during(lambda: models.append(stagewise.from_pretrained(NAME, 4)))
-    largest = max(entry.bytes for entry in models[0]._catalog.parameters)
+    largest = max(entry.bytes for entry in models[0].pipeline_stage.parameter_index.parameters)
     return rise, sum(parameter.nbytes for parameter in models[0].parameters()), largest
 
 

@@ -1,17 +1,20 @@
 """Exact pipeline-parallel training for PyTorch."""
 
 from stagewise import checkpointing
-from stagewise.averages import Mean, report
-from stagewise.cluster.grid import PipelineParallelGrid
-from stagewise.cluster.joining import init_distributed
+from stagewise.api import from_pretrained, split
 from stagewise.data.loaders import RepeatingLoader
-from stagewise.engine import PipelineEngine
+from stagewise.distributed.grid import PipelineParallelGrid
+from stagewise.distributed.init import init_distributed
+from stagewise.distributed.topology import PipeDataParallelTopology, PipeModelDataParallelTopology, ProcessTopology
+from stagewise.engine.engine import PipelineEngine
+from stagewise.engine.initialize import add_config_arguments, initialize
 from stagewise.errors import CheckpointError, ConfigError, EndOfData, PipelineError
-from stagewise.huggingface.entry import from_pretrained, split
 from stagewise.model.module import PipelineModule
 from stagewise.model.specs import LayerSpec, TiedLayerSpec
-from stagewise.startup import add_config_arguments, initialize
-from stagewise.topology import PipeDataParallelTopology, PipeModelDataParallelTopology, ProcessTopology
+from stagewise.utils import logs
+from stagewise.utils.averages import Mean, report
+
+logs.show_by_default()
 
 __all__ = [
     "CheckpointError",

@@ -6,13 +6,13 @@ from typing import Any
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from stagewise.averages import reporting_to
 from stagewise.model.chunk import Layer
-from stagewise.runtime.boundary import stand_ins
+from stagewise.runtime.activations.replay import ForwardState
+from stagewise.runtime.boundary import aliases
 from stagewise.runtime.buffers import Stateful
-from stagewise.runtime.replay import Scene
-from stagewise.values.strides import faithful_copy
-from stagewise.values.tree import Flat, flatten
+from stagewise.utils.averages import reporting_to
+from stagewise.utils.strides import faithful_copy
+from stagewise.utils.tree import Flat, flatten
 
 __all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]
 
@@ -24,11 +24,11 @@ def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
     """
     owner = getattr(function, "__self__", function)
     layer = Layer(0, "", function, owner if isinstance(owner, nn.Module) else None)
-    inputs, scene, has_run = flatten(args), Scene(Stateful.of([layer])), False
+    inputs, forward_state, has_run = flatten(args), ForwardState(Stateful.of([layer])), False
     structure = Flat(inputs.structure, [], inputs.others)
 
     def call(*tensors: Tensor) -> Any:
-        return function(*structure.build(stand_ins(tensors, faithful_copy)))  # copies, which it may write into
+        return function(*structure.build(aliases(tensors, faithful_copy)))  # copies, which it may write into
 
     def once_or_again(*tensors: Tensor) -> Any:
         nonlocal has_run
@@ -36,7 +36,7 @@ def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
             has_run = True
             return call(*tensors)
         with reporting_to(None):
-            return scene.revisit(call, *tensors)
+            return forward_state.revisit(call, *tensors)
 
     return torch.utils.checkpoint.checkpoint(once_or_again, *inputs.tensors, use_reentrant=False)
 

@@ -6,8 +6,8 @@ import math
 from pathlib import Path
 from typing import Any, NoReturn
 
+from stagewise import api as entry
 from stagewise.config.sizes import parse_size
-from stagewise.huggingface import entry
 
 
 class UsageError(Exception):

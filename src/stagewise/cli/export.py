@@ -3,13 +3,13 @@
 import argparse
 from pathlib import Path
 
+from stagewise.checkpointer.deepspeed.files import write_layers
+from stagewise.checkpointer.directory import CheckpointDirectory
+from stagewise.checkpointer.export import weights_of, write_whole
+from stagewise.checkpointer.manifest import Checkpoint
+from stagewise.checkpointer.opening import open_alone
 from stagewise.cli.arguments import UsageError
-from stagewise.storage.deepspeed.files import write_layers
-from stagewise.storage.export import weights_of, write_whole
-from stagewise.storage.folder import Folder
-from stagewise.storage.manifest import Checkpoint
-from stagewise.storage.opening import open_alone
-from stagewise.text import counted, format_bytes, listed
+from stagewise.utils.text import counted, format_bytes, listed
 
 SUMMARY = "Write a checkpoint's weights as one safetensors file."
 
@@ -27,7 +27,7 @@ def execute(options: argparse.Namespace) -> int:
         raise UsageError(f"'{options.out}' must be a file's name, in a folder that exists.")
     if not is_file and out.exists() and (out.is_file() or any(out.iterdir())):
         raise UsageError(f"'{options.out}' must be a new or empty folder.")
-    checkpoint = open_alone(Folder(options.checkpoint), options.tag)
+    checkpoint = open_alone(CheckpointDirectory(options.checkpoint), options.tag)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         written = _write_file(checkpoint, out) if is_file else counted(write_layers(checkpoint, out), "layer file")

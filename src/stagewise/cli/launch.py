@@ -23,7 +23,7 @@ from torch.distributed.launcher.api import elastic_launch
 from torch.distributed.run import config_from_args, parse_args
 
 from stagewise.cli import guard
-from stagewise.cluster.joining import threads_per_rank
+from stagewise.distributed.init import threads_per_rank
 
 _LOOPBACK = "127.0.0.1"
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stagewise.errors import ConfigError
-from stagewise.text import decode_text, listed
+from stagewise.utils.text import decode_text, listed
 
 Slots = dict[str, list[int]]  # by host, in the hostfile's order
 MOST_BYTES, MOST_SLOTS = 2**20, 1024

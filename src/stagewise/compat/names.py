@@ -14,9 +14,9 @@ import stagewise
 from stagewise import checkpointing
 from stagewise.compat.accelerator import get_accelerator
 from stagewise.config import Choice
-from stagewise.model.blueprint import seed_everything
-from stagewise.update.algorithms import FusedAdam, Lamb, Lion
-from stagewise.update.schedulers import build_scheduler
+from stagewise.model.layer_list import seed_everything
+from stagewise.optim.algorithms import FusedAdam, Lamb, Lion
+from stagewise.optim.schedulers import build_scheduler
 
 _COLLECTIVES = """
 ProcessGroup ReduceOp all_gather all_gather_into_tensor all_gather_object all_reduce all_to_all all_to_all_single

@@ -17,7 +17,7 @@ from typing import Any
 import hjson
 
 from stagewise.errors import ConfigError
-from stagewise.text import decode_text
+from stagewise.utils.text import decode_text
 
 # Far above any config, and small enough that a checkpoint passed by mistake is not parsed.
 MAX_BYTES = 2**20

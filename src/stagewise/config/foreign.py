@@ -118,5 +118,5 @@ def _refuse_compression(section: Section) -> None:
             _refuse_compression(section.section(key))
 
 
-def _refuse(path: str, feature: str, mend: str) -> NoReturn:
-    raise ConfigError(f"'{path}' asks for {feature}, which stagewise does not support. {mend}")
+def _refuse(path: str, feature: str, fix: str) -> NoReturn:
+    raise ConfigError(f"'{path}' asks for {feature}, which stagewise does not support. {fix}")

@@ -7,7 +7,7 @@ from torch.utils.data import default_collate
 
 from stagewise.config import Settings
 from stagewise.data.sources import Epochs, MapSource, source_of
-from stagewise.streams import Streams
+from stagewise.utils.rng import RNG
 
 _EPOCH = "stagewise_epoch"
 
@@ -64,14 +64,14 @@ class TrainingLoader:
         dataset: Any,
         collate: Callable[[list[Any]], Any] | None,
         settings: Settings,
-        streams: Streams,
+        rng: RNG,
         replica: int,
         replicas: int,
     ) -> None:
         self.dataset = dataset
-        self._collate, self._streams = collate or default_collate, streams
+        self._collate, self._rng = collate or default_collate, rng
         self._replica, self._replicas = replica, replicas
-        self._source = source_of(dataset, settings, streams)
+        self._source = source_of(dataset, settings, rng)
         self._peeked: list[tuple[Any, dict[str, Any]]] = []  # a micro-batch, and the position before it
 
     def __len__(self) -> int:
@@ -93,9 +93,9 @@ class TrainingLoader:
     def __next__(self) -> Any:
         if self._peeked:
             return self._peeked.pop()[0]
-        with self._streams.borrowed():
+        with self._rng.fork_rng():
             for replica in range(self._replicas):
-                self._streams.start("data", self._source.number())
+                self._rng.start("data", self._source.number())
                 samples = self._source.advance(reads=replica == self._replica)
                 if replica == self._replica:
                     batch = self._collate(samples)
@@ -108,5 +108,5 @@ class TrainingLoader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A stream is read again from its start, up to the position."""
         if isinstance(self._source, MapSource) or state["samples"] or self.state_dict()["samples"]:
-            self._source.load_state_dict(state, self._streams)
+            self._source.load_state_dict(state, self._rng)
             self._peeked = []

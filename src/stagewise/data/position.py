@@ -5,20 +5,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from stagewise.data.loaders import TrainingLoader
-from stagewise.model.module import PipelineModule
+from stagewise.model.stage import PipelineStage
 
 
 class DataPosition:
-    def __init__(self, module: PipelineModule, training_data: TrainingLoader | None) -> None:
+    def __init__(self, stage: PipelineStage, training_data: TrainingLoader | None) -> None:
         self.iterator: Any = training_data
-        self._module, self._training_data = module, training_data
+        self._stage, self._training_data = stage, training_data
         self._waiting: list[Any] = []  # a loaded state, until there is a loader to take it
 
     def roles(self) -> list[str]:
         """What this rank's loader is known as, on any layout."""
-        stage, replica = self._module.stage_id, self._module.mpu().data_parallel_id
-        ends = {"first": 0, "last": self._module._layout.stage_of[-1]}
-        return [f"replica {replica}, {end} stage" for end, its in ends.items() if its == stage]
+        stage_id, replica = self._stage.id, self._stage.grid.data_parallel_id
+        ends = {"first": 0, "last": self._stage.layout.stage_of[-1]}
+        return [f"replica {replica}, {end} stage" for end, its in ends.items() if its == stage_id]
 
     def of_training_data(self) -> dict[str, int] | None:
         return None if self._training_data is None else self._training_data.state_dict()

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from stagewise.config import Settings
 from stagewise.errors import ConfigError
-from stagewise.streams import Streams
+from stagewise.utils.rng import RNG
 
 
 class Epochs:
@@ -41,7 +41,7 @@ class Epochs:
 class MapSource:
     """The micro-batches of a dataset that has a length."""
 
-    def __init__(self, dataset: Any, size: int, drop_last: bool, shuffler: Streams | None) -> None:
+    def __init__(self, dataset: Any, size: int, drop_last: bool, shuffler: RNG | None) -> None:
         self._dataset, self._size, self._shuffler = dataset, size, shuffler
         self._least = size if drop_last else 1
         self._epochs = Epochs(dataset)
@@ -70,7 +70,7 @@ class MapSource:
         if self._shuffler is None:
             return range(len(self._dataset))
         if self._order[0] != self._epoch:
-            with self._shuffler.borrowed():
+            with self._shuffler.fork_rng():
                 self._shuffler.start("shuffle", self._epoch)
                 self._order = self._epoch, torch.randperm(len(self._dataset), device="cpu").numpy()
         return self._order[1]
@@ -78,7 +78,7 @@ class MapSource:
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self._epoch, "samples": self._samples}
 
-    def load_state_dict(self, state: dict[str, Any], _streams: Streams) -> None:
+    def load_state_dict(self, state: dict[str, Any], _rng: RNG) -> None:
         self._move_to(state["epoch"], state["samples"])
         self._order = -1, None  # the seed may have been loaded too
 
@@ -119,20 +119,20 @@ class StreamSource:
         samples = sum(size * count for size, count in self._read)
         return {"epoch": 0, "samples": samples, "micro_batches": [list(run) for run in self._read]}
 
-    def load_state_dict(self, state: dict[str, Any], streams: Streams) -> None:
+    def load_state_dict(self, state: dict[str, Any], rng: RNG) -> None:
         """It is read again in micro-batches of the sizes that it was read in, since those key its random draws."""
         count, rest = divmod(state["samples"], self._size)
         runs = state.get("micro_batches", [[self._size, count], [rest, int(rest > 0)]])
         wanted, done = ([size for size, count in each for _ in range(count)] for each in (runs, self._read))
         if wanted[: len(done)] != done:
             self._items, self._read = None, []
-        with streams.borrowed(), contextlib.suppress(StopIteration):
+        with rng.fork_rng(), contextlib.suppress(StopIteration):
             for size in wanted[self.number() :]:
-                streams.start("data", self.number())
+                rng.start("data", self.number())
                 self.advance(True, size)
 
 
-def source_of(dataset: Any, settings: Settings, streams: Streams) -> MapSource | StreamSource:
+def source_of(dataset: Any, settings: Settings, rng: RNG) -> MapSource | StreamSource:
     size, drop_last, pipeline = settings.batch.micro_batch_size, settings.dataloader_drop_last, settings.pipeline
     if isinstance(dataset, DataLoader):
         raise ConfigError("training_data is a DataLoader. Pass its dataset, or give train_batch iter(loader).")
@@ -144,5 +144,5 @@ def source_of(dataset: Any, settings: Settings, streams: Streams) -> MapSource |
         raise ConfigError(f"training_data is a {type(dataset).__name__}, but must be a dataset or a list.")
     if len(dataset) < (size if drop_last else 1):
         raise ConfigError(f"training_data has {len(dataset)} samples, too few for a micro-batch of {size}.")
-    shuffler = streams if pipeline.shuffle_seed is None else Streams(pipeline.shuffle_seed, torch.device("cpu"))
+    shuffler = rng if pipeline.shuffle_seed is None else RNG(pipeline.shuffle_seed, torch.device("cpu"))
     return MapSource(dataset, size, drop_last, shuffler if pipeline.shuffle else None)

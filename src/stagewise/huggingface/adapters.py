@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stagewise.errors import ConfigError
 from stagewise.huggingface.weights import REPLACES_EMBEDDINGS, StoredWeights
-from stagewise.text import listed
+from stagewise.utils.text import listed
 
 _PEFTS_COPY = re.compile(r"\.modules_to_save\.[^.]+")
 _PLAIN_STARTS = True, False, "gaussian"

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stagewise.storage.tensor_files import memory_of
-from stagewise.values.tree import flatten
+from stagewise.checkpointer.tensor_files import memory_of
+from stagewise.utils.tree import flatten
 
 _LABELS = "labels", "shift_labels"
 _ENGINES = "use_cache", "return_dict", "num_items_in_batch"  # the engine's to say

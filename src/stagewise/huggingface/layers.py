@@ -15,40 +15,39 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from stagewise.averages import Mean
 from stagewise.huggingface import library
-from stagewise.huggingface.anatomy import Anatomy, as_result, take_hidden
 from stagewise.huggingface.batches import Batch, counted_labels
-from stagewise.huggingface.original import OuterHooks
 from stagewise.huggingface.scalars import ScalarCache, Scalars
-from stagewise.huggingface.views import OnBlock, Stop, absent_weights, hollow, make_view, run_view
-from stagewise.torch_private import call_hook_tables
-from stagewise.values.tree import flatten
+from stagewise.huggingface.structure import Structure, as_result, take_hidden
+from stagewise.model.chunk import DEFAULT_OPTIONS, StepOptions
+from stagewise.splitting.original import OuterHooks
+from stagewise.splitting.stubs import OnBlock, Stop, absent_weights, make_view, placeholder, run_view
+from stagewise.utils.averages import Mean
+from stagewise.utils.torch_private import call_hook_tables
+from stagewise.utils.tree import flatten
 
 
-class Carried(NamedTuple):
+class StageInput(NamedTuple):
     batch: Batch
     hidden: Tensor
     records: dict[str, list[Tensor]]  # what the blocks so far have left for the loss, such as routers' logits
     scalars: Scalars
 
 
-class Scored(NamedTuple):
+class LossOutput(NamedTuple):
     loss: Mean | None
     logits: Tensor | None
     router_loss: Tensor | None = None  # to add to a loss other than the model's own
 
 
-class Director:
+class SplitContext:
     """What the layers of one model share."""
 
-    def __init__(self, model: nn.Module, anatomy: Anatomy, outer_hooks: Sequence[OuterHooks] = ()) -> None:
-        self.anatomy, self.outer_hooks = anatomy, outer_hooks
+    def __init__(self, model: nn.Module, structure: Structure, outer_hooks: Sequence[OuterHooks] = ()) -> None:
+        self.structure, self.outer_hooks = structure, outer_hooks
         self.dtype: torch.dtype | None = None  # if the engine casts the weights
-        self.slices = 1
-        self.wants_logits = False
         self.has_own_loss = True
-        self._view = make_view(model, anatomy.blocks, ())
+        self._view = make_view(model, structure.blocks, ())
         self._hook_tables = [table for part in self._view.modules() for table in call_hook_tables(part)]
         self.reference = weakref.ref(self)  # which a copy of a layer shares, and a signature does not look behind
         self._rehearsed: Any = None
@@ -57,7 +56,7 @@ class Director:
     def run(self, view: nn.Module, inputs: dict[str, Any], on_block: OnBlock, scalars: Scalars) -> Any:
         device = flatten(inputs).tensors[0].device
         weights = absent_weights(
-            view, lambda shape, dtype: hollow(shape, (dtype.is_floating_point and self.dtype) or dtype, device)
+            view, lambda shape, dtype: placeholder(shape, (dtype.is_floating_point and self.dtype) or dtype, device)
         )
         if device.type == "cpu":
             return run_view(view, inputs, weights, on_block)
@@ -86,9 +85,9 @@ class Director:
     def _note(self, number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hidden, *rest = take_hidden(args, kwargs)
         self._arguments.append((*rest, list(library.records())))
-        if number == self.anatomy.depth - 1:
+        if number == self.structure.depth - 1:
             raise Stop
-        return as_result(hidden, self.anatomy.width)
+        return as_result(hidden, self.structure.width)
 
 
 def _same_draws(batch: Batch) -> contextlib.AbstractContextManager[None]:
@@ -99,32 +98,32 @@ def _same_draws(batch: Batch) -> contextlib.AbstractContextManager[None]:
 class Part(nn.Module):
     """A module only so that the profiler can tell like parts. The pipeline holds `inner`."""
 
-    def __init__(self, inner: nn.Module, director: Director, block_index: int = 0) -> None:
+    def __init__(self, inner: nn.Module, context: SplitContext, block_index: int = 0) -> None:
         super().__init__()
         self.inner, self.block_index = inner, block_index
-        self._director = director.reference
+        self._context = context.reference
 
     @property
-    def director(self) -> Director:
-        return self._director()  # type: ignore[return-value]
+    def context(self) -> SplitContext:
+        return self._context()  # type: ignore[return-value]
 
 
 class Front(Part):
-    def forward(self, batch: Batch) -> Carried:
+    def forward(self, batch: Batch) -> StageInput:
         found, scalars = [], Scalars()
 
         def on_block(_number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             found.append(take_hidden(args, kwargs)[0])
             raise Stop
 
-        self.director.run(self.inner, batch.inputs, on_block, scalars)
-        return Carried(batch, found.pop(), {}, scalars)
+        self.context.run(self.inner, batch.inputs, on_block, scalars)
+        return StageInput(batch, found.pop(), {}, scalars)
 
 
 class Block(Part):
-    def forward(self, carried: Carried) -> Carried:
+    def forward(self, carried: StageInput) -> StageInput:
         training = self.inner.training
-        args, kwargs, recorded = self.director.arguments(carried.batch, self.block_index, training, carried.scalars)
+        args, kwargs, recorded = self.context.arguments(carried.batch, self.block_index, training, carried.scalars)
         mutable = [value for value in (*(args or ()), *kwargs.values()) if isinstance(value, dict | list)]
         before = flatten(mutable)
         with library.recording({name: list(carried.records.get(name, ())) for name in recorded}) as records:
@@ -139,24 +138,24 @@ class Block(Part):
 
 
 class Tail(Part):
-    def forward(self, carried: Carried) -> Scored:
-        labels, director = carried.batch.labels, self.director
-        if not director.has_own_loss:
+    def forward(self, carried: StageInput, options: StepOptions = DEFAULT_OPTIONS) -> LossOutput:
+        labels, context = carried.batch.labels, self.context
+        if not context.has_own_loss:
             output = self._run(carried, {})
-            return Scored(None, output.logits, self._router_loss(carried, output))
-        if director.slices == 1 or director.wants_logits or not labels or any(director.outer_hooks):
+            return LossOutput(None, output.logits, self._router_loss(carried, output))
+        if options.loss_slices == 1 or options.returns_outputs or not labels or any(context.outer_hooks):
             output = self._run(carried, labels)
-            logits = output.logits if director.wants_logits else None
-            return Scored(self._mean(output.loss, labels) if labels else None, logits)
+            logits = output.logits if options.returns_outputs else None
+            return LossOutput(self._mean(output.loss, labels) if labels else None, logits)
         # Each slice's logits are let go at once, and made again for its backward pass.
-        overlap = director.anatomy.shifts and "shift_labels" not in labels
+        overlap = context.structure.shifts and "shift_labels" not in labels
         length = labels["labels"].shape[1] - overlap
-        size = max(-(-length // director.slices), 1)
+        size = max(-(-length // options.loss_slices), 1)
         parts = [slice(start, start + size + overlap) for start in range(0, max(length, 1), size)]
         totals = [checkpoint(self._slice_total, carried, part, use_reentrant=False) for part in parts]
-        return Scored(Mean(torch.stack(totals).sum(), counted_labels(labels, director.anatomy.shifts)), None)
+        return LossOutput(Mean(torch.stack(totals).sum(), counted_labels(labels, context.structure.shifts)), None)
 
-    def _router_loss(self, carried: Carried, output: Any) -> Tensor | None:
+    def _router_loss(self, carried: StageInput, output: Any) -> Tensor | None:
         loss, weight = getattr(output, "aux_loss", None), library.router_loss_weight(self.inner)
         if isinstance(loss, Tensor) and weight is not None:
             return weight * loss
@@ -164,31 +163,31 @@ class Tail(Part):
             warnings.warn("This model's routers' loss, if it has one, is not added to your loss_fn's.", stacklevel=1)
         return None
 
-    def _slice_total(self, carried: Carried, part: slice) -> Any:
+    def _slice_total(self, carried: StageInput, part: slice) -> Any:
         labels = {name: tensor[:, part].contiguous() for name, tensor in carried.batch.labels.items()}
         # Each slice runs the tail's dropout again, and must draw the same masks.
         with _same_draws(carried.batch), _narrowed(self.inner.get_output_embeddings(), part):  # type: ignore[operator]
             return self._mean(self._run(carried, labels).loss, labels).total
 
     def _mean(self, loss: Tensor, labels: dict[str, Tensor]) -> Mean:
-        count = counted_labels(labels, self.director.anatomy.shifts)
+        count = counted_labels(labels, self.context.structure.shifts)
         return Mean(torch.where(count > 0, loss, 0.0).float() * count, count)  # a mean of nothing is NaN
 
-    def _run(self, carried: Carried, labels: dict[str, Tensor]) -> Any:
+    def _run(self, carried: StageInput, labels: dict[str, Tensor]) -> Any:
         if carried.batch.inputs.get("output_router_logits") and "router_logits" not in carried.records:
             raise ValueError("this model's routers' loss cannot be carried between stages")
-        on_block = functools.partial(_hand_over, carried, self.director.anatomy)
+        on_block = functools.partial(_hand_over, carried, self.context.structure)
         inputs = carried.batch.inputs | labels
-        output = self.director.run(self.inner, inputs, on_block, dict(carried.scalars))
-        for hooks in self.director.outer_hooks:
+        output = self.context.run(self.inner, inputs, on_block, dict(carried.scalars))
+        for hooks in self.context.outer_hooks:
             output = hooks.run(self.inner, inputs, output)
         return output
 
 
-def _hand_over(carried: Carried, anatomy: Anatomy, number: int, _args: object, _kwargs: object) -> Any:
+def _hand_over(carried: StageInput, structure: Structure, number: int, _args: object, _kwargs: object) -> Any:
     for name, found in library.records().items() if number == 0 else ():
         found += carried.records.get(name, ())
-    return as_result(carried.hidden, anatomy.width)
+    return as_result(carried.hidden, structure.width)
 
 
 def _narrowed(head: nn.Module, part: slice) -> contextlib.AbstractContextManager[Any]:

@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.utils.hub import cached_file, extract_commit_hash
 
+from stagewise.api import require_extra
+from stagewise.checkpointer.tensor_files import TensorFile
 from stagewise.errors import ConfigError
 from stagewise.huggingface import library
 from stagewise.huggingface.companions import Source
-from stagewise.huggingface.entry import require_extra
-from stagewise.huggingface.views import hollow
 from stagewise.huggingface.weights import StoredWeights as StoredWeights
-from stagewise.storage.tensor_files import TensorFile
-from stagewise.text import listed
+from stagewise.splitting.stubs import placeholder
+from stagewise.utils.text import listed
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -94,7 +94,7 @@ def open_pretrained(
 
 def _open_base(name: str, dtype: Any, arguments: dict[str, Any]) -> tuple[nn.Module, StoredWeights]:
     where = _where(arguments)
-    model = build_hollow(name, dtype, arguments)
+    model = build_empty(name, dtype, arguments)
     weights = StoredWeights()
     weights.sources.append(Source(name, where))
     with explained(name):
@@ -149,7 +149,7 @@ def explained(name: str | os.PathLike[str]) -> Iterator[None]:
         raise ConfigError(f"The model {os.fspath(name)!r} cannot be opened: {error}") from error
 
 
-def build_hollow(name: str | os.PathLike[str], dtype: Any, arguments: dict[str, Any]) -> Any:
+def build_empty(name: str | os.PathLike[str], dtype: Any, arguments: dict[str, Any]) -> Any:
     """Parameters start on the meta device. Buffers are made as usual, since the files lack some."""
     with explained(name):
         config, rest = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **arguments)
@@ -172,7 +172,7 @@ def build_hollow(name: str | os.PathLike[str], dtype: Any, arguments: dict[str, 
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
     wider = library.wider_dtypes(model, dtype)
     for key, parameter in model.named_parameters():
-        stand_in = nn.Parameter(hollow(parameter.shape, wider(key) or parameter.dtype), parameter.requires_grad)
+        stand_in = nn.Parameter(placeholder(parameter.shape, wider(key) or parameter.dtype), parameter.requires_grad)
         torch.utils.swap_tensors(parameter, stand_in)
     return model.eval()
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from stagewise.values.strides import to_device
+from stagewise.utils.strides import to_device
 
 Scalars = dict[str, bool | int | float]  # by the place in the code, and the count of visits to it
 

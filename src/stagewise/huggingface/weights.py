@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from stagewise.errors import ConfigError
 from stagewise.huggingface.companions import Source
-from stagewise.huggingface.views import hollow
+from stagewise.splitting.stubs import placeholder
 
 REPLACES_EMBEDDINGS = "_stagewise_replaces_embeddings"  # set on a PEFT model whose adapter came with its own
 
@@ -55,4 +55,4 @@ class StoredWeights:
 
 
 def _empty(tensor: Tensor) -> None:
-    tensor.data = hollow(tensor.shape, tensor.dtype, value=math.nan if tensor.is_floating_point() else 0)
+    tensor.data = placeholder(tensor.shape, tensor.dtype, value=math.nan if tensor.is_floating_point() else 0)

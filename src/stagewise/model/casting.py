@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from stagewise.config import Precision
+from stagewise.distributed.shards import is_distributed
 from stagewise.model.chunk import Layer
-from stagewise.torch_private import is_batch_norm
-from stagewise.values.shards import is_distributed
-from stagewise.values.strides import is_ordinary
-from stagewise.values.tree import map_tensors
+from stagewise.utils.strides import is_ordinary
+from stagewise.utils.torch_private import is_batch_norm
+from stagewise.utils.tree import map_tensors
 
 _CASTABLE = torch.float16, torch.bfloat16, torch.float32, torch.float64  # not the formats of quantized weights
 

@@ -2,9 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import nn
+
+
+class StepOptions(NamedTuple):
+    """What a step asks of the last layer."""
+
+    loss_slices: int = 1  # one of the definition's `loss_slices`
+    returns_outputs: bool = False  # the caller wants the model's outputs, and not only the loss
+
+
+DEFAULT_OPTIONS = StepOptions()
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +25,7 @@ class Layer:
     title: str  # for messages
     function: Callable[..., Any]
     module: nn.Module | None
+    takes_options: bool = False  # whether the function also takes the `StepOptions`, as `options`
 
     def trains(self) -> bool:
         return self.module is not None and any(parameter.requires_grad for parameter in self.module.parameters())
@@ -25,6 +36,8 @@ def title_of(layers: Sequence[Layer]) -> str:
 
 
 class Context(Protocol):
+    options: StepOptions
+
     @property
     def labels(self) -> Any:
         """What came from the data beside the inputs. It travels with the micro-batch, hop by hop."""
@@ -37,5 +50,5 @@ class Chunk(Protocol):
     @property
     def layers(self) -> Sequence[Layer]: ...
 
-    def __call__(self, carried: Any, context: Context) -> Any:
+    def __call__(self, value: Any, context: Context) -> Any:
         """Return what the next chunk gets or, from the last chunk, the model's output."""

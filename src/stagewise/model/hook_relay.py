@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagewise import torch_private
+from stagewise.utils import torch_private
 
 
 class HookRelay:

@@ -36,7 +36,7 @@ def blocks_by_interval(
         indices = range(block.start, block.stop)
         if listed is None:
             return any(index in with_parameters for index in indices)
-        return all(module._layer_names[index] in listed for index in indices)
+        return all(module.pipeline_definition.layer_names[index] in listed for index in indices)
 
     def blocks(start: int, stop: int) -> tuple[Block, ...]:
         starts = range(start, stop, interval) if interval else ()

@@ -1,41 +1,63 @@
-"""A model as a list of layers, of which each rank holds its own stage's."""
+"""The public class for a model. Other packages use its `ModelDefinition` and `PipelineStage` instead."""
 
-import bisect
-import contextlib
 import copy
-import itertools
-import operator
-import os
-import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
-from stagewise.cluster.grid import PipelineParallelGrid
-from stagewise.cluster.joining import init_distributed
-from stagewise.config import Precision
 from stagewise.config.section import Section
+from stagewise.distributed.grid import PipelineParallelGrid
+from stagewise.distributed.init import init_distributed
+from stagewise.distributed.topology import PipeDataParallelTopology, ProcessTopology
 from stagewise.errors import ConfigError, PipelineError
-from stagewise.model.blueprint import Blueprint, seed_everything
-from stagewise.model.casting import cast_inputs, cast_layer, move_layer
-from stagewise.model.catalog import Catalog, Entry, Key, Use, describe_uses
-from stagewise.model.chunk import Chunk, Context, Layer
-from stagewise.model.names import uncompiled
+from stagewise.model.chunk import Context, Layer
+from stagewise.model.definition import ModelDefinition
+from stagewise.model.layer_list import LayerList, seed_everything
 from stagewise.model.partition import choose_bounds
-from stagewise.model.sharding import Sharder, replacement
+from stagewise.model.sharding import Sharder
 from stagewise.model.specs import TiedLayerSpec
-from stagewise.plan.balance import Bounds
+from stagewise.model.stage import PipelineStage
 from stagewise.plan.layout import PLACEMENTS, Layout
-from stagewise.streams import Streams
-from stagewise.topology import PipeDataParallelTopology, ProcessTopology
+from stagewise.plan.plan import Plan
+from stagewise.utils.rng import RNG
+from stagewise.utils.torch_private import own_children
 
 
 class PipelineModule(nn.Module):
-    """Every rank makes one, with the same arguments. Each layer takes what the layer before it returned."""
+    """A sequence of layers, split into pipeline stages.
+
+    Every rank creates one, with the same arguments. The constructor initializes the process group if there is none,
+    and moves this rank's layers to its device. A subclass may wrap `forward`.
+
+    Args:
+        layers: Modules, functions or `LayerSpec` objects. Each is called with the previous one's output.
+        num_stages: Number of stages. It must divide the number of ranks; the quotient is the number of replicas.
+        topology: Layout of the ranks, in place of `num_stages`.
+        loss_fn: Called as `loss_fn(outputs, labels)`; returns a scalar or a `Mean`. Without it, the last layer must
+            return the loss.
+        seed_layers: Whether to seed with `base_seed` plus the layer's index before building each `LayerSpec`.
+        seed_fn: Function that sets that seed. By default, torch, NumPy and Python are seeded.
+        base_seed: See `seed_layers`.
+        partition_method: `"parameters"`, `"uniform"`, `"type:REGEX"`, a list of split points, or `"auto"` to let the
+            planner choose in `initialize`.
+        activation_checkpoint_interval: Number of layers in each checkpointed block. 0 disables checkpointing.
+        activation_checkpoint_func: Checkpoint function to use in the reentrant mode.
+        checkpointable_layers: Class names of the layers that may be checkpointed.
+        dynamic_shape: Accepted for DeepSpeed scripts. Shapes may always change.
+        placement: `"line"`, `"loop"` or `"v"`: how chunks of layers are assigned to stages.
+        chunks_per_stage: Number of chunks on each stage.
+        example: One micro-batch, as `(inputs, labels)`, for the planner to profile.
+        tensor_parallel: Maps patterns of submodule names to sharding styles.
+
+    Raises:
+        ConfigError: If an argument is invalid, or the ranks disagree on one.
+
+    Example:
+        >>> model = PipelineModule([nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1)], num_stages=2, loss_fn=nn.MSELoss())
+    """
 
     def __init__(
         self,
@@ -50,7 +72,7 @@ class PipelineModule(nn.Module):
         activation_checkpoint_interval: int = 0,
         activation_checkpoint_func: Callable[..., Any] | None = None,
         checkpointable_layers: Sequence[str] | None = None,
-        dynamic_shape: bool = False,  # shapes may always change
+        dynamic_shape: bool = False,
         *,
         placement: str | None = None,
         chunks_per_stage: int | None = None,
@@ -69,163 +91,165 @@ class PipelineModule(nn.Module):
         self.checkpointable_layers = checkpointable_layers
         self.tied_modules = nn.ModuleDict()
         self._running: list[tuple[Sequence[Layer], Context]] = []
-        self._is_placed, self._example = False, example
-        self._precision = Precision()
+        self.pipeline_stage: PipelineStage | None = None
         self.loss_fn = loss_fn
 
-        cluster = self._grid.cluster
-        with cluster.call("PipelineModule"):
-            seed = cluster.exchange(int(base_seed) if seed_layers else torch.initial_seed())[0]
-            self._streams, self._is_seeded = Streams(seed, cluster.device), bool(seed_layers)
-            with cluster.together("PipelineModule"):
+        comm = self._grid.comm
+        with comm.call("PipelineModule"):
+            seed = comm.all_gather_json(int(base_seed) if seed_layers else torch.initial_seed())[0]
+            rng = RNG(seed, comm.device)
+            with comm.propagate_errors("PipelineModule"):
                 if num_stages not in (None, self.num_stages):
                     raise ConfigError(f"num_stages is {num_stages}, but the topology has {self.num_stages} stages.")
-                blueprint = self._draw_up(
-                    layers, loss_fn, self._streams, (seed_fn or seed_everything) if seed_layers else None
+                layer_list = self._list_layers(
+                    layers, loss_fn, rng, (seed_fn or seed_everything) if seed_layers else None
                 )
-                self._sharder = Sharder(tensor_parallel, self._grid)
+                sharder = Sharder(tensor_parallel, self._grid)
                 is_auto = isinstance(partition_method, str) and partition_method.strip().lower() == "auto"
-                self._wanted_layout = placement, chunks = _check_layout(placement, chunks_per_stage, is_auto)
-                layout = Layout(
-                    self.num_stages, placement or "line", chunks or (1 if placement in (None, "line") else 2)
-                )
-            self._blueprint: Blueprint | None = blueprint
-            self._layer_names = blueprint.names
-            cluster.require_agreement(
+                requested = _check_layout(placement, chunks_per_stage, is_auto)
+            self.pipeline_definition = self._define(
+                grid=self._grid,
+                rng=rng,
+                is_seeded=bool(seed_layers),
+                sharder=sharder,
+                requested_layout=requested,
+                forward=self._run_chunk,
+                loss_fn=loss_fn,
+                layer_names=layer_list.names,
+                layer_list=layer_list,
+                example=example,
+            )
+            comm.require_agreement(
                 {
-                    "the number of layers": str(len(blueprint.names)),
+                    "the number of layers": str(len(layer_list.names)),
                     "seed_layers": str(seed_layers),
-                    "tensor_parallel's patterns": str(list(self._sharder.styles)),
-                    "placement and chunks_per_stage": str(self._wanted_layout),
+                    "tensor_parallel's patterns": str(list(sharder.styles)),
+                    "placement and chunks_per_stage": str(requested),
                     'whether partition_method is "auto"': str(is_auto),
                 }
             )
-            with cluster.together("PipelineModule"):
-                if len(blueprint.names) < layout.chunks:
+            layout, names = Layout.of(self.num_stages, *requested), layer_list.names
+            with comm.propagate_errors("PipelineModule"):
+                if len(names) < layout.chunks:
                     parts = "stages" if layout.chunks_per_stage == 1 else "chunks"
                     raise ConfigError(
-                        f"{len(blueprint.names)} layers cannot fill {layout.chunks} {parts}. Use fewer {parts}, or "
+                        f"{len(names)} layers cannot fill {layout.chunks} {parts}. Use fewer {parts}, or "
                         "split the model into more layers."
                     )
                 if not is_auto:
-                    bounds = choose_bounds(partition_method, blueprint.names, layout.chunks, blueprint.count_parameters)
+                    bounds = choose_bounds(partition_method, names, layout.chunks, layer_list.count_parameters)
             if not is_auto:
-                self._place(layout, bounds)
+                self._adopt(PipelineStage(self.pipeline_definition, layer_list, layout, bounds, self), layer_list)
 
-    def _place(self, layout: Layout, bounds: Bounds) -> None:
-        cluster, blueprint = self._grid.cluster, self._blueprint
-        if blueprint is None:
-            raise PipelineError("The layers are already placed.")
-        cluster.require_agreement({"the cuts": str(list(bounds[1:-1]))})
-        self._layout, self.parts, self._is_placed = layout, list(bounds), True
-        with cluster.together("PipelineModule"):
-            ranges = {chunk: range(bounds[chunk], bounds[chunk + 1]) for chunk in layout.chunks_of(self.stage_id)}
-            self._layers = {layer.index: layer for layer in blueprint.build(itertools.chain(*ranges.values()))}
-            self.forward_funcs = [layer.function for layer in self._layers.values()]
-            self._chunks: dict[int, Chunk] = {
-                chunk: _Part(self, [self._layers[index] for index in indices]) for chunk, indices in ranges.items()
-            }
-        self._sharder.require_matches(list(self._layers.values()))
-        with cluster.together("PipelineModule"):
-            self._sharder.apply(list(self._layers.values()))
-            blueprint.given = {id(tensor): tensor for tensor in map(replacement, blueprint.given.values())}
-        self._take_stock(blueprint)
+    def _list_layers(self, layers: Iterable[Any], *arguments: Any) -> LayerList:
+        return LayerList(layers, *arguments)
 
-    def _settle(self) -> None:
-        """Called by `initialize`. Until then, the user may add adapters to the layers, or set another loss."""
-        if self._blueprint is not None:
-            self._take_stock(self._blueprint)
-            self._blueprint = self._example = None  # so that the other stages' layers can be freed
+    def _define(self, **fields: Any) -> ModelDefinition:
+        return ModelDefinition(**fields)
 
-    def _take_stock(self, blueprint: Blueprint) -> None:
-        cluster = self._grid.cluster
-        with cluster.together("PipelineModule"):
-            blueprint.set_loss(self.loss_fn)
-            self._loss = blueprint.loss() if self._layout.stage_of[-1] == self.stage_id else None
-            self._layers.pop(self.parts[-1], None)
-            self._modules.pop("loss_fn", None)
-            if self._loss is not None:
-                self._layers[self._loss.index] = self._loss
-            self._register(blueprint)
-            for layer in self._layers.values():
-                cast_layer(layer, self._precision)
-                move_layer(layer, cluster.device)
-            shards = self._grid.slice_parallel_size
-            uses = list(describe_uses(list(self._layers.values()), blueprint, self.stage_id, shards))
-            held = {id(parameter) for parameter in self.parameters()}
-            self._foreign = [
-                weakref.ref(tensor)
-                for tensor in blueprint.given.values()
-                if isinstance(tensor, nn.Parameter) and id(tensor) not in held
-            ]
-        everyone = cluster.exchange(uses)
-        with cluster.together("PipelineModule"):
-            _check_replica(everyone[cluster.rank], everyone[self._grid.dp_group[0]])
-            self._catalog = Catalog([use for rank in self._grid.pp_group for use in everyone[rank]])
+    def finalize_stage(self, plan: Plan | None) -> PipelineStage:
+        """Internal, for `initialize`: build the stage as planned unless it exists, and free the other stages' layers."""
+        definition = self.pipeline_definition
+        if (layer_list := definition.layer_list) is not None:
+            if self.pipeline_stage is None and plan is not None:
+                stage = PipelineStage(definition, layer_list, plan.layout, plan.bounds, self)
+            else:
+                (stage := self._placed()).refresh(layer_list)
+            self._adopt(stage, layer_list)
+            definition.layer_list = definition.example = None
+        return self._placed()
 
-    def _register(self, blueprint: Blueprint) -> None:
-        for layer in self._layers.values():
+    def _adopt(self, stage: PipelineStage, layer_list: LayerList) -> None:
+        """Register the stage's layers as children."""
+        if self.pipeline_stage is None:
+            self.forward_funcs = [layer.function for layer in stage.layers.values() if layer is not stage.loss]
+        self.pipeline_stage, self.parts = stage, stage.bounds
+        self._modules.pop("loss_fn", None)
+        for layer in stage.layers.values():
             if layer.module is None:
                 continue
-            self._modules[self._prefix(layer.index)] = layer.module
-            spec = None if layer is self._loss else blueprint.entries[layer.index]
-            if isinstance(spec, TiedLayerSpec) and str(spec.key) not in self.tied_modules:
-                self.tied_modules._modules[str(spec.key)] = layer.module
+            self._modules[stage.definition.prefix(layer.index)] = layer.module
+            spec = None if layer is stage.loss else layer_list.entries[layer.index]
+            if isinstance(spec, TiedLayerSpec):
+                own_children(self.tied_modules).setdefault(str(spec.key), layer.module)
+
+    def _run_chunk(self, layers: Sequence[Layer], value: Any, context: Context) -> Any:
+        self._running.append((layers, context))
+        try:
+            return self(value)
+        finally:
+            self._running.pop()
 
     def forward(self, value: Any) -> Any:
-        """Run this stage's layers on a value. The engine calls this, so a subclass can wrap it."""
+        """Run this stage's layers. The engine calls this for each of the stage's chunks.
+
+        Args:
+            value: Input of the first of the layers.
+
+        Returns:
+            The output of the last of them.
+        """
         if self._running:
             layers, context = self._running[-1]
             return context.run(layers, value)
-        self._require_placement()
-        if self._layout.chunks_per_stage > 1:
+        if self._placed().layout.chunks_per_stage > 1:
             raise PipelineError("This stage's layers do not follow one another. Use engine.eval_batch().")
         for function in self.forward_funcs:
             value = function(value)
         return value
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        self._require_placement()
+        self._placed()
         return super().named_parameters(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        self._require_placement()
+        self._placed()
         return super().state_dict(*args, **kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._require_placement()  # a cast would otherwise be lost without a word
+        self._placed()  # a cast would otherwise be lost without a word
         return super()._apply(*args, **kwargs)
 
-    def _require_placement(self) -> None:
-        if not self._is_placed:
+    def _placed(self) -> PipelineStage:
+        if self.pipeline_stage is None:
             raise ConfigError(
                 'With partition_method="auto", the layers are placed by initialize(), so this rank has no parameters '
                 "before then. Name the optimizer in the config, or pass initialize() a function that makes it, as "
                 "in optimizer=lambda parameters: torch.optim.AdamW(parameters)."
             )
+        return self.pipeline_stage
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """Compile each of this stage's layers on its own, since the engine works between them."""
-        self._require_placement()
-        for layer in self._layers.values():
+        """Compile each of this stage's layers separately, since the engine runs between them.
+
+        Args:
+            *args: Passed to `torch.compile`.
+            **kwargs: Passed to `torch.compile`.
+        """
+        for layer in self._placed().layers.values():
             if layer.module is not None:
                 layer.module.compile(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "loss_fn":
             return super().__setattr__(name, value)
-        if vars(self).get("_blueprint", True) is None:
-            raise ConfigError("loss_fn cannot be replaced after initialize(). Give it a switch of its own instead.")
+        if (definition := vars(self).get("pipeline_definition")) is not None:
+            if definition.layer_list is None:
+                raise ConfigError("loss_fn cannot be replaced after initialize(). Make it switch by itself instead.")
+            definition.loss_fn = value
         # Not through nn.Module, which would make a loss with weights part of every stage.
         return object.__setattr__(self, name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PipelineModule":
         """A copy of this stage's layers, as for an average of the weights. It stays a part of the same job."""
         memo[id(self)] = made = object.__new__(type(self))
-        memo.update({id(shared): shared for shared in (self._grid, self._grid.cluster, self._streams, self._sharder)})
+        definition = self.pipeline_definition
+        memo.update(
+            {id(shared): shared for shared in (self._grid, self._grid.comm, definition.rng, definition.sharder)}
+        )
         vars(made).update(copy.deepcopy(vars(self), memo))
-        if made._blueprint is not None:
-            made._blueprint.given = {id(tensor): tensor for tensor in made._blueprint.given.values()}
+        if (layer_list := made.pipeline_definition.layer_list) is not None:
+            layer_list.given = {id(tensor): tensor for tensor in layer_list.given.values()}
         return made
 
     def mark_updated(self) -> None:
@@ -238,90 +262,13 @@ class PipelineModule(nn.Module):
         return self.parts
 
     def stage_owner(self, layer_idx: int) -> int:
-        return self._layout.stage_of[bisect.bisect_right(self.parts[1:-1], layer_idx)]
+        return self._placed().owner_of(layer_idx)
 
     def num_pipeline_stages(self) -> int:
         return self.num_stages
 
     def mpu(self) -> PipelineParallelGrid:
         return self._grid
-
-    # What the engine asks of a model. A model that is more than a list of layers answers in its own way.
-
-    _averages_outputs = True  # in eval_batch, as DeepSpeed does
-
-    def _draw_up(self, layers: Iterable[Any], *arguments: Any) -> Blueprint:
-        return Blueprint(layers, *arguments)
-
-    def _set_precision(self, precision: Precision) -> None:
-        self._precision = precision
-
-    def _showing_outputs(self) -> contextlib.AbstractContextManager[Callable[[Any], Any]]:
-        """Around an evaluation that returns outputs: a function from the last layer's result to those."""
-        return contextlib.nullcontext(lambda output: output)
-
-    def _ends_in_loss(self) -> bool:
-        """Whether the last layer is known to do the loss's work."""
-        return False
-
-    def _loss_slices(self) -> tuple[int, ...]:
-        """In how many slices the last layer can work, to save memory. The fastest first."""
-        return (1,)
-
-    def _least_loss_bytes(self, inputs: Any, slices: int) -> int:
-        """What the last layer is known to need for these inputs, without running it."""
-        return 0
-
-    def _slice_loss(self, slices: int) -> None:
-        """Choose one of `_loss_slices`."""
-
-    def _save_pretrained(self, folder: str | os.PathLike[str], gather: Callable[[Collection[str]], Any]) -> None:
-        raise self._grid.cluster.everywhere(
-            ConfigError("save_pretrained is for a split Hugging Face model. Use save_checkpoint or full_state_dict.")
-        )
-
-    @property
-    def _has_loss(self) -> bool:
-        return self.loss_fn is not None
-
-    def _split_item(self, item: Any) -> tuple[Any, Any]:
-        """An item from the data as (inputs, labels)."""
-        if isinstance(item, tuple | list) and len(item) >= (2 if self._has_loss else 1):
-            return cast_inputs(item[0], self._precision), (item[1] if len(item) > 1 else None)
-        found = f"has {len(item)} parts" if isinstance(item, tuple | list) else f"is a {type(item).__name__}"
-        raise TypeError(f"a micro-batch must be a pair (inputs, labels), but this one {found}")
-
-    def _prefix(self, index: int) -> str:
-        return str(index) if index < len(self._layer_names) else "loss_fn"
-
-    def _name_of(self, key: Key) -> str:
-        """As the whole model names it."""
-        return f"{self._prefix(key.layer)}.{key.name}"
-
-    def _state_of(self, layer: Layer) -> Mapping[str, Any]:
-        """A layer's part of the whole model's state dict. A loss is part of the model only if it has weights."""
-        if layer.module is None or (layer is self._loss and not list(layer.module.parameters())):
-            return {}
-        state = layer.module.state_dict(prefix=self._name_of(Key(layer.index, "")), keep_vars=True)
-        return {uncompiled(name): value for name, value in state.items()}
-
-    def _tensor(self, entry: Entry) -> Tensor:
-        """This stage's copy."""
-        use = next(use for use in entry.uses if use.stage == self.stage_id)
-        return operator.attrgetter(use.name)(self._layers[use.layer].module)
-
-
-@dataclass(frozen=True, eq=False)
-class _Part:
-    module: PipelineModule
-    layers: Sequence[Layer]
-
-    def __call__(self, carried: Any, context: Context) -> Any:
-        self.module._running.append((self.layers, context))
-        try:
-            return self.module(carried)
-        finally:
-            self.module._running.pop()
 
 
 def _check_layout(placement: str | None, chunks: int | None, is_auto: bool) -> tuple[str | None, int | None]:
@@ -345,16 +292,3 @@ def _plain_topology(num_stages: int | None) -> ProcessTopology:
             f"it. Start the script with 'stagewise run --ranks {num_stages}', or change num_stages."
         )
     return PipeDataParallelTopology(int(num_stages), ranks // int(num_stages))
-
-
-def _check_replica(own: list[Any], first: list[Any]) -> None:
-    def parameters(uses: list[Any]) -> list[str]:
-        return [
-            f"{use.name!r} of layer {use.layer}, {use.shape} {use.dtype}"
-            for use in itertools.starmap(Use, uses)
-            if use.is_parameter
-        ]
-
-    for mine, theirs in itertools.zip_longest(parameters(own), parameters(first), fillvalue="nothing"):
-        if mine != theirs:
-            raise ConfigError(f"It has {mine}, where the first replica has {theirs}. Give every rank the same layers.")

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from stagewise import torch_private
-from stagewise.cluster.grid import PipelineParallelGrid
 from stagewise.config.section import suggest
+from stagewise.distributed.grid import PipelineParallelGrid
+from stagewise.distributed.shards import is_distributed
 from stagewise.errors import ConfigError
 from stagewise.model.chunk import Layer
 from stagewise.model.hook_relay import HookRelay, connect
-from stagewise.values.shards import is_distributed
-from stagewise.values.tree import map_tensors
+from stagewise.utils import torch_private
+from stagewise.utils.tree import map_tensors
 
 STYLES = ("colwise", "rowwise", "colwise_gather", "rowwise_split", "partial")
 TIE_ADVICE = 'Shard neither, or both alike: "rowwise" for an embedding and "colwise_gather" for a head.'
@@ -69,15 +69,15 @@ class Sharder:
         """Called by all ranks."""
         if not self.styles:
             return
-        cluster = self._grid.cluster
+        comm = self._grid.comm
         own = [sorted({pattern for layer in layers for pattern, _, _ in self._matches(layer)}), _shardable(layers)]
         matched, names = (
-            {item for each in column for item in each} for column in zip(*cluster.exchange(own), strict=True)
+            {item for each in column for item in each} for column in zip(*comm.all_gather_json(own), strict=True)
         )
         for pattern in self.styles.keys() - matched:
             hint = suggest(pattern, sorted(names)[:20]) if names else "The layers have no Linear or Embedding inside."
             text = f"tensor_parallel's pattern {pattern!r} matches no submodule that its style can shard. {hint}"
-            raise cluster.everywhere(ConfigError(text))
+            raise comm.mark_collective(ConfigError(text))
 
     def _matches(self, layer: Layer) -> Iterator[tuple[str, str, nn.Module]]:
         """The earlier of two patterns wins."""
@@ -92,9 +92,7 @@ class Sharder:
     def _mesh(self) -> DeviceMesh:
         group = self._grid.get_slice_parallel_group()
         # DTensor's caches take meshes of equal ranks and names for one, though an earlier model's group may be gone.
-        mesh = DeviceMesh.from_group(
-            group, self._grid.cluster.device.type, mesh_dim_names=(f"model_{group.group_name}",)
-        )
+        mesh = DeviceMesh.from_group(group, self._grid.comm.device.type, mesh_dim_names=(f"model_{group.group_name}",))
         torch_private.keep_sharded_draws_local(mesh)
         return mesh
 
@@ -105,8 +103,8 @@ class Sharder:
             for parameter in part.parameters():
                 parameter.sequence_parallel = True  # type: ignore[attr-defined]
             return
-        cluster = self._grid.cluster
-        if style in ("colwise_gather", "rowwise_split") and (cluster.device.type, cluster.backend) == ("cuda", "gloo"):
+        comm = self._grid.comm
+        if style in ("colwise_gather", "rowwise_split") and (comm.device.type, comm.backend) == ("cuda", "gloo"):
             raise ValueError(f"{style!r} gathers, which gloo cannot do on a GPU. Give each rank a GPU of its own.")
         slots = [(owner, *pair) for owner in part.modules() for pair in owner.named_parameters(recurse=False)]
         hooks = torch_private.forward_hooks(part)

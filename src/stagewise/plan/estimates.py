@@ -15,7 +15,7 @@ _AGREEMENTS = 3  # hops of a step's small collectives: on the data, and on the l
 _HEADERS_AT_WORK = 2  # on a link, beside those that are awaited or sent: one being packed, and one being read
 
 
-class Piece(NamedTuple):
+class BlockCost(NamedTuple):
     """Layers that are kept whole or recomputed as one block. The fields mean what a layer's do."""
 
     forward: float
@@ -38,17 +38,17 @@ class Piece(NamedTuple):
     replay_peak: int = 0
 
 
-def whole(layer: LayerCost) -> Piece:
+def whole(layer: LayerCost) -> BlockCost:
     t, b = layer.times, layer.bytes
     extra = max(t.deferring_forward - t.forward, 0.0)
     times = t.forward, t.backward, 0.0, extra, t.input_gradient, t.weight_gradient
     sizes = b.input, b.output, b.saved, b.saved_input, b.saved_output, b.forward_peak, b.backward_peak
-    return Piece(*times, *sizes, b.deferring_peak, b.deferred, max(b.weights_peak - b.deferred, 0))
+    return BlockCost(*times, *sizes, b.deferring_peak, b.deferred, max(b.weights_peak - b.deferred, 0))
 
 
-def joined(first: Piece, second: Piece) -> Piece:
+def joined(first: BlockCost, second: BlockCost) -> BlockCost:
     beneath = first.saved - min(first.saved_output, second.saved_input)
-    return Piece(
+    return BlockCost(
         first.forward + second.forward,
         first.backward + second.backward,
         first.replay + second.replay,
@@ -68,7 +68,7 @@ def joined(first: Piece, second: Piece) -> Piece:
     )
 
 
-def recomputed(layers: Sequence[LayerCost], method: Method) -> Piece:
+def recomputed(layers: Sequence[LayerCost], method: Method) -> BlockCost:
     inner, last = functools.reduce(joined, map(whole, layers)), layers[-1]
     is_cheap = method is Method.CHEAP and len(layers) == 1
     before_last = inner.forward - last.times.forward
@@ -91,7 +91,7 @@ def recomputed(layers: Sequence[LayerCost], method: Method) -> Piece:
     )
 
 
-class Holdings(NamedTuple):
+class StaticMemory(NamedTuple):
     """A stage's memory that does not come and go with micro-batches."""
 
     weights: int
@@ -117,8 +117,8 @@ class Estimator:
         alike = functools.cache(recomputed)
         self._block = functools.cache(lambda block: alike(profile.layers[block.start : block.stop], block.method))
 
-    def _total_of(self, start: int, stop: int, blocks: tuple[Block, ...]) -> Piece:
-        pieces: list[Piece] = []
+    def _total_of(self, start: int, stop: int, blocks: tuple[Block, ...]) -> BlockCost:
+        pieces: list[BlockCost] = []
         for block in blocks:
             pieces += *self._whole[start : block.start], self._block(block)
             start = block.stop
@@ -184,7 +184,7 @@ class Estimator:
         loss = self.profile.loss
         return (*self.profile.layers[start:stop], *([loss] if loss and stop == len(self.profile.layers) else []))
 
-    def holdings(self, ranges: Sequence[tuple[int, int]]) -> Holdings:
+    def static_memory(self, ranges: Sequence[tuple[int, int]]) -> StaticMemory:
         profile, end = self.profile, len(self.profile.layers)
         sizes = [layer.bytes for start, stop in ranges for layer in self.layers_in(start, stop)]
         trainable = sum(size.trainable for size in sizes)
@@ -203,7 +203,7 @@ class Estimator:
         ) / optimizer.sharers  # the most that dealing leaves one
         stepping = optimizer.temporaries * stepped + optimizer.temporaries_of_largest * largest
         stepping = max(stepping, min(optimizer.master_bucket, stepped / 2))
-        return Holdings(
+        return StaticMemory(
             weights=sum(size.weights for size in sizes) + sum(weight.bytes for weight in borrowed),
             optimizer=int(optimizer.state * stepped),
             gradients=gradients,
@@ -225,7 +225,9 @@ class ProfiledCosts:
             for pair, link in estimator.profile.links.items()
         }
         self._estimator, self._layout, self._bounds = estimator, layout, bounds
-        self.holdings = [estimator.holdings(layout.ranges_of(stage, bounds)) for stage in range(layout.stages)]
+        self.static_memory = [
+            estimator.static_memory(layout.ranges_of(stage, bounds)) for stage in range(layout.stages)
+        ]
         self._messages = [estimator.messages(boundary) for boundary in bounds[1:-1]]
 
     def of_pass(self, chunk: int, blocks: tuple[Block, ...], early: bool, deferring: bool) -> PassCost:
@@ -241,25 +243,25 @@ class ProfiledCosts:
         return self._links.get((stage, other) if stage < other else (other, stage), _FREE)
 
     def resting_bytes(self, stage: int) -> int:
-        own = self.holdings[stage]
+        own = self.static_memory[stage]
         return own.weights + own.optimizer + own.in_transit
 
     def gradient_bytes(self, chunk: int) -> int:
         stage = self._layout.stage_of[chunk]
         if self._estimator.profile.shared:  # any chunk may use another's weights, and the last goes backward first
-            return self.holdings[stage].gradients * (chunk == self._layout.chunks_of(stage)[-1])
+            return self.static_memory[stage].gradients * (chunk == self._layout.chunks_of(stage)[-1])
         layers = self._estimator.layers_in(self._bounds[chunk], self._bounds[chunk + 1])
         return sum(layer.bytes.trainable for layer in layers)
 
     def update_bytes(self, stage: int) -> int:
-        return self.holdings[stage].update
+        return self.static_memory[stage].update
 
     def update_seconds(self, stage: int) -> float:
         profile = self._estimator.profile
         layers = (self._estimator.layers_in(*part) for part in self._layout.ranges_of(stage, self._bounds))
         trainable = sum(layer.bytes.trainable for part in layers for layer in part)
         slowest = max(profile.links.values(), default=_FREE, key=lambda link: link.seconds_per_byte)
-        tied = 2 * (self.holdings[stage].gradients - trainable) * slowest.seconds_per_byte
+        tied = 2 * (self.static_memory[stage].gradients - trainable) * slowest.seconds_per_byte
         return (
             trainable * profile.optimizer.seconds / profile.optimizer.sharers
             + tied

@@ -44,7 +44,7 @@ def _whole(value: Any) -> int:
 
 
 def load_plan(path: str | os.PathLike[str]) -> Plan:
-    mend = "Write a new one with engine.plan.save(path)."
+    fix = "Write a new one with engine.plan.save(path)."
     try:
         if Path(path).stat().st_size > MOST_BYTES:
             raise ValueError(f"it is larger than the limit of {MOST_BYTES >> 20} MiB")
@@ -59,5 +59,5 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
         raise ConfigError(f"'pipeline.plan' is {os.fspath(path)!r}, which cannot be read: {error.strerror}.") from None
     except (ValueError, TypeError, LookupError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-        raise ConfigError(f"The plan in {os.fspath(path)!r} cannot be used: {cause}. {mend}") from None
+        raise ConfigError(f"The plan in {os.fspath(path)!r} cannot be used: {cause}. {fix}") from None
     return plan

@@ -20,6 +20,11 @@ class Layout:
     placement: str = "line"
     chunks_per_stage: int = 1
 
+    @classmethod
+    def of(cls, stages: int, placement: str | None = None, chunks_per_stage: int | None = None) -> "Layout":
+        """By default a line has one chunk on each stage, and the other placements have two."""
+        return cls(stages, placement or "line", chunks_per_stage or (1 if placement in (None, "line") else 2))
+
     @property
     def chunks(self) -> int:
         return self.stages * self.chunks_per_stage

@@ -16,7 +16,7 @@ from stagewise.plan.memory import memory_levels
 from stagewise.plan.schedules import SCHEDULES, computations, forward_only
 from stagewise.plan.simulator import simulate
 from stagewise.plan.traffic import add_traffic
-from stagewise.text import counted, format_bytes, format_range, format_seconds, format_table
+from stagewise.utils.text import counted, format_bytes, format_range, format_seconds, format_table
 
 FORMAT = 1  # of a saved plan
 _MOST_PARTS = 3  # past which a stage's recomputation is summed up
@@ -65,10 +65,10 @@ class Plan:
         """Write the plan for `pipeline.plan` to name. Any rank may do so, or all of them."""
         with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
             draft = Path(folder, "plan")
-            draft.write_text(json.dumps(self._as_data()) + "\n")
+            draft.write_text(json.dumps(self.as_data()) + "\n")
             draft.replace(path)
 
-    def _as_data(self) -> dict[str, Any]:
+    def as_data(self) -> dict[str, Any]:
         facts = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "layout"}
         prediction = {"prediction": self.prediction and self.prediction._asdict()}
         return {"stagewise_plan": FORMAT} | asdict(self.layout) | facts | prediction

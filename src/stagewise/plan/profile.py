@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stagewise.plan.costs import Link
 
@@ -80,6 +80,7 @@ class Profile:
     optimizer: OptimizerCost = field(default_factory=OptimizerCost)
     call_seconds: float = 0.0  # to start a backward pass: part of each layer's time, but paid once a chunk
     batch_bytes: int = 0  # one micro-batch of data, where the device is the host
+    shapes: tuple[Any, ...] = ()  # of the micro-batches that were measured
     header_bytes: int = 0  # likewise
     cached_bytes: int = 0  # what layers keep between calls outside their buffers, such as attention masks
     bucket_bytes: int = 0  # the most that summing gradients over ranks takes beside them

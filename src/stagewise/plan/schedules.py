@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from stagewise.plan.actions import Action, Kind, Program
-from stagewise.plan.layout import Layout
+from stagewise.plan.layout import PLACEMENTS, Layout
 
 F, B, W = Kind.FORWARD, Kind.BACKWARD, Kind.WEIGHTS
 Order = Callable[[Layout, int, int], Iterable[Action]]  # (layout, stage, micro-batches)
@@ -159,6 +159,17 @@ SCHEDULES = {
     "v-half": Schedule("v", v_half),
     "dualpipev": Schedule("v", dualpipev),
 }
+
+
+def layouts_for(stages: int, placement: str | None, chunks: int | None, schedule: str) -> list[Layout]:
+    """The layouts that the planner may try, given those of the last three that are set."""
+    if needed := placement or (SCHEDULES[schedule].placement if schedule != "auto" else None):
+        return [Layout.of(stages, needed, chunks)]
+    # One stage waits for nothing, so further chunks would gain it nothing.
+    placements = PLACEMENTS if stages > 1 or (chunks or 1) > 1 else ("line",)
+    return [
+        Layout.of(stages, each, chunks) for each in placements if chunks is None or (each == "line") == (chunks == 1)
+    ]
 
 
 def computations(order: Order, layout: Layout, count: int, *, defer: bool = True) -> tuple[Program, ...]:

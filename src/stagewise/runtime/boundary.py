@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from stagewise.torch_private import apply_directly, run_backward
+from stagewise.utils.torch_private import apply_directly, run_backward
 
 Gradients = Sequence[Tensor | None]
 
@@ -22,7 +22,7 @@ def mark() -> Tensor:
     return torch.empty(0, requires_grad=True)
 
 
-class Inlet:
+class GraphInputs:
     def __init__(self) -> None:
         self.gradients: list[Tensor | None] = []  # one for each tensor that needs a gradient; None if it got none
 
@@ -35,7 +35,7 @@ class Inlet:
         return merge(tensors, requires_grad, apply_directly(_Admit, self.gradients, mark(), wanted))
 
 
-class Outlet:
+class GraphOutputs:
     """Where a graph ends. It holds no output, so their memory can go."""
 
     def __init__(self, outputs: Sequence[Tensor], lets_go: bool) -> None:
@@ -52,7 +52,7 @@ class Outlet:
         self.gradients.clear()
 
 
-def stand_ins(tensors: Sequence[Tensor], make: Callable[[Tensor], Tensor] = Tensor.detach) -> list[Tensor]:
+def aliases(tensors: Sequence[Tensor], make: Callable[[Tensor], Tensor] = Tensor.detach) -> list[Tensor]:
     """Tensors that pass their gradients on to these, but whose history a layer can rewrite without harm."""
     requires_grad = [tensor.requires_grad for tensor in tensors]
     wanted = select(tensors, requires_grad)

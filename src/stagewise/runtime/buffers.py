@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stagewise import torch_private
 from stagewise.errors import PipelineError
 from stagewise.model.chunk import Layer
-from stagewise.model.module import PipelineModule
-from stagewise.values import generators
-from stagewise.values.references import reachable
-from stagewise.values.strides import is_ordinary, span
+from stagewise.model.stage import PipelineStage
+from stagewise.utils import generators, torch_private
+from stagewise.utils.references import reachable
+from stagewise.utils.strides import is_ordinary, span
 
 Slot = tuple[nn.Module, str]
 _LARGE_BYTES = 1 << 12  # above this a buffer is copied only if it is written
@@ -236,9 +235,9 @@ class BufferHistory:
 class BufferWatch:
     """A whole stage's buffers, from the start of a step."""
 
-    def __init__(self, module: PipelineModule) -> None:
-        self._module = module
-        parts = Stateful.of(module._layers.values())
+    def __init__(self, stage: PipelineStage) -> None:
+        self._stage = stage
+        parts = Stateful.of(stage.layers.values())
         self._start, self._slots = LayerState(parts), parts.slots
 
     def undo(self) -> None:
@@ -246,17 +245,17 @@ class BufferWatch:
 
     def refuse_shared_changes(self) -> None:
         """Chunks take their turns in another order than a plain loop's, so they cannot share a moving buffer."""
-        module, cuts = self._module, self._module.parts[1:-1]
+        stage, cuts = self._stage, self._stage.bounds[1:-1]
         shared = [
             entry
-            for entry in module._catalog.buffers
-            if module.stage_id in entry.stages and len({bisect.bisect_right(cuts, use.layer) for use in entry.uses}) > 1
+            for entry in stage.parameter_index.buffers
+            if stage.id in entry.stages and len({bisect.bisect_right(cuts, use.layer) for use in entry.uses}) > 1
         ]
-        tensors = {id(module._tensor(entry)) for entry in shared}
+        tensors = {id(stage.tensor(entry)) for entry in shared}
         slots = [slot for slot in self._slots if id(_buffer(slot)) in tensors]
         changed = {id(_buffer(slot)) for slot in self._start.buffers.changed(slots)}
         for entry in shared:
-            if id(module._tensor(entry)) in changed:
+            if id(stage.tensor(entry)) in changed:
                 raise PipelineError(
                     f"The buffer {entry.key} changes in training, and layer {entry.uses[-1].layer} uses it across a "
                     "cut. Give each layer its own, or cut the model so that they lie together."

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from stagewise.model.chunk import Layer, title_of
 from stagewise.runtime.buffers import code_of
-from stagewise.torch_private import foreach
-from stagewise.values.references import reachable
-from stagewise.values.strides import is_ordinary, to_device
+from stagewise.utils.references import reachable
+from stagewise.utils.strides import is_ordinary, to_device
+from stagewise.utils.torch_private import foreach
 
 _LOSS_DEPTH, _LAYER_DEPTH = 6, 3
 

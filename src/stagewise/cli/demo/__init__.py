@@ -8,7 +8,7 @@ from pathlib import Path
 from stagewise.cli.arguments import positive_integer
 from stagewise.cli.demo.corpus import python_documentation, read_text
 from stagewise.cli.launch import launch
-from stagewise.text import format_bytes
+from stagewise.utils.text import format_bytes
 
 SUMMARY = "Train a small GPT on two stages, with use_reentrant true and false, and compare."
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stagewise.text import counted, format_bytes, format_table
+from stagewise.utils.text import counted, format_bytes, format_table
 
 _LOSS_ROWS = 6
 

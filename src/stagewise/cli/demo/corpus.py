@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 
 from stagewise.cli.arguments import UsageError
 from stagewise.cli.demo.gpt import CONTEXT
-from stagewise.text import counted, format_bytes
+from stagewise.utils.text import counted, format_bytes
 
 MIN_BYTES = CONTEXT + 1  # one row of inputs, and the byte that follows it
 MAX_BYTES = 64 * 2**20

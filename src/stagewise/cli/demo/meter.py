@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from stagewise.torch_private import TorchDispatchMode
-from stagewise.values.tree import flatten
+from stagewise.utils.torch_private import TorchDispatchMode
+from stagewise.utils.tree import flatten
 
 
 class ActivationMeter(TorchDispatchMode):

@@ -20,7 +20,7 @@ from stagewise.cli.doctor.devices import Device, choose_backend, format_devices,
 from stagewise.cli.doctor.events import Check, EventLog, Failure
 from stagewise.cli.doctor.training import TOLERANCE, Comparison
 from stagewise.plan.schedules import SCHEDULES
-from stagewise.text import counted
+from stagewise.utils.text import counted
 
 _DEVICE_ERROR = re.compile(r"CUDA error|CUBLAS_STATUS|out of memory")
 _LONGEST_LIFETIME = 1e6  # faulthandler refuses a time that overflows

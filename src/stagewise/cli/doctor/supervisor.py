@@ -19,7 +19,7 @@ import torch
 from stagewise.cli.doctor import advice
 from stagewise.cli.doctor.events import Check, EventLog, Failure
 from stagewise.cli.launch import launch
-from stagewise.text import counted
+from stagewise.utils.text import counted
 
 _START_SECONDS = 60.0  # beyond the timeout, for the hosts to meet and the ranks to import torch
 _CRASH_SECONDS = 2.0  # the launcher reports a crash later than the peers that it makes raise

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stagewise.plan.actions import Block, Method
-from stagewise.plan.estimates import Piece, recomputed, whole
+from stagewise.plan.estimates import BlockCost, recomputed, whole
 from stagewise.plan.profile import LayerCost
 
 _BLOCK_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -27,15 +27,15 @@ _Chain = tuple["_Chain", Block] | None  # the earlier blocks, which many ways sh
 class _Row:
     """The ways for a row of layers, and the rows that are one layer longer, by that layer's kind."""
 
-    ways: list[_Way]
+    modes: list[_Way]
     longer: dict[int, "_Row"] = field(default_factory=dict)
 
 
 # With one micro-batch in flight the peak is all that counts; with many, what each one saves.
 _NEEDS: tuple[Callable[[_Way], tuple[int, int]], ...] = (
-    lambda way: (way.peak, way.saved),
-    lambda way: (way.peak + way.saved, way.saved),
-    lambda way: (way.saved, way.peak),
+    lambda mode: (mode.peak, mode.saved),
+    lambda mode: (mode.peak + mode.saved, mode.saved),
+    lambda mode: (mode.saved, mode.peak),
 )
 
 
@@ -48,7 +48,7 @@ class Options:
         kinds: dict[LayerCost, int] = {}
         self._kinds = tuple(kinds.setdefault(layer, len(kinds)) for layer in layers)
         self._empty = _Row([_Way(0.0, 0, 0, 0, None)])
-        self._endings: dict[tuple[int, ...], list[tuple[Piece, Method | None]]] = {}
+        self._endings: dict[tuple[int, ...], list[tuple[BlockCost, Method | None]]] = {}
 
     def __call__(self, start: int, stop: int) -> list[tuple[Block, ...]]:
         """The fastest first."""
@@ -57,7 +57,7 @@ class Options:
             if kind not in rows[-1].longer:
                 rows[-1].longer[kind] = _Row(self._extend(start, rows))
             rows.append(rows[-1].longer[kind])
-        return [_unchained(way.blocks, start) for way in rows[-1].ways]
+        return [_unchained(mode.blocks, start) for mode in rows[-1].modes]
 
     def _extend(self, start: int, rows: list[_Row]) -> list[_Way]:
         """The ways for one layer more than the last of `rows`, which begin at `start`."""
@@ -67,26 +67,26 @@ class Options:
                 block = Block(first - start, end - start, method) if method else None
                 seconds = piece.forward + piece.replay
                 peak = max(piece.forward_peak, piece.backward_peak)
-                for way in rows[first - start].ways:
-                    beneath = way.saved - min(way.saved_output, piece.saved_input)
-                    highest = max(way.peak, beneath + peak)
+                for mode in rows[first - start].modes:
+                    beneath = mode.saved - min(mode.saved_output, piece.saved_input)
+                    highest = max(mode.peak, beneath + peak)
                     found.append(
                         _Way(
-                            way.seconds + seconds,
+                            mode.seconds + seconds,
                             beneath + piece.saved,
                             highest,
                             piece.saved_output,
-                            (way.blocks, block) if block else way.blocks,
+                            (mode.blocks, block) if block else mode.blocks,
                         )
                     )
-        found.sort(key=lambda way: (bool(way.blocks), way.seconds))
-        useful = {id(way) for need in _NEEDS for way in _staircase(found, need)}
-        return [way for way in found if id(way) in useful]
+        found.sort(key=lambda mode: (bool(mode.blocks), mode.seconds))
+        useful = {id(mode) for need in _NEEDS for mode in _staircase(found, need)}
+        return [mode for mode in found if id(mode) in useful]
 
-    def _pieces(self, first: int, end: int) -> list[tuple[Piece, Method | None]]:
+    def _pieces(self, first: int, end: int) -> list[tuple[BlockCost, Method | None]]:
         key, layers = self._kinds[first:end], self._layers[first:end]
         if key not in self._endings:
-            pieces: list[tuple[Piece, Method | None]] = [(whole(layers[0]), None)] if len(layers) == 1 else []
+            pieces: list[tuple[BlockCost, Method | None]] = [(whole(layers[0]), None)] if len(layers) == 1 else []
             if layers[0].can_recompute:
                 pieces.append((recomputed(layers, Method.FULL), Method.FULL))
                 if len(layers) == 1 and layers[0].bytes.input < layers[0].bytes.cheap_saved < layers[0].bytes.saved:
@@ -106,9 +106,9 @@ def _unchained(chain: _Chain, start: int) -> tuple[Block, ...]:
 def _staircase(by_time: list[_Way], need: Callable[[_Way], tuple[int, int]]) -> list[_Way]:
     steps = [by_time[0]]
     least = need(by_time[0])
-    for way in by_time:
-        if (own := need(way)) < least:
-            steps.append(way)
+    for mode in by_time:
+        if (own := need(mode)) < least:
+            steps.append(mode)
             least = own
     if len(steps) <= _MOST_STEPS:
         return steps

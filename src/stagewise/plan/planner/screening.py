@@ -19,7 +19,7 @@ OptionsOf = Callable[[int, int], list[tuple[Block, ...]]]
 _KEPT, _DEFERRED, _FORWARD, _BACKWARD, _DEFERRING, _WEIGHTS = _COLUMNS = range(6)
 
 
-class Verdict(NamedTuple):
+class Estimate(NamedTuple):
     seconds: float  # for each micro-batch
     bytes: int
     blocks: tuple[tuple[Block, ...], ...]  # by chunk
@@ -82,9 +82,9 @@ class Screen:
             self._tables[kind] = np.array(seconds), np.array(sizes, dtype=float)
         return self._tables[kind]
 
-    def judge(self, parts: tuple[Range, ...], moments: np.ndarray, budget: float) -> Verdict:
+    def judge(self, parts: tuple[Range, ...], moments: np.ndarray, budget: float) -> Estimate:
         seconds, need, chosen = self.weigh(parts, moments, budget)
-        return Verdict(seconds, need, tuple(self.options(part)[at] for part, at in zip(parts, chosen, strict=True)))
+        return Estimate(seconds, need, tuple(self.options(part)[at] for part, at in zip(parts, chosen, strict=True)))
 
     def weigh(self, parts: tuple[Range, ...], moments: np.ndarray, budget: float) -> tuple[float, int, list[int]]:
         """A verdict's seconds and bytes, and the number of each chunk's option. The caller keeps `moments` alive."""
@@ -96,7 +96,7 @@ class Screen:
     def _shrink(self, parts: tuple[Range, ...], moments: np.ndarray, budget: float) -> tuple[float, int, list[int]]:
         """Give up time for memory, at the best rate first, until the stage fits or can shrink no more."""
         tables = [self._table(part) for part in parts]
-        own, end = self._estimator.holdings(parts), len(self._estimator.profile.layers)
+        own, end = self._estimator.static_memory(parts), len(self._estimator.profile.layers)
         edges = (edge for part in parts for edge in part if 0 < edge < end)
         standing = sum(own) - own.update + max((self._estimator.messages(edge)[0] for edge in edges), default=0)
         shares = [sizes @ counts for (_, sizes), counts in zip(tables, moments, strict=True)]

@@ -16,19 +16,19 @@ from stagewise.errors import ConfigError
 from stagewise.plan.actions import Block, Kind, Method, Program, bundled, with_blocks
 from stagewise.plan.balance import Bounds
 from stagewise.plan.costs import UnitCosts
-from stagewise.plan.estimates import Estimator, Holdings, ProfiledCosts
+from stagewise.plan.estimates import Estimator, ProfiledCosts, StaticMemory
 from stagewise.plan.layout import Layout
 from stagewise.plan.memory import memory_levels
 from stagewise.plan.plan import Plan, Prediction
 from stagewise.plan.planner.cutting import Cutter
 from stagewise.plan.planner.fitting import spend_spare_memory
 from stagewise.plan.planner.options import Options
-from stagewise.plan.planner.screening import Screen, Verdict, moments_of
+from stagewise.plan.planner.screening import Estimate, Screen, moments_of
 from stagewise.plan.planner.variants import Variant, variants_of
 from stagewise.plan.profile import Profile
 from stagewise.plan.simulator import simulate
 from stagewise.plan.traffic import add_traffic
-from stagewise.text import format_bytes
+from stagewise.utils.text import format_bytes
 
 _EFFORT = 40_000  # computations simulated in full
 _MOST_PIECES = 400_000  # joined while cuts are refined, since each new cut costs as much as its chunks are long
@@ -52,12 +52,12 @@ class Request:
 
 
 class NothingFits(Exception):
-    def __init__(self, leanest: Plan, stage: int, least: int, holdings: Holdings) -> None:
+    def __init__(self, leanest: Plan, stage: int, least: int, static_memory: StaticMemory) -> None:
         super().__init__(least)
-        self.leanest, self.stage, self.least, self.holdings = leanest, stage, least, holdings
+        self.leanest, self.stage, self.least, self.static_memory = leanest, stage, least, static_memory
 
     def explain(self, setting: str, budget: int) -> str:
-        own = self.holdings
+        own = self.static_memory
         parts = {"weights": own.weights, "gradients": own.gradients, "optimizer state": own.optimizer}
         listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
         return (
@@ -131,7 +131,7 @@ class _Search:
         programs = tuple(bundled(program, variant.bundle) for program in variant.computations(count // variant.bundle))
         return count, programs, [moments_of(program, layout.chunks_of(stage)) for stage, program in enumerate(programs)]
 
-    def _verdicts(self, candidate: _Candidate, budget: float) -> Iterator[Verdict]:
+    def _verdicts(self, candidate: _Candidate, budget: float) -> Iterator[Estimate]:
         for stage, moments in enumerate(self.sample(candidate.variant)[2]):
             yield self.screen.judge(candidate.variant.layout.ranges_of(stage, candidate.bounds), moments, budget)
 
@@ -159,7 +159,7 @@ class _Search:
         steady = (self.count - count) * max(verdict.seconds for verdict in verdicts)
         return (0.0, (sampled + steady) * self._doubt(variant, programs)), candidate
 
-    def _dressed(self, programs: Sequence[Program], layout: Layout, verdicts: Sequence[Verdict]) -> list[Program]:
+    def _dressed(self, programs: Sequence[Program], layout: Layout, verdicts: Sequence[Estimate]) -> list[Program]:
         blocks = {
             chunk: own
             for stage, verdict in enumerate(verdicts)
@@ -188,7 +188,7 @@ class _Search:
         else:
             self.tried[candidate] = plan.prediction.seconds * self._doubt(candidate.variant, plan.programs), plan
 
-    def _build(self, candidate: _Candidate, verdicts: list[Verdict], timed: bool) -> Plan | None:
+    def _build(self, candidate: _Candidate, verdicts: list[Estimate], timed: bool) -> Plan | None:
         """Simulate in full. Unless `timed`, neither the messages' order nor the peak depends on measured times."""
         (variant, bounds), budget = candidate, self.request.budget
         layout = variant.layout
@@ -241,7 +241,7 @@ class _Search:
         plan, least = replace(plan, prediction=prediction), max(prediction.peak_bytes)
         if least > self.request.budget:
             stage = prediction.peak_bytes.index(least)
-            raise NothingFits(plan, stage, least, costs.holdings[stage])
+            raise NothingFits(plan, stage, least, costs.static_memory[stage])
         self._record(candidate, plan)
 
     def _leanest_plan(self) -> tuple[_Candidate, Plan]:
@@ -249,7 +249,7 @@ class _Search:
         _, candidate, verdicts = min(candidates, key=lambda entry: entry[0])
         return candidate, self._build(candidate, verdicts, timed=False)  # type: ignore[return-value]
 
-    def _leanest(self, variant: Variant) -> tuple[int, _Candidate, list[Verdict]]:
+    def _leanest(self, variant: Variant) -> tuple[int, _Candidate, list[Estimate]]:
         layout, moments = variant.layout, self.sample(variant)[2]
         sizes = [4 * layer.bytes.weights + layer.bytes.saved for layer in self.estimator.profile.layers]
         scale = sum(sizes) or 1

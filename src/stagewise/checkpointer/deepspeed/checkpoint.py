@@ -1,0 +1,184 @@
+"""A DeepSpeed checkpoint in the sections of one of ours, so that the same code loads both."""
+
+import contextlib
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagewise.checkpointer.deepspeed import files
+from stagewise.checkpointer.deepspeed.optimizers import Found, from_flat, from_numbers, in_deepspeeds_order
+from stagewise.checkpointer.rank_state import fingerprint
+from stagewise.checkpointer.tensor_files import Lazy
+from stagewise.checkpointer.train_state import TrainState, attempt
+from stagewise.distributed.shards import Span
+from stagewise.errors import CheckpointError
+from stagewise.model.names import uncompiled
+from stagewise.model.parameter_index import Key
+
+_DEEPSPEEDS_KEYS = """
+module buffer_names optimizer param_shapes frozen_param_shapes shared_params frozen_param_fragments lr_scheduler
+data_sampler random_ltd sparse_tensor_module_names csr_tensor_module_names skipped_steps global_steps global_samples
+dp_world_size mp_world_size checkpoint_parallel_dimensions ds_config ds_version
+"""
+_TELLING_SETTINGS = {"betas", "eps", "momentum", "max_coeff", "use_muon"}  # the files name no class of optimizer
+
+
+def open_deepspeeds(folder: Path, run: TrainState, with_optimizer: bool) -> "DeepSpeedCheckpoint":
+    """Called by all ranks."""
+    comm = run.stage.grid.comm
+    attempt(comm, lambda: list(map(files.verify, sorted(folder.glob("*_states.pt"))[comm.rank :: comm.size])))
+    with_optimizer &= run.optimizer is not None
+    own = run.group_numbers() if with_optimizer else {}
+    groups = {name: number for each in comm.all_gather_json(own) for name, number in each.items()}
+    return attempt(comm, lambda: DeepSpeedCheckpoint(folder, run, groups if with_optimizer else None))
+
+
+class DeepSpeedCheckpoint:
+    def __init__(self, folder: Path, run: TrainState, groups: dict[str, int] | None) -> None:
+        """Without `groups`, the optimizer's state is not read."""
+        self.path, self._folder, self._run, self._stage = folder / files.stage_file(0), folder, run, run.stage
+        self.state: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+        first = files.read(self.path)
+        if first.get("module") is not None:
+            raise CheckpointError(f"{self.path} is from DeepSpeed, but not from its pipeline.")
+        self._read_layers()
+        stages = [
+            first,
+            *(files.read(folder / files.stage_file(stage_id)) for stage_id in range(1, first["mp_world_size"])),
+        ]
+        for number, stage_id in enumerate(stages):
+            if stage_id["global_steps"] != first["global_steps"]:
+                raise CheckpointError(
+                    f"{folder} mixes two saves: {files.stage_file(0)} is of step {first['global_steps']}, and "
+                    f"{files.stage_file(number)} of step {stage_id['global_steps']}. Load another tag."
+                )
+            schedule = stage_id["lr_scheduler"]
+            own = run.scheduler.state_dict() if hasattr(run.scheduler, "state_dict") else {}
+            is_like = schedule and ("last_epoch" in schedule) == ("last_epoch" in own)
+            kind = type(run.scheduler).__name__ if is_like else schedule and "another kind"
+            self.state["stages"][str(number)] = {
+                "groups": [],
+                "rest": {},
+                "scheduler": kind or None,
+                "schedule": schedule,
+            }
+        if groups is not None:
+            self._read_optimizer(stages, groups)
+        counts = {
+            "steps": first["global_steps"],
+            "samples": first["global_samples"],
+            "skipped_steps": first["skipped_steps"],
+        }
+        self.state["run"] = {"counts": counts, "loss_scale": None, "training_data": None}
+        self.state["client"]["0"] = self._client_state(stages)
+
+    def _client_state(self, stages: list[Any]) -> dict[str, Any]:
+        states = [{key: each[key] for key in each if key not in _DEEPSPEEDS_KEYS.split()} for each in stages]
+        if len(states) == self._stage.layout.stages:
+            return states[self._stage.id]
+        with contextlib.suppress(CheckpointError):  # a value that cannot be compared
+            if self._stage.grid.global_rank == 0 and len({fingerprint(each, "") for each in states}) > 1:
+                text = "The stages saved different client states. On this other layout, all get stage 0's."
+                warnings.warn(text, RuntimeWarning, stacklevel=2)
+        return states[0]
+
+    def _read_layers(self) -> None:
+        stage, model = self._stage, self.state["model"]
+        for path in sorted(self._folder.iterdir()):
+            if found := files.LAYER.fullmatch(path.name):
+                if found[2]:
+                    raise CheckpointError(
+                        f"{path} is a shard along the model axis, and does not say of which dimension."
+                    )
+                index = int(found[1])
+                if index >= len(stage.definition.layer_names):
+                    raise CheckpointError(f"{path} is for a layer that the model lacks. Build the same model.")
+                model |= {stage.fqn(Key(index, uncompiled(name))): value for name, value in files.read(path).items()}
+        for entry in (*stage.parameter_index.parameters, *stage.parameter_index.buffers):
+            first, *later = (stage.fqn(Key(use.layer, use.name)) for use in entry.uses)
+            if copies := [model.pop(name) for name in (first, *later) if name in model]:
+                model[first] = copies[0]
+                self.state["ties"] |= dict.fromkeys(later, first)
+                if stage.grid.global_rank == 0 and not all(torch.equal(copies[0], copy) for copy in copies[1:]):
+                    warnings.warn(
+                        f"{first!r} is tied, but DeepSpeed let its copies drift. The first is taken.", stacklevel=2
+                    )
+
+    def _read_optimizer(self, stages: list[Any], groups: dict[str, int]) -> None:
+        stage, parameter_index = self._stage, self._stage.parameter_index
+        if any(self._folder.glob("*zero_pp_rank_*")):
+            shards = [self._shards(number, stage_id["dp_world_size"]) for number, stage_id in enumerate(stages)]
+            saved = [own[0]["base_optimizer_state"] for own in shards]
+            found = [from_flat(number, own, parameter_index) for number, own in enumerate(shards)]
+        elif all(saved := [stage_id["optimizer"] for stage_id in stages]):
+            if any("base_optimizer_state" in each for each in saved):
+                raise CheckpointError(f"{self._folder} lacks its files of optimizer state, *_optim_states.pt.")
+            self._require_model_order()
+            numbers = {e.key: groups[name] for e in parameter_index.parameters if (name := stage.fqn(e.key)) in groups}
+            found = from_numbers(saved, parameter_index, len(stage.definition.layer_names), numbers)
+        else:
+            raise CheckpointError(f"{self._folder} has no optimizer state. Pass load_module_only=True.")
+        for number, each in enumerate(saved):
+            self._take_settings(self.state["stages"][str(number)], each["param_groups"])
+        for own in reversed(found):  # each stage has its own state for a tied weight, and the first one's stays
+            for key, each in own.items():
+                self._take_state(stage.fqn(key), each, saved[each.stage])
+
+    def _shards(self, stage_id: int, replicas: int) -> list[Any]:
+        prefix = "bf16_" if any(self._folder.glob("bf16_zero_pp_rank_*")) else ""
+        names = (f"{prefix}zero_pp_rank_{replica}_mp_rank_{stage_id:02}_optim_states.pt" for replica in range(replicas))
+        return [files.read(self._folder / name)["optimizer_state_dict"] for name in names]
+
+    def _require_model_order(self) -> None:
+        stage, run = self._stage, self._run
+        uses = [pair for index in stage.layers for pair in stage.parameter_index.uses_by(index)]
+        places = {entry.key: place for place, entry in enumerate(in_deepspeeds_order(uses))}
+        groups = [number for number, group in enumerate(run.optimizer.param_groups) for _ in group["params"]]
+        order = [(groups[index], places[entry.key]) for index, (entry, _) in run.stepped().items()]
+        if order != sorted(order):
+            raise CheckpointError(
+                "Its optimizer state has no names, and this optimizer's parameters are not in the model's order, so "
+                "whose it is would be ambiguous. Pass load_optimizer_states=False to go on without it."
+            )
+
+    def _take_settings(self, stage_id: dict[str, Any], groups: list[dict[str, Any]]) -> None:
+        optimizer = self._run.optimizer
+        known = {key for group in optimizer.param_groups for key in group}
+        is_like = {key for group in groups for key in group} & _TELLING_SETTINGS <= known
+        is_like &= known & {"betas", "eps"} <= {key for group in groups for key in group} or "use_muon" in known
+        stage_id["optimizer"] = type(optimizer).__name__ if is_like else "another kind"
+        stage_id["groups"] = [
+            {key: value for key, value in group.items() if key in known - {"params"}} for group in groups
+        ]
+
+    def _take_state(self, name: str, found: Found, saved: dict[str, Any]) -> None:
+        slots, group = dict(found.slots), saved["param_groups"][found.group]
+        if "step" in slots and "step" in group:  # FusedAdam counts in the state of a group's last parameter alone
+            slots["step"] = max(saved["state"].get(number, {}).get("step", 0) for number in group["params"])
+        self.state["groups"][name] = [found.stage, found.group]
+        for slot, value in slots.items():
+            self.state[f"optimizer/{slot}"][name] = value
+        if found.master is not None:
+            self.state["masters"][name] = found.master
+
+    def section(self, name: str) -> dict[str, Any]:
+        return self.state.get(name, {})
+
+    def value(self, data: Any) -> Any:
+        return data if (tensor := self.tensor(data)) is None else tensor.get().clone()
+
+    def tensor(self, data: Any) -> Lazy | None:
+        if isinstance(data, Tensor) and data.layout is torch.strided:
+            return Lazy.of(data.detach())
+        return data if isinstance(data, Lazy) else None
+
+    def read_into(self, data: Any, target: Tensor, dim: int = 0, spans: Sequence[Span] | None = None) -> Tensor:
+        whole = data.get() if isinstance(data, Lazy) else data.detach()
+        if spans is not None:
+            whole = torch.cat([whole.narrow(dim, span.start, span.length) for span in spans], dim)
+        return target.copy_(whole)

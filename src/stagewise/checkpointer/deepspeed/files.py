@@ -1,0 +1,101 @@
+"""The files of a DeepSpeed checkpoint. They are pickles, of which only tensors and plain values are read."""
+
+import argparse
+import os
+import pickle
+import re
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from stagewise.checkpointer.manifest import Checkpoint
+from stagewise.errors import CheckpointError
+from stagewise.utils.text import listed
+
+LAYER = re.compile(r"layer_(\d+)(-model_\d+)?-model_states\.pt")
+
+
+def stage_file(stage: int) -> str:
+    return f"mp_rank_{stage:02}_model_states.pt"
+
+
+def is_deepspeeds(folder: Path) -> bool:
+    return any(folder.glob("mp_rank_*_model_states.pt")) or any(folder.glob("layer_*-model_states.pt"))
+
+
+class _Inert:
+    """Stands for one of DeepSpeed's own classes, and only keeps its fields."""
+
+    def __init__(self, *_arguments: object) -> None:
+        pass
+
+
+def _harmless() -> dict[str, Any]:
+    """What client state often holds beside torch's own list: a script's arguments and NumPy's generator."""
+    known: dict[str, Any] = {
+        "argparse.Namespace": argparse.Namespace,
+        "numpy.ndarray": np.ndarray,
+        "numpy.dtype": np.dtype,
+        **{f"{module}.PosixPath": Path for module in ("pathlib", "pathlib._local")},
+    }
+    for name, maker in {"_reconstruct": np.empty(0).__reduce__()[0], "scalar": np.float64().__reduce__()[0]}.items():
+        known |= {f"numpy.{core}.multiarray.{name}": maker for core in ("core", "_core")}
+    return known
+
+
+def verify(path: Path) -> None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            has_sums = any(part.CRC for part in archive.infolist())  # torch can be told to leave them out
+            if has_sums and archive.testzip() is not None:
+                raise zipfile.BadZipFile("its checksum does not match")
+    except (zipfile.BadZipFile, OSError, EOFError, ValueError, NotImplementedError) as error:
+        raise CheckpointError(f"{path} is damaged: {error}.") from None
+
+
+def read(path: Path) -> Any:
+    """Tensors are mapped, so each rank reads only those that it uses."""
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing.")
+    try:
+        names, harmless = torch.serialization.get_unsafe_globals_in_checkpoint(path), _harmless()
+        if strange := [name for name in names if name not in harmless and not name.startswith("deepspeed.")]:
+            raise CheckpointError(
+                f"{path} holds {listed(strange)}, and reading that could run code. If you trust the file, open it with "
+                "torch.load, take that value out, and save it again."
+            )
+        allowed: list[Any] = [(harmless.get(name, _Inert), name) for name in names]
+        with torch.serialization.safe_globals([*allowed, *(type(np.dtype(code)) for code in "?bBhHiIlLefd")]):
+            return torch.load(path, "cpu", weights_only=True, mmap=True)
+    except CheckpointError:
+        raise
+    except (pickle.UnpicklingError, RuntimeError, OSError, ValueError, EOFError) as error:
+        raise CheckpointError(f"{path} cannot be read safely: {str(error)[-300:]}") from None
+
+
+def write_layers(checkpoint: Checkpoint, folder: Path) -> int:
+    """One layer at a time. `folder` becomes both a tag and, for `load_module_only`, a folder of tags."""
+    model, layers = checkpoint.section("model"), checkpoint.section("layers")
+    if any(prefix != index for index, prefix in layers.items()):
+        raise CheckpointError("DeepSpeed's layout is for a list of layers, and this checkpoint is of a split model.")
+    if missing := checkpoint.section("left_out"):
+        raise CheckpointError(f"{checkpoint.folder} was saved without {listed(missing)}, which DeepSpeed would need.")
+    indices = sorted(filter(str.isdecimal, {*layers, *(name.partition(".")[0] for name in model)}), key=int)
+    model = model | {name: model[first] for name, first in checkpoint.section("ties").items()}
+    counts = checkpoint.value(checkpoint.section("run")["counts"])
+    stage = dict.fromkeys(("module", "optimizer", "lr_scheduler")) | {"dp_world_size": 1, "mp_world_size": 1}
+    stage |= {"global_steps": counts["steps"], "global_samples": counts["samples"], "skipped_steps": 0}
+    with tempfile.TemporaryDirectory(prefix=".stagewise-", dir=folder.parent) as draft:
+        (new := Path(draft, "new")).mkdir()
+        for index in indices:
+            own = {name.partition(".")[2]: data for name, data in model.items() if name.startswith(f"{index}.")}
+            state = {name: checkpoint.value(data) for name, data in own.items()}
+            torch.save(state, new / f"layer_{int(index):02}-model_states.pt")
+        torch.save(stage, new / stage_file(0))
+        (new / "latest").write_text(".")
+        os.replace(new, folder)
+    return len(indices)

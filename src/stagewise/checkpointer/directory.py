@@ -1,0 +1,219 @@
+"""A folder of tags, changed so that a crash at any moment leaves one whole step to load.
+
+A save's files have names that no earlier save used, and count for nothing until the manifest that
+lists them is renamed into place. Only then does `latest` move, and only then are old files removed.
+A journal names each tag that is being changed, so the next save knows where leftovers may lie.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import secrets
+import socket
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from stagewise.checkpointer import manifest
+from stagewise.checkpointer.manifest import Checkpoint
+from stagewise.distributed.context import DistributedContext
+from stagewise.distributed.init import network_identity
+from stagewise.errors import CheckpointError
+from stagewise.utils.text import decode_text
+
+LATEST = "latest"
+_JOURNAL = ".saving-"
+_OWN_FILE = re.compile(r"(part|draft)-([0-9a-f]{12})(-\d+-\d+\.safetensors)?")
+_MOST_TAG_BYTES = 255
+_VISIBLE_SECONDS = 90.0  # by default, an NFS client caches a file's size, or its absence, for up to 60 s
+
+
+def checked_tag(tag: object) -> str:
+    name = str(tag)
+    is_name = name == name.strip() and name.isprintable() and not set(name) & {"/", "\\"}
+    if (
+        not (is_name and 0 < len(name.encode()) <= _MOST_TAG_BYTES)
+        or name.startswith((".", "# "))
+        or name.lower() == LATEST
+    ):
+        raise CheckpointError(
+            f"The tag {name[:80]!r} cannot name a checkpoint's folder. Use a plain name such as 'step100', with no "
+            f"slash and no leading dot, other than {LATEST!r}."
+        )
+    return name
+
+
+def part_name(save: str, writer: int, number: int) -> str:
+    return f"part-{save}-{writer}-{number}.safetensors"
+
+
+class Visibility:
+    """Waits until this host sees what another has written. All ranks make one together."""
+
+    def __init__(self, comm: DistributedContext) -> None:
+        hosts = comm.all_gather_json(f"{socket.gethostname()} {network_identity()}")
+        self.spans_hosts = len(set(hosts)) > 1
+        self.is_first_on_host = hosts.index(hosts[comm.rank]) == comm.rank
+
+    def wait(self, folder: Path, is_visible: Callable[[], bool]) -> bool:
+        """Whether it came true in time. Ranks on one host share their caches, so waiting cannot help them."""
+        deadline = time.monotonic() + (_VISIBLE_SECONDS if self.spans_hosts else 0.0)
+        while not is_visible():
+            refresh(folder)
+            if is_visible():
+                break
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.25)
+        return True
+
+    def require_shared(self, path: Path) -> None:
+        """`path` is something that rank 0 has just made."""
+        if not self.wait(path.parent, path.exists):
+            raise CheckpointError(
+                f"Its {path.parent} is not the folder that rank 0 writes to. Give all ranks the same folder, on a "
+                "file system that their hosts share."
+            )
+
+    def require_files(self, folder: Path, sizes: Mapping[str, int]) -> None:
+        """For files that other ranks have written and closed."""
+        pending = dict(sizes)
+
+        def are_complete() -> bool:
+            for name in [name for name, size in pending.items() if size_of(folder / name) == size]:
+                del pending[name]
+            return not pending
+
+        if not self.wait(folder, are_complete):
+            raise CheckpointError(f"{folder / next(iter(pending))} is missing, or is not as its writer left it.")
+
+
+def refresh(folder: Path) -> None:
+    """Opening a directory makes an NFS client check its cached names. Any directory on the path may be new."""
+    for each in (*reversed(folder.parents), folder):
+        with contextlib.suppress(OSError), os.scandir(each) as entries:
+            next(entries, None)
+
+
+def size_of(path: Path) -> int | None:
+    """NFS gives the present size of a file that has just been opened, whereas `stat` may answer from its cache."""
+    try:
+        with open(path, "rb") as file:
+            return os.fstat(file.fileno()).st_size
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):
+            raise
+        return None
+
+
+class CheckpointDirectory:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()  # the script may change its directory during a save
+
+    def latest(self) -> str | None:
+        path = self.path / LATEST
+        try:
+            with open(path, "rb") as file:
+                lines = [line.strip() for line in decode_text(file.read(4096)).splitlines()]
+            (tag,) = (line for line in lines if line and not line.startswith("# "))
+            return tag if tag == "." else checked_tag(tag)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from None
+        except (ValueError, CheckpointError):
+            raise CheckpointError(f"{path} is damaged: it must hold the name of one tag.") from None
+
+    def tags(self) -> list[str]:
+        """Those with a sound manifest, the newest first."""
+        times = {}
+        for path in self.path.glob(f"*/{manifest.NAME}"):
+            with contextlib.suppress(CheckpointError):
+                times[path.parent.name] = Checkpoint(path.parent).content["saved_at"]
+        return sorted(times, key=times.__getitem__, reverse=True)
+
+    def journal(self, save: str) -> Path:
+        return self.path / f"{_JOURNAL}{save}"
+
+    def begin(self, tag: str) -> str:
+        """Return the name of a new save."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.tidy()
+        save = self._announce(tag)
+        (self.path / tag).mkdir(exist_ok=True)
+        _sync(self.path)
+        return save
+
+    def commit(self, tag: str, save: str, content: dict[str, Any], is_latest: bool, visibility: Visibility) -> None:
+        visibility.require_files(self.path / tag, {name: digest["bytes"] for name, digest in content["files"].items()})
+        _sync(self.path / tag)
+        _replace(self.path / tag / manifest.NAME, manifest.manifest_text(content), save)
+        if is_latest:
+            _replace(self.path / LATEST, tag.encode(), save)
+
+    def keep_newest(self, count: int, newest: str) -> None:
+        """Links are the user's. They stay, as do the tags that they and `latest` name."""
+        links = [path for path in self.path.iterdir() if path.is_symlink()]
+        named = {os.path.realpath(path) for path in (*links, self.path / (self.latest() or newest))}
+        for tag in [tag for tag in self.tags() if tag != newest and self.path / tag not in links][count - 1 :]:
+            if os.path.realpath(self.path / tag) not in named:
+                self._announce(tag, is_removal=True)
+                (self.path / tag / manifest.NAME).unlink()
+
+    def _announce(self, tag: str, is_removal: bool = False) -> str:
+        save = secrets.token_hex(6)
+        _write(self.journal(save), f"{'remove' if is_removal else 'save'} {tag}".encode())
+        return save
+
+    def tidy(self) -> None:
+        """Remove what the changes in the journals have made needless, or have left unfinished."""
+        for journal in self.path.glob(f"{_JOURNAL}*"):
+            save = journal.name.removeprefix(_JOURNAL)
+            action, _, tag = journal.read_text(encoding="utf-8", errors="replace").partition(" ")
+            with contextlib.suppress(CheckpointError):  # a journal that was cut short: nothing had been touched
+                self._tidy_tag(self.path / checked_tag(tag), save, action == "remove")
+            (self.path / f"draft-{save}").unlink(missing_ok=True)
+            journal.unlink()
+
+    @staticmethod
+    def _tidy_tag(folder: Path, save: str, is_removal: bool) -> None:
+        own = {path: found[2] for path in folder.glob("*") if (found := _OWN_FILE.fullmatch(path.name))}
+        try:
+            listed = Checkpoint(folder).files()
+            needless = [path for path in own if path.name not in listed]
+        except CheckpointError:
+            if (folder / manifest.NAME).exists():  # it may be unreadable for the moment only
+                return
+            needless = [path for path, owner in own.items() if is_removal or owner == save]
+        for path in needless:
+            path.unlink()
+        if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def _replace(path: Path, data: bytes, save: str) -> None:
+    draft = path.with_name(f"draft-{save}")
+    _write(draft, data)
+    os.replace(draft, path)
+    _sync(path.parent)
+
+
+def _write(path: Path, data: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync(folder: Path) -> None:
+    """Make the folder's list of names durable. Some network file systems do so anyway, and refuse the call."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,233 @@
+"""Resume a run. Each rank reads what it holds now, whoever held it then, and only once all ranks know that it fits.
+
+Whatever runs the user's code may still fail, so it goes first, and is undone on all ranks if it does. The weights,
+which are too large to keep twice, go last.
+"""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from stagewise.checkpointer.changes import Change, schedule_changes
+from stagewise.checkpointer.deepspeed.checkpoint import DeepSpeedCheckpoint
+from stagewise.checkpointer.groups import Origin, find_origins, regrouped
+from stagewise.checkpointer.layer_state import load_layer_state
+from stagewise.checkpointer.manifest import Checkpoint
+from stagewise.checkpointer.optimizer_state import OptimizerLoading
+from stagewise.checkpointer.rank_state import settings_of
+from stagewise.checkpointer.train_state import Item, TrainState, attempt, snapshot
+from stagewise.distributed.shards import local
+from stagewise.errors import CheckpointError
+from stagewise.model.chunk import Layer
+from stagewise.model.parameter_index import Key
+from stagewise.optim.scaling import ScaleState
+from stagewise.utils.generators import get_state, set_state
+from stagewise.utils.strides import is_ordinary
+from stagewise.utils.text import listed
+
+
+class Loading:
+    def __init__(self, run: TrainState, checkpoint: Checkpoint | DeepSpeedCheckpoint) -> None:
+        self._run, self._saved, self._grid = run, checkpoint, run.stage.grid
+        self._model, self._ties = checkpoint.section("model"), checkpoint.section("ties")
+        self._stages: list[Any] = []
+        self._origins: list[Origin | None] = []
+        self._changes: list[Change] = []
+        self._undo: list[Callable[[], Any]] = []
+
+    def load(self, strict: bool, optimizer: bool, scheduler: bool, module_only: bool) -> dict[str, Any]:
+        """Called by all ranks. Return the client state."""
+        run, comm = self._run, self._grid.comm
+        optimizer = optimizer and not module_only and run.optimizer is not None
+        scheduler = scheduler and not module_only and hasattr(run.scheduler, "load_state_dict")
+        items = list(run.items())
+        names = {name for own in comm.all_gather_json([item.name for item in items]) for name in own}
+        try:
+            attempt(comm, lambda: self._check_model(items, names, strict))
+            attempt(comm, lambda: self._check_optimizer(optimizer, scheduler))
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{self._saved.path} does not match this job, so nothing is loaded. {error}"
+            ) from None
+        try:
+            client_state, layer_states = attempt(comm, lambda: (self._client_state(), self._layer_states(items)))
+            attempt(comm, lambda: self._try_out(layer_states, optimizer, scheduler, not module_only))
+        except CheckpointError as error:
+            for undo in reversed(self._undo):
+                with contextlib.suppress(Exception):  # what refused the new state may refuse the old, which it kept
+                    undo()
+            raise CheckpointError(f"Loading {self._saved.path} failed, so nothing is loaded. {error}") from error
+        self._undo.clear()
+        try:
+            self._load_model(items, layer_states)
+            run.updater.take_groups(run.optimizer)
+            run.updater.writes.settle()
+        except Exception as error:  # no CheckpointError, after which a script could go on with a mixture
+            raise RuntimeError(f"Loading {self._saved.path} failed midway: {type(error).__name__}: {error}") from error
+        comm.check_same_call("load_checkpoint")
+        if changes := dict.fromkeys(
+            text for own in comm.all_gather_json(list(map(str, self._changes))) for text in own
+        ):
+            self._warn(
+                f"The checkpoint's settings replace this job's: {'; '.join(changes)}. To use others, set them after "
+                "loading, or pass load_optimizer_states=False, load_lr_scheduler_states=False or load_module_only=True."
+            )
+        return client_state
+
+    def _try_out(self, layers: dict[Layer, dict[str, Any]], optimizer: bool, scheduler: bool, progress: bool) -> None:
+        run = self._run
+        for layer, state in layers.items():
+            prefix, present = run.stage.fqn(Key(layer.index, "")), run.stage.state_of(layer)
+            before = {name: snapshot(present[prefix + name]) for name in state}
+            self._undo.append(functools.partial(load_layer_state, layer, before))
+            load_layer_state(layer, state)
+        if run.optimizer is not None:
+            self._keep_groups()
+        if optimizer:
+            loading = OptimizerLoading(run, self._saved, self._stages, self._origins)
+            self._changes += loading.changes()
+            self._undo.append(loading.way_back())
+            loading.load()
+        if scheduler and self._stages[0]["scheduler"]:
+            before = run.scheduler.state_dict()
+            schedule = regrouped(self._stages, self._origins, before)
+            self._changes += schedule_changes(run.scheduler, schedule)
+            self._undo.append(functools.partial(run.scheduler.load_state_dict, snapshot(before)))
+            run.scheduler.load_state_dict(schedule)
+        elif scheduler:
+            self._warn("The checkpoint has no state for the scheduler, which therefore starts from its beginning.")
+        if progress:
+            self._load_progress()
+
+    def _keep_groups(self) -> None:
+        """A scheduler writes to them too."""
+        optimizer, updater = self._run.optimizer, self._run.updater
+        groups = [snapshot(settings_of(group)) for group in optimizer.param_groups]
+        initial, deferred = [dict(each) for each in updater.initial_settings], dict(updater.masters.deferred)
+
+        def undo() -> None:
+            updater.initial_settings, updater.masters.deferred = initial, deferred
+            for group, settings in zip(optimizer.param_groups, groups, strict=True):
+                group |= settings
+
+        self._undo.append(undo)
+
+    def _source(self, name: str) -> str:
+        return self._ties.get(name, name)
+
+    def _check_model(self, items: list[Item], names: set[str], strict: bool) -> None:
+        known = self._model.keys() | self._ties.keys() | self._saved.section("left_out").keys()
+        fix = "Build the same model, or pass load_module_strict=False."
+        if strict and names - known:
+            raise CheckpointError(f"It lacks the model's {listed(names - known)}. {fix}")
+        if strict and known - names:
+            raise CheckpointError(f"The model lacks its {listed(known - names)}. {fix}")
+        for name, value, _, entry in items:
+            if entry is None or self._source(name) not in self._model:
+                continue
+            shape = entry.whole_shape if entry.sharding else list(value.shape)
+            if (found := self._saved.tensor(self._model[self._source(name)])) and list(found.shape) != shape:
+                raise CheckpointError(f"{name!r} was saved with shape {list(found.shape)}, but has {shape} now.")
+            if found and found.dtype.is_floating_point != value.dtype.is_floating_point and entry.first.is_parameter:
+                raise CheckpointError(
+                    f"{name!r} was saved as {found.dtype}, but is {value.dtype} now. Quantize the model as before."
+                )
+            first = self._source(self._run.stage.fqn(entry.key))
+            if first in self._model and first != self._source(name):
+                raise CheckpointError(f"{name!r} and {first!r} are tied now, but were saved as two tensors.")
+
+    def _check_optimizer(self, optimizer: bool, scheduler: bool) -> None:
+        run, stages = self._run, self._saved.section("stages")
+        if not (optimizer or scheduler):
+            return
+        if not stages:
+            raise CheckpointError("It was saved without an optimizer. Pass load_module_only=True.")
+        self._stages = [self._saved.value(stages[str(stage_id)]) for stage_id in range(len(stages))]
+        groups = self._saved.section("groups")
+        kinds = [("optimizer", run.optimizer, "optimizer")] * optimizer + [
+            ("scheduler", run.scheduler, "lr_scheduler")
+        ] * scheduler
+        for key, own, flag in kinds:
+            saved = {stage_id.get(key) for stage_id in self._stages} - {None}
+            if saved and type(own).__name__ not in saved:
+                raise CheckpointError(
+                    f"Its {key} is {listed(saved)}, not {type(own).__name__!r}. Use the same, or pass "
+                    f"load_{flag}_states=False."
+                )
+        members = run.group_numbers() if optimizer else {}
+        self._origins = find_origins(members, len(run.optimizer.param_groups), groups, self._stages)
+
+    def _is_read_in_place(self, item: Item) -> bool:
+        is_tensor = self._saved.tensor(self._model[self._source(item.name)]) is not None
+        return item.entry is not None and is_tensor and is_ordinary(local(item.value))
+
+    def _layer_states(self, items: list[Item]) -> dict[Layer, dict[str, Any]]:
+        """All that is not read in place."""
+        states: dict[Layer, dict[str, Any]] = {}
+        for item in items:
+            needed = {self._source(item.name), self._source(self._run.described_weight(item) or item.name)}
+            if needed <= self._model.keys() and not self._is_read_in_place(item):
+                value = self._saved.value(self._model[self._source(item.name)])
+                states.setdefault(item.layer, {})[self._run.name_in_layer(item)] = value
+        return states
+
+    def _load_model(self, items: list[Item], layer_states: dict[Layer, dict[str, Any]]) -> None:
+        saved_masters, master_weights = self._saved.section("masters"), self._run.updater.masters.master_weights
+        done: set[Key] = set()
+        for item in items:
+            name, value, _, entry = item
+            source = self._source(name)
+            if source not in self._model or entry is None or entry.key in done or not self._is_read_in_place(item):
+                continue
+            self._grid.comm.begin(f"load_checkpoint, reading {name}")
+            done.add(entry.key)
+            data = self._model[source]
+            found, finest = self._saved.tensor(data), saved_masters.get(source, data)
+            self._run.fill(self._saved, local(value), data if found and found.dtype is value.dtype else finest, entry)
+            if (master := master_weights.get(entry.key, value)).dtype is not value.dtype:
+                self._run.fill(self._saved, master.detach(), finest, entry)
+        for layer, state in layer_states.items():  # again, since a module may derive something from its weights
+            load_layer_state(layer, state)
+
+    def _load_progress(self) -> None:
+        run, saved = self._run, self._saved
+        facts = {name: saved.value(data) for name, data in saved.section("run").items()}
+        rng = run.stage.definition.rng
+        for holder, names in ((run.counts, vars(run.counts)), (rng, ["seed"]), (run.updater.scaler, ["state"])):
+            self._undo += [functools.partial(setattr, holder, name, getattr(holder, name)) for name in names]
+        vars(run.counts).update(facts["counts"])
+        if run.stage.definition.is_seeded and facts.get("seed", rng.seed) != rng.seed:
+            self._changes.append(Change("base_seed", rng.seed, facts["seed"]))
+        rng.seed = facts.get("seed", rng.seed)
+        if facts["loss_scale"] and run.updater.scaler.settings.is_dynamic:
+            run.updater.scaler.state = ScaleState(**facts["loss_scale"])
+        replica, shard = self._grid.data_parallel_id, self._grid.get_slice_parallel_rank()
+        states = saved.section(f"generators/{replica}/{shard}") or saved.section(f"generators/{replica}/0")
+        states = states or saved.section("generators")
+        for name, generator in run.generators().items():
+            if name in states:
+                self._undo.append(functools.partial(set_state, generator, get_state(generator)))
+                set_state(generator, saved.value(states[name]))
+        loaders = saved.section("loaders")
+        if loaders and facts["replicas"] != self._grid.data_parallel_size:
+            self._warn(f"Your loader's position is not restored: it was saved for {facts['replicas']} replicas.")
+            loaders = {}
+        positions = run.data.of_training_data(), run.data.own_loaders()
+        self._undo.append(functools.partial(run.data.restore, *snapshot(positions)))
+        run.data.restore(
+            facts["training_data"], {role: saved.value(loaders[role]) for role in run.data.roles() if role in loaders}
+        )
+
+    def _client_state(self) -> dict[str, Any]:
+        saved, topology = self._saved, self._grid.topology()
+        states, own = saved.section("client"), str(self._grid.global_rank)
+        if len(states) > 1 and saved.value(saved.section("run")["topology"]) != [topology.axes, topology.dims]:
+            self._warn("The ranks saved different client states. On this other layout, all get rank 0's.")
+            own = "0"
+        return saved.value(states.get(own, states["0"]))
+
+    def _warn(self, text: str) -> None:
+        if self._grid.global_rank == 0:
+            warnings.warn(text, RuntimeWarning, stacklevel=5)

@@ -1,0 +1,135 @@
+"""A checkpoint's manifest, which names and vouches for all else in it. docs/checkpoint-format.md describes it."""
+
+import functools
+import json
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagewise.checkpointer.encoding import decode, dtype_named
+from stagewise.checkpointer.tensor_files import Digest, Lazy, TensorFile, digest_of
+from stagewise.distributed.shards import Span
+from stagewise.errors import CheckpointError
+from stagewise.model.names import uncompiled
+
+NAME = "manifest.json"
+FORMAT = 1
+MOST_BYTES = 2**30
+
+
+def manifest_text(content: dict[str, Any]) -> bytes:
+    return _canonical({"format_version": FORMAT, "crc32": zlib.crc32(_canonical(content)), "content": content})
+
+
+def _canonical(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _renamed(section: str, values: dict[str, Any]) -> dict[str, Any]:
+    """Some checkpoints have `torch.compile`'s wrappers in their names."""
+    return {uncompiled(name): uncompiled(value) if section == "ties" else value for name, value in values.items()}
+
+
+class Checkpoint:
+    """One tag's folder, opened. Its state is in sections, each of which maps names to encoded values."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.path = folder, folder / NAME
+        self.content: dict[str, Any] = self._read()
+        self.state: dict[str, dict[str, Any]] = {
+            name: _renamed(name, each) for name, each in self.content["state"].items()
+        }
+        self._file = functools.cache(lambda name: TensorFile(folder / name))
+
+    def _read(self) -> Any:
+        try:
+            if self.path.stat().st_size > MOST_BYTES:
+                raise ValueError(f"it is over the limit of {MOST_BYTES >> 30} GiB")
+            data = json.loads(self.path.read_bytes())
+            if (version := data["format_version"]) > FORMAT:
+                raise CheckpointError(
+                    f"{self.path} has format {version}, but this release reads up to {FORMAT}. Upgrade stagewise."
+                )
+            if version != FORMAT or zlib.crc32(_canonical(data["content"])) != data["crc32"]:
+                raise ValueError("its checksum does not match")
+            if any(Path(name).name != name for name in data["content"]["files"]):
+                raise ValueError("it names a file outside its folder")
+        except OSError as error:
+            raise CheckpointError(f"{self.path} cannot be read: {error.strerror}.") from None
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise CheckpointError(f"{self.path} is damaged: {cause}.") from None
+        return data["content"]
+
+    def files(self) -> dict[str, Digest]:
+        return {name: Digest(**digest) for name, digest in self.content["files"].items()}
+
+    def verify(self, name: str) -> None:
+        path, expected = self.folder / name, Digest(**self.content["files"][name])
+        try:
+            if (size := path.stat().st_size) != expected.bytes:
+                raise CheckpointError(f"{path} is damaged: it has {size:,} bytes, and should have {expected.bytes:,}.")
+            if digest_of(path) != expected:
+                raise CheckpointError(f"{path} is damaged: its checksum does not match.")
+        except FileNotFoundError:
+            raise CheckpointError(f"{path} is missing.") from None
+        except OSError as error:
+            raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from None
+
+    def section(self, name: str) -> dict[str, Any]:
+        return self.state.get(name, {})
+
+    def value(self, data: Any) -> Any:
+        return decode(data, lambda key: self.tensor({"tensor": key}).get())  # type: ignore[union-attr]
+
+    def tensor(self, data: Any) -> Lazy | None:
+        """The whole tensor, if that is what the encoded value is."""
+        if not (isinstance(data, dict) and "tensor" in data):
+            return None
+        record = self.content["tensors"][data["tensor"]]
+        dtype, shape = dtype_named(record["dtype"]), record["shape"]
+        return Lazy(dtype, shape, lambda: self.read_into(data, torch.empty(shape, dtype=dtype, device="cpu")))
+
+    def read_into(self, data: Any, target: Tensor, dim: int = 0, spans: Sequence[Span] | None = None) -> Tensor:
+        """Fill `target` with the whole tensor, or with these spans of it. One saved piece at a time is in memory."""
+        key = data["tensor"]
+        record = self.content["tensors"][key]
+        dtype, shape, along = dtype_named(record["dtype"]), record["shape"], record["dim"]
+        if along is None and spans is None and target.is_cpu and target.is_contiguous() and target.dtype is dtype:
+            return self._file(record["pieces"][0]["file"]).read_into(key, target)
+        wanted = _boxes(shape, None if spans is None else dim, spans or ())
+        for piece in record["pieces"]:
+            own = [Span(*span) for span in piece["spans"]]
+            pairs = [pair for held in _boxes(shape, along, own) for box in wanted if (pair := _overlap(held, box))]
+            if pairs:
+                size = [sum(span.length for span in own) if axis == along else n for axis, n in enumerate(shape)]
+                source = self._file(piece["file"]).read_into(key, torch.empty(size, dtype=dtype, device="cpu"))
+                for given, taken in pairs:
+                    target[taken] = source[given]
+        return target
+
+
+def _boxes(shape: Sequence[int], dim: int | None, spans: Sequence[Span]) -> list[list[Span]]:
+    """The blocks of the whole tensor that a shard consists of, each as a span in every dimension."""
+    whole = [Span(0, 0, size) for size in shape]
+    return [whole] if dim is None else [[*whole[:dim], span, *whole[dim + 1 :]] for span in spans]
+
+
+def _overlap(one: list[Span], other: list[Span]) -> tuple[tuple[slice, ...], ...] | None:
+    """Where two blocks' common part lies in the shard of each."""
+    ends = [
+        (max(a.start, b.start), min(a.start + a.length, b.start + b.length)) for a, b in zip(one, other, strict=True)
+    ]
+    if any(low >= high for low, high in ends):
+        return None
+    return tuple(
+        tuple(
+            slice(low - span.start + span.offset, high - span.start + span.offset)
+            for span, (low, high) in zip(box, ends, strict=True)
+        )
+        for box in (one, other)
+    )

@@ -1,0 +1,126 @@
+"""Find the checkpoint that is asked for, and check every byte of it before anything is changed."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from stagewise.checkpointer import manifest
+from stagewise.checkpointer.deepspeed.files import is_deepspeeds
+from stagewise.checkpointer.directory import LATEST, CheckpointDirectory, Visibility, checked_tag, refresh, size_of
+from stagewise.checkpointer.manifest import Checkpoint
+from stagewise.checkpointer.train_state import attempt
+from stagewise.distributed.context import DistributedContext
+from stagewise.errors import CheckpointError
+from stagewise.optim.owners import deal
+
+
+def find_tag(folder: CheckpointDirectory, tag: object) -> str | None:
+    """The tag's folder, relative to `folder`, which may be a tag's own. None if nothing was ever saved there."""
+    refresh(folder.path)  # or a cached absence of `latest` would start the run anew
+    if tag is not None and tag != LATEST:
+        return checked_tag(tag)
+    return folder.latest() or ("." if (folder.path / manifest.NAME).exists() or is_deepspeeds(folder.path) else None)
+
+
+def open_alone(folder: CheckpointDirectory, tag: object) -> Checkpoint:
+    def verified(path: Path) -> Checkpoint:
+        if _is_foreign(path):
+            raise CheckpointError(f"{path} is DeepSpeed's. Load it into an engine and save it again.")
+        checkpoint = Checkpoint(path)
+        for name in checkpoint.files():
+            checkpoint.verify(name)
+        return checkpoint
+
+    found = None
+    try:
+        if (found := find_tag(folder, tag)) is None:
+            raise CheckpointError(f"{folder.path} holds no checkpoint: it has no file {LATEST!r} or {manifest.NAME!r}.")
+        return verified(folder.path / found)
+    except CheckpointError as error:
+        raise _with_advice(
+            error, [each for each in folder.tags() if each != found], lambda each: verified(folder.path / each)
+        ) from None
+
+
+def open_together(comm: DistributedContext, folder: CheckpointDirectory, tag: object) -> Checkpoint | Path | None:
+    """Called by all ranks, which share out the checking. A checkpoint of DeepSpeed's is only found."""
+    found = None
+    try:
+        found = comm.broadcast_json(attempt(comm, lambda: None if comm.rank else find_tag(folder, tag)))
+        if found is None and comm.rank == 0:
+            _say_nothing_is_loaded(folder)
+        if found is not None:
+            _await_checkpoint(comm, folder.path / found)
+        if found is not None and all(comm.all_gather_json(_is_foreign(folder.path / found))):
+            return folder.path / found
+        return None if found is None else _verified(comm, folder, found)
+    except CheckpointError as error:
+        others = comm.broadcast_json(None if comm.rank else [each for each in folder.tags() if each != found])
+        raise _with_advice(error, others, lambda each: _verified(comm, folder, each)) from None
+
+
+def _await_checkpoint(comm: DistributedContext, path: Path) -> None:
+    """Give the other hosts time to see what rank 0 sees. What still differs then is reported by the checks."""
+    visibility = Visibility(comm)
+    if not visibility.spans_hosts:
+        return
+
+    def view() -> list[int | None] | None:
+        try:
+            checkpoint = Checkpoint(path)
+            return [checkpoint.content["saved_at"], *(size_of(path / name) for name in checkpoint.files())]
+        except (CheckpointError, OSError):
+            return None
+
+    if visibility.is_first_on_host:
+        refresh(path)
+    wanted = comm.broadcast_json(None if comm.rank else view())
+    if wanted is not None and comm.rank and visibility.is_first_on_host:
+        visibility.wait(path, lambda: view() == wanted)
+    comm.all_gather_json(None)  # a host's other ranks must not look before that
+
+
+def _say_nothing_is_loaded(folder: CheckpointDirectory) -> None:
+    if tags := folder.tags() or [path.name for path in sorted(folder.path.glob("*/")) if is_deepspeeds(path)]:
+        warnings.warn(f"Nothing is loaded: {folder.path} has no file {LATEST!r}. Pass tag={tags[0]!r}.", stacklevel=5)
+    else:
+        print(f"stagewise: {folder.path} holds no checkpoint, so nothing is loaded.", flush=True)
+
+
+def _is_foreign(path: Path) -> bool:
+    return is_deepspeeds(path) and not (path / manifest.NAME).exists()
+
+
+def _verified(comm: DistributedContext, folder: CheckpointDirectory, tag: str) -> Checkpoint:
+    path = folder.path / tag
+    seen = comm.all_gather_json(path.is_dir())
+    if not any(seen):
+        raise CheckpointError(f"{path} is missing: the tag that was asked for, or that {LATEST!r} names, is not there.")
+    checkpoint = attempt(comm, lambda: Checkpoint(path) if seen[comm.rank] else None)
+    times = comm.all_gather_json(checkpoint and checkpoint.content["saved_at"])
+    if checkpoint is None or len(set(times)) > 1:
+        odd = next(rank for rank, time in enumerate(times) if time != times[0])
+        raise CheckpointError(
+            f"{comm.names[odd]} does not see the checkpoint that rank 0 sees. Give all ranks the same folder, on a "
+            "file system that their hosts share."
+        )
+    files = checkpoint.files()
+
+    def verify() -> None:
+        for name, rank in zip(files, deal([digest.bytes for digest in files.values()], comm.size), strict=True):
+            if rank == comm.rank:
+                comm.begin(f"load_checkpoint, checking {name}")
+                checkpoint.verify(name)
+
+    attempt(comm, verify)
+    return checkpoint
+
+
+def _with_advice(error: CheckpointError, tags: list[str], verify: Callable[[str], Any]) -> CheckpointError:
+    for tag in tags:
+        with contextlib.suppress(CheckpointError):
+            verify(tag)
+            return CheckpointError(f"{error} The newest intact tag is {tag!r}.")
+    return CheckpointError(f"{error} The folder has no other intact tag.")

@@ -1,0 +1,176 @@
+"""Save a run. Each rank writes its share, and rank 0 then commits them all with one rename."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from stagewise.checkpointer.directory import CheckpointDirectory, Visibility, checked_tag, part_name
+from stagewise.checkpointer.rank_state import RankState, fingerprint
+from stagewise.checkpointer.tensor_files import Lazy, write_tensors
+from stagewise.checkpointer.train_state import TrainState, attempt
+from stagewise.config.section import Section
+from stagewise.distributed.context import DistributedContext
+from stagewise.errors import CheckpointError
+from stagewise.optim.buckets import bucketed
+
+_FILE_BYTES = 2**30  # so that the ranks can share out the checking evenly
+
+
+class Options(NamedTuple):
+    is_latest: bool
+    without_frozen: bool
+    keep: int | None
+    background: bool
+
+
+class Saver:
+    def __init__(self, comm: DistributedContext) -> None:
+        self._comm = comm
+        self._thread: threading.Thread | None = None
+        self._failure: Exception | None = None
+
+    def save(self, run: TrainState, path: Any, tag: object, client_state: Mapping[str, Any], options: Options) -> None:
+        comm, share = self._comm, RankState(run)
+        is_latest, without_frozen, keep, background = options
+        with comm.propagate_errors("save_checkpoint"):
+            keep = Section({"keep": keep}).integer("keep", None, minimum=1)
+        folder, name = attempt(comm, lambda: (CheckpointDirectory(path), checked_tag(tag)))
+        comm.require_agreement({"the checkpoint's tag": name, "save_checkpoint's options": str(options)})
+        marks = comm.all_gather_json(attempt(comm, lambda: fingerprint(client_state, "client_state")))
+
+        def collect() -> None:
+            share.collect(without_frozen)
+            if comm.rank == 0 or marks[comm.rank] != marks[0]:
+                share.add("client", str(comm.rank), client_state)
+            if background:
+                share.tensors = {key: tensor.to("cpu", copy=True) for key, tensor in share.tensors.items()}
+
+        attempt(comm, collect)
+        # A group of its own, since training goes on beside it.
+        group = comm.group([range(comm.size)], "gloo", "saving") if background else None
+        job = _Save(comm, group, folder, name, share, (lambda _: None) if background else comm.begin)
+        job.begin()
+        if background:
+            # Not a daemon, so that a script that ends waits for it.
+            self._thread = threading.Thread(target=self._finish, args=(job, is_latest, keep), name="stagewise save")
+            self._thread.start()
+            _unawaited[self] = os.getpid()
+        else:
+            job.finish(is_latest, keep)
+
+    def _finish(self, job: "_Save", is_latest: bool, keep: int | None) -> None:
+        try:
+            job.finish(is_latest, keep)
+        except Exception as error:
+            self._failure = error
+            if self._comm.rank == 0:
+                print(f"stagewise: {error}", file=sys.stderr, flush=True)
+
+    def wait(self) -> None:
+        """For a save in the background. Its failure is raised here."""
+        if self._thread is None:
+            return
+        with self._comm.call("the wait for a save in the background"):
+            self._comm.wait(SimpleNamespace(wait=self._thread.join))
+            failure, self._thread, self._failure = self._failure, None, None
+            del _unawaited[self]
+            if failure is not None:
+                raise self._comm.mark_collective(failure) if isinstance(failure, CheckpointError) else failure
+
+
+def _wait_at_exit() -> None:
+    """A job whose last save fails must not seem to have ended well."""
+    for saver in [saver for saver, process in _unawaited.items() if process == os.getpid()]:
+        try:
+            saver.wait()
+        except Exception as error:
+            sys.stdout.flush()
+            print(f"stagewise: the last checkpoint was not saved: {error}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+
+_unawaited: dict[Saver, int] = {}  # with its process, since a loader's forked workers exit too
+threading._register_atexit(_wait_at_exit)  # type: ignore[attr-defined]  # atexit would come after the threads' ends
+
+
+class _Save:
+    def __init__(
+        self,
+        comm: DistributedContext,
+        group: Any,
+        folder: CheckpointDirectory,
+        tag: str,
+        share: RankState,
+        begin: Callable[[str], None],
+    ) -> None:
+        self._comm, self._group, self._folder, self._tag, self._share = comm, group, folder, tag, share
+        self._begin, self._name = begin, ""
+        self._visibility = Visibility(comm)
+
+    def begin(self) -> None:
+        self._name = self._comm.all_gather_json(self._step(lambda: self._folder.begin(self._tag), only_first=True))[0]
+        self._step(self._require_shared)
+
+    def _require_shared(self) -> None:
+        self._visibility.require_shared(self._folder.journal(self._name))
+        self._visibility.require_shared(self._folder.path / self._tag)
+
+    def finish(self, is_latest: bool, keep: int | None) -> None:
+        shares = self._comm.all_gather_json(self._step(self._write), self._group)
+        self._step(
+            lambda: self._folder.commit(self._tag, self._name, _merged(shares), is_latest, self._visibility),
+            only_first=True,
+        )
+        attempt(self._comm, lambda: None if self._comm.rank else self._clear_old(keep), self._group)
+
+    def _step(self, function: Callable[[], Any], only_first: bool = False) -> Any:
+        try:
+            return attempt(self._comm, lambda: None if only_first and self._comm.rank else function(), self._group)
+        except CheckpointError as error:
+            if self._comm.rank == 0:
+                with contextlib.suppress(OSError):  # the next save will try again
+                    self._folder.tidy()
+            self._comm.all_gather_json(None, self._group)  # a rank that left now could end the job before that is done
+            text = (
+                f"Saving {self._folder.path / self._tag} failed, and the folder still loads as one whole step. {error}"
+            )
+            raise CheckpointError(text) from error.__cause__
+
+    def _write(self) -> dict[str, Any]:
+        share, files = self._share, dict[str, Any]()
+        keys, sizes = list(share.tensors), [tensor.nbytes for tensor in share.tensors.values()]
+        for number, indices in enumerate(bucketed([None] * len(keys), sizes, _FILE_BYTES)):
+            name = part_name(self._name, self._comm.rank, number)
+            self._begin(f"save_checkpoint, writing {name}")
+            tensors = {keys[index]: Lazy.of(share.tensors.pop(keys[index])) for index in indices}
+            files[name] = write_tensors(self._folder.path / self._tag / name, tensors)._asdict()
+            for key in tensors:
+                share.records[key]["file"] = name
+        return {"files": files, "tensors": share.records, "state": share.state}
+
+    def _clear_old(self, keep: int | None) -> None:
+        try:
+            if keep is not None:
+                self._folder.keep_newest(keep, self._tag)
+            self._folder.tidy()
+        except (OSError, CheckpointError) as error:
+            print(f"stagewise: the checkpoint is saved, but older files remain: {error}", file=sys.stderr, flush=True)
+
+
+def _merged(shares: list[dict[str, Any]]) -> dict[str, Any]:
+    files, tensors = dict[str, Any](), dict[str, Any]()
+    state: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+    for share in shares:
+        files |= share["files"]
+        for key, record in share["tensors"].items():
+            piece = {"file": record.pop("file"), "spans": record.pop("spans")}
+            tensors.setdefault(key, record | {"pieces": []})["pieces"].append(piece)
+        for section, values in share["state"].items():
+            state[section] |= values
+    return {"saved_at": time.time_ns(), "files": files, "tensors": tensors, "state": state}

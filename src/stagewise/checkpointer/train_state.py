@@ -1,0 +1,121 @@
+"""What a checkpoint is taken from and restored to, and how the ranks share a failure to do so."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+from stagewise.checkpointer.layer_state import quantized_weight_of
+from stagewise.data.position import DataPosition
+from stagewise.distributed.context import DistributedContext
+from stagewise.errors import CheckpointError
+from stagewise.model.chunk import Layer
+from stagewise.model.names import uncompiled
+from stagewise.model.parameter_index import Key, TensorInfo
+from stagewise.model.stage import PipelineStage
+from stagewise.optim.updater import Updater
+from stagewise.utils.generators import GENERATORS
+from stagewise.utils.tree import map_tensors
+
+_Result = TypeVar("_Result")
+
+
+@dataclass
+class Progress:
+    steps: int = 0
+    samples: int = 0
+    skipped_steps: int = 0
+    evaluations: int = 0  # since the last step
+
+
+class Item(NamedTuple):
+    """One name in the whole model's state dict."""
+
+    name: str
+    value: Any
+    layer: Layer
+    entry: TensorInfo | None  # None for what is no parameter or buffer, such as a module's extra state
+
+
+class TrainState(NamedTuple):
+    stage: PipelineStage
+    optimizer: Any
+    scheduler: Any
+    updater: Updater
+    counts: Progress
+    data: DataPosition
+
+    def items(self) -> Iterator[Item]:
+        """This stage's."""
+        stage, parameter_index = self.stage, self.stage.parameter_index
+        held = [entry for entry in (*parameter_index.parameters, *parameter_index.buffers) if stage.id in entry.stages]
+        entries = {stage.fqn(Key(use.layer, use.name)): entry for entry in held for use in entry.uses}
+        live = {id(tensor) for tensor in (*stage.module.parameters(), *stage.module.buffers())}
+        for layer in stage.layers.values():
+            for name, value in stage.state_of(layer).items():
+                yield Item(name, value, layer, entries.get(name) if id(value) in live else None)
+
+    def name_in_layer(self, item: Item) -> str:
+        return item.name.removeprefix(self.stage.fqn(Key(item.layer.index, "")))
+
+    def described_weight(self, item: Item) -> str | None:
+        """The quantized weight's name, if the item is one of its scales. These are saved and loaded with it."""
+        name = None if item.entry else quantized_weight_of(item.layer, self.name_in_layer(item))
+        return name and self.stage.fqn(Key(item.layer.index, name))
+
+    def fill(self, saved: Any, target: Tensor, data: Any, entry: TensorInfo) -> Tensor:
+        """Read this rank's shard of a saved tensor that is sharded as the entry is."""
+        if entry.sharding is None:
+            return saved.read_into(data, target)
+        grid = self.stage.grid
+        spans = entry.sharding.spans(grid.get_slice_parallel_rank(), grid.slice_parallel_size)
+        return saved.read_into(data, target, entry.sharding.dim, spans)
+
+    def generators(self) -> dict[str, Any]:
+        return {
+            self.stage.fqn(Key(layer.index, uncompiled(f"{path}.{name}").lstrip("."))): value
+            for layer in self.stage.layers.values()
+            for path, part in (layer.module.named_modules() if layer.module is not None else ())
+            for name, value in vars(part).items()
+            if type(value) in GENERATORS
+        }
+
+    def stepped(self) -> dict[int, tuple[TensorInfo, Tensor]]:
+        """The model's parameters in this rank's optimizer, by their number in its state dict."""
+        master_weights = self.updater.masters.master_weights
+        own = [entry for entry in self.stage.parameter_index.parameters if self.updater.steps(entry.key)]
+        entries = {id(master_weights.get(entry.key, self.stage.tensor(entry))): entry for entry in own}
+        tensors = (tensor for group in self.optimizer.param_groups for tensor in group["params"])
+        return {number: (entries[id(each)], each) for number, each in enumerate(tensors) if id(each) in entries}
+
+    def group_numbers(self) -> dict[str, int]:
+        """For each parameter that this stage steps, on whichever replica."""
+        numbers = [number for number, group in enumerate(self.optimizer.param_groups) for _ in group["params"]]
+        found = {entry.key: numbers[index] for index, (entry, _) in self.stepped().items()}
+        own = {entry.key for entry in self.stage.parameter_index.parameters if entry.first.stage == self.stage.id}
+        found |= {key: number for key, number in self.updater.masters.left_out.items() if key in own}
+        return {self.stage.fqn(key): number for key, number in sorted(found.items())}
+
+
+def snapshot(value: Any) -> Any:
+    """A copy that later writes do not reach."""
+    return map_tensors(lambda tensor: tensor.detach().clone(), value)
+
+
+def attempt(
+    comm: DistributedContext, function: Callable[[], _Result], group: dist.ProcessGroup | None = None
+) -> _Result:
+    """Run code that sends nothing. If it fails on any rank, all raise a CheckpointError, and the job can go on."""
+    result: Any = None
+    problem = cause = None
+    try:
+        result = function()
+    except Exception as error:
+        problem, cause = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}", error
+    problems = comm.all_gather_json(problem, group)
+    if (rank := next((rank for rank, text in enumerate(problems) if text is not None), None)) is None:
+        return result
+    where = "" if len(set(problems)) == 1 else f"{comm.names[rank]}: "
+    raise CheckpointError(where + problems[rank]) from (None if isinstance(cause, CheckpointError) else cause)

@@ -1,0 +1,64 @@
+"""Open a data file, compressed or not, and name the line of any mistake in it."""
+
+import contextlib
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from stagewise.errors import ConfigError
+from stagewise.utils.text import encoding_of
+
+MOST_RECORD = 2**24  # characters
+JSON_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+ARROW_SUFFIXES = ".parquet", ".arrow"
+_UNDECODED = re.compile("[\0\ud800-\udfff]")
+_NOT_TEXT = "this is not UTF-8 or UTF-16 text. Unpack it, or save it as UTF-8"
+
+
+class BadLine(ConfigError):
+    def __init__(self, path: Path, line: int, problem: str) -> None:
+        super().__init__(f"{path}, {'row' if suffix_of(path) in ARROW_SUFFIXES else 'line'} {line}: {problem}.")
+
+
+def suffix_of(path: Path) -> str:
+    """In lower case, and without that of gzip."""
+    return Path(re.sub(r"\.(gz|gzip)$", "", path.name.lower())).suffix
+
+
+@contextlib.contextmanager
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with open(path, "rb") as file:
+            yield cast(BinaryIO, gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ConfigError(f"{path} is a damaged gzip file ({error}). Copy or download it again.") from None
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror or error}.") from None
+
+
+def read_text(path: Path, size: int, by_line: bool = False) -> Generator[str, None, None]:
+    """The text in parts of at most `size` characters, with plain line ends."""
+    line = 1
+    with open_bytes(path) as file:
+        encoding = encoding_of(file.read(4))
+        file.seek(0)
+        with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+            try:
+                while part := text.readline(size) if by_line else text.read(size):
+                    if found := _UNDECODED.search(part):
+                        problem = f"it holds a NUL character, so {_NOT_TEXT}" if found[0] == "\0" else _NOT_TEXT
+                        raise BadLine(path, line + part.count("\n", 0, found.start()), problem)
+                    line += part.count("\n")
+                    yield part
+            except UnicodeError:
+                raise BadLine(path, line, _NOT_TEXT) from None
+
+
+def start_of(path: Path) -> str:
+    """Enough of the text to tell its format."""
+    with contextlib.closing(read_text(path, 2**18)) as parts:
+        return next(parts, "")

@@ -1,0 +1,241 @@
+"""Everything that can be done, and can go wrong, before any rank starts or any weight is read."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.utils.hub import cached_file
+
+from stagewise.api import require_extra
+from stagewise.checkpointer.directory import CheckpointDirectory
+from stagewise.checkpointer.manifest import Checkpoint
+from stagewise.cli.finetune import first_format
+from stagewise.cli.finetune.records import is_json_lines
+from stagewise.cli.finetune.rows import DatasetStats, Rows, describe, write_rows
+from stagewise.cli.finetune.suitability import require_suitable
+from stagewise.cli.finetune.templates import Template
+from stagewise.cli.finetune.tokens import tokenized
+from stagewise.errors import ConfigError
+from stagewise.huggingface.loading import build_empty, explained, find_adapter
+from stagewise.utils.text import counted, listed
+
+RECORD, CHECKPOINTS, TOKENS, HELD_BACK = "finetune.json", "checkpoints", ".tokens", "validation.jsonl"
+_RESULTS = "config.json", "generation_config.json", "adapter_config.json", "model.safetensors*", "model-*-of-*"
+_WRITTEN = *_RESULTS, CHECKPOINTS, HELD_BACK, "tokenizer*", "chat_template.jinja", "vocab.*", "merges.txt"
+_HELD_BACK_SHARE, _MOST_HELD_BACK = 0.05, 32
+_LENGTHS = {False: 512, True: 2048}  # by whether the data is records
+_FORMAT = 2  # of finetune.json. A change to any data's tokens needs a new one, or a half-done run cannot resume.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """The command's options, with the defaults filled in."""
+
+    model: str
+    out: str
+    stages: int
+    steps: int
+    lora: int | None  # the rank of a new adapter
+    is_adapter: bool
+    memory: int | None
+    lr: float
+    warmup: int
+    weight_decay: float
+    batch: int
+    micro_batch: int
+    length: int
+    pack: bool
+    mask: bool
+    validation: int
+    save_every: int
+    dtype: str | None
+    seed: int
+    rows: int
+    data_digest: str
+    date: str  # what the chat template takes for the present
+    format: int
+
+
+def prepare(options: Any) -> Job:
+    """Writes the rows and the tokenizer into the output folder."""
+    out = Path(options.out)
+    name = str(Path(options.model).resolve()) if Path(options.model).is_dir() else options.model
+    before = _run_to_resume(out)
+    is_old = first_format.holds_run(out)
+    if is_old and not Path(options.data).is_file():
+        raise _another_run(out, "text")
+    is_json = (first_format.is_json_lines if is_old else is_json_lines)(options.data)
+    base, adapter = find_adapter(name, {})
+    if adapter is not None:
+        _require_same_rank(adapter, options.lora)
+    lora = None if adapter else options.lora
+    model = build_empty(base, "float32", {})
+    config, pack = model.config.get_text_config(), options.pack and is_json
+    require_suitable(model, options.stages, pack, lora)
+    longest = getattr(config, "max_position_embeddings", None) or math.inf
+    if (length := int(options.length or min(_LENGTHS[is_json], longest))) > longest or length < 2:
+        raise ConfigError(f"--length must be from 2 to {longest} for this model.")
+    tokenizer, stop_ids = _tokenizer(name, base), (generation_config(name) or model.generation_config).eos_token_id
+
+    def write(date: datetime) -> DatasetStats:
+        template = Template(tokenizer, stop_ids, date)
+        records = (
+            first_format.tokenized(options.data, template) if is_old else tokenized(options.data, template, length)
+        )
+        return write_rows(options.data, records, not is_json, config.vocab_size, length, pack, out / TOKENS)
+
+    (out / TOKENS).mkdir(parents=True, exist_ok=True)
+    if is_old:
+        _require_same_run(out, before, {"length": length, "pack": pack, "model": name})
+        date, stats = _write_as_before(out, before, tokenizer, write)
+    else:
+        stats = write(date := datetime.fromisoformat(before["date"]) if before else datetime.now())
+    print(f"{options.data}: {stats.tokens:,} tokens in {counted(stats.rows, 'row')} of up to {length}.", flush=True)
+    if stats.cut_off or stats.dropped:
+        print(f"Cut off at --length: {stats.cut_off:,}. Left out, with nothing to learn: {stats.dropped:,}.")
+    if not stats.rows:
+        raise ConfigError(f"{options.data} leaves nothing to learn in rows of --length {length}.")
+    held = options.validation
+    held = min(math.ceil(_HELD_BACK_SHARE * stats.rows), _MOST_HELD_BACK) if held is None else held
+    if stats.rows <= held:
+        raise ConfigError(f"{options.data} gives too few rows to hold {held} back. Lower --length or --validation.")
+    at_once = options.micro_batch * options.replicas
+    if (batch := options.batch or before.get("batch") or max(8, 2 * options.stages) * at_once) % at_once:
+        raise ConfigError(f"{out} holds a run with --batch {batch}, which --micro-batch × --replicas must divide.")
+    steps = options.steps or math.ceil((options.epochs or 1) * (stats.rows - held) / batch)
+    given = {field.name: getattr(options, field.name, None) for field in dataclasses.fields(Job)}
+    derived = {
+        "model": name,
+        "out": str(out),
+        "steps": steps,
+        "lora": lora,
+        "is_adapter": bool(lora or adapter),
+        "lr": options.lr or (3e-4 if lora or adapter else 5e-5),
+        "warmup": min(steps // 20, 100) if options.warmup is None else options.warmup,
+        "batch": batch,
+        "length": length,
+        "pack": pack,
+        "mask": bool(getattr(config, "output_router_logits", False)) and not pack,
+        "validation": held,
+        "save_every": options.save_every or min(math.ceil(steps / 4), 200),
+        "rows": stats.rows,
+        "data_digest": stats.digest,
+        "date": date.isoformat(),
+        "format": 1 if is_old else _FORMAT,
+    }
+    job = Job(**dict[str, Any](given | derived))
+    _require_same_run(out, before, vars(job))
+    example = describe(Rows(out / TOKENS, [0])[0], tokenizer)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(f"The first row:\n{example.encode(encoding, 'backslashreplace').decode(encoding)}", flush=True)
+    if changes := _changes(before, job):
+        print(f"Changed since the last run in {out}: {', '.join(changes)}.", flush=True)
+    (out / RECORD).write_text(json.dumps(vars(job), indent=2))
+    tokenizer.save_pretrained(out)
+    return job
+
+
+def _require_same_rank(adapter: str, lora: int | None) -> None:
+    """The adapter goes on training, so --lora may only repeat its rank."""
+    require_extra("peft")
+    import peft
+
+    with explained(adapter):
+        rank = getattr(peft.PeftConfig.from_pretrained(adapter), "r", None)
+    if lora not in (None, rank):
+        raise ConfigError(
+            f"{adapter!r} already has an adapter, and not of rank {lora}. Leave --lora out to go on training it, or "
+            "name its base model."
+        )
+
+
+def _tokenizer(name: str, base: str) -> Any:
+    """An adapter's folder need not have one."""
+    has_own = name == base or any(_has(name, file) for file in ("tokenizer_config.json", "tokenizer.json"))
+    with explained(source := name if has_own else base):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ConfigError(f"{source!r} has no tokenizer. Save one there.")
+    return tokenizer
+
+
+def _has(name: str, file: str) -> bool:
+    with contextlib.suppress(OSError):
+        return cached_file(name, file) is not None
+    return False
+
+
+def generation_config(name: str) -> Any:
+    """An adapter's own, or else its base model's. None if there is no such file."""
+    for source in dict.fromkeys((name, find_adapter(name, {})[0])):
+        with contextlib.suppress(OSError):
+            return transformers.GenerationConfig.from_pretrained(source)
+    return None
+
+
+def _write_as_before(
+    out: Path, before: dict[str, Any], tokenizer: Any, write: Callable[[datetime], DatasetStats]
+) -> tuple[datetime, DatasetStats]:
+    """For a run of the first format."""
+    if "date" in before:
+        dates = [datetime.fromisoformat(before["date"])]
+    else:
+        saved = (
+            Checkpoint(out / CHECKPOINTS / CheckpointDirectory(out / CHECKPOINTS).tags()[-1]).content["saved_at"] / 1e9
+        )
+        times = [datetime.fromtimestamp(time) for time in (saved, (out / RECORD).stat().st_mtime)]
+        dates = first_format.likely_dates(tokenizer, out / HELD_BACK, times)
+    for date in dates:
+        try:
+            stats = write(date)
+        except OSError:
+            raise
+        except Exception:  # data that cannot be read that way is not the run's
+            break
+        if stats.digest == before["data_digest"]:
+            print(
+                f"An earlier version of stagewise began the run in {out}, which keeps that version's tokens. Check "
+                "the row below, and start anew in another --out if it is wrong."
+            )
+            return date, stats
+    raise _another_run(out, "text")
+
+
+def _run_to_resume(out: Path) -> dict[str, Any]:
+    """Its record, or nothing if the folder is free for a new run."""
+    is_ours = (out / RECORD).exists()
+    if is_ours and CheckpointDirectory(out / CHECKPOINTS).tags():
+        return json.loads((out / RECORD).read_text())
+    if found := [path.name for pattern in (_RESULTS if is_ours else _WRITTEN) for path in out.glob(pattern)]:
+        what = "a finished model, and no checkpoint to resume" if is_ours else "files that this command did not write"
+        raise ConfigError(f"{out} holds {what}. A run would overwrite {listed(found)}, so name another --out.")
+    return {}
+
+
+def _require_same_run(out: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    titles = {"length": "--length", "pack": "--pack", "model": "model", "data_digest": "text"}
+    for key, title in (titles | {key: f"--{key}" for key in ("lora", "seed", "validation", "batch")}).items():
+        if before and key in now and before[key] != now[key]:
+            raise _another_run(out, title)
+
+
+def _another_run(out: Path, title: str) -> ConfigError:
+    return ConfigError(f"{out} holds a run with another {title}. Give the same to resume it, or another --out.")
+
+
+def _changes(before: dict[str, Any], job: Job) -> list[str]:
+    """They take effect, also where an option was merely left out this time."""
+    return [
+        f"--{key.replace('_', '-')} from {before[key] if before[key] is not None else 'its default'} to "
+        f"{now if now is not None else 'its default'}"
+        for key in ("steps", "lr", "warmup", "weight_decay", "dtype")
+        if before and before[key] != (now := getattr(job, key))
+    ]

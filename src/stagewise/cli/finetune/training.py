@@ -1,0 +1,151 @@
+"""The program that each rank runs. Its one argument is the output folder."""
+
+import json
+import math
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from stagewise.api import from_pretrained
+from stagewise.cli.finetune.job import CHECKPOINTS, HELD_BACK, RECORD, TOKENS, Job, generation_config
+from stagewise.cli.finetune.rows import Rows, collate, hardest_row
+from stagewise.engine.engine import PipelineEngine
+from stagewise.engine.initialize import initialize
+from stagewise.errors import CheckpointError, ConfigError
+from stagewise.huggingface.loading import usual_lora
+
+_FINAL_RATE = 0.1  # of the peak
+_MOST_IDLE = 50  # steps in a row with no update. float16 may skip half as many to find its loss scale.
+
+
+class Training:
+    def __init__(self, job: Job) -> None:
+        self._job, self._out, self._tokens = job, Path(job.out), 0
+        order = np.random.default_rng(job.seed).permutation(job.rows)
+        self._held_back = Rows(self._out / TOKENS, order[: job.validation])
+        self._engine = self._start(Rows(self._out / TOKENS, order[job.validation :]))
+
+    def _start(self, rows: Rows) -> PipelineEngine:
+        job = self._job
+        has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+        dtype = job.dtype or ("bfloat16" if has_bf16 else "float32")
+        torch.manual_seed(job.seed)
+        model = from_pretrained(
+            job.model,
+            job.stages,
+            usual_lora(job.lora) if job.lora else None,
+            dtype=dtype,
+            partition_method="auto",
+            example=collate([hardest_row(rows.longest())] * job.micro_batch, job.pack, job.mask),
+        )
+        config = {
+            "train_batch_size": job.batch,
+            "train_micro_batch_size_per_gpu": job.micro_batch,
+            "optimizer": {"type": "AdamW", "params": {"lr": job.lr, "weight_decay": job.weight_decay}},
+            "bf16": {"enabled": dtype == "bfloat16"},
+            "fp16": {"enabled": dtype == "float16"},
+            "zero_optimization": {"stage": int(model.mpu().data_parallel_size > 1)},
+            "pipeline": {"memory_budget": job.memory or "auto", "shuffle": True},
+        }
+        return initialize(model=model, training_data=rows, collate_fn=self._collate, config=config)[0]
+
+    def _collate(self, rows: list[np.ndarray]) -> Any:
+        self._tokens += sum(map(len, rows))
+        return collate(rows, self._job.pack, self._job.mask)
+
+    def run(self) -> None:
+        job, engine = self._job, self._engine
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The checkpoint's settings replace")  # each step sets the job's
+            if engine.load_checkpoint(self._out / CHECKPOINTS)[0]:
+                self._say(f"Resuming from step {engine.global_steps}.")
+        if engine.global_steps > job.steps:
+            raise ConfigError(
+                f"{self._out} is at step {engine.global_steps}, past the {job.steps} asked for. Raise --steps or "
+                "--epochs, or name another --out."
+            )
+        self._validate()
+        has_work, at_start, idle = engine.global_steps < job.steps, self._updates(), 0
+        quiet = {} if sys.stderr.isatty() else {"mininterval": 30}
+        with tqdm(
+            total=job.steps, initial=engine.global_steps, unit="step", disable=bool(engine.global_rank), **quiet
+        ) as bar:
+            while engine.global_steps < job.steps:
+                for group in engine.optimizer.param_groups:
+                    group.update(lr=self._rate(engine.global_steps), weight_decay=job.weight_decay)
+                self._tokens, start, updates = 0, time.perf_counter(), self._updates()
+                loss = float(engine.train_batch())
+                speed = self._tokens * engine.grid.data_parallel_size / (time.perf_counter() - start)
+                bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False)
+                bar.update(engine.global_steps - bar.n)
+                if (idle := 0 if self._updates() > updates else idle + 1) == _MOST_IDLE:
+                    raise self._no_update(f"The last {idle} steps")
+                is_due = engine.global_steps % job.save_every == 0 or engine.global_steps == job.steps
+                # Saved before any update, the steps would count as done when the cause has been fixed.
+                if is_due and self._updates() > at_start:
+                    self._validate()
+                    engine.save_checkpoint(self._out / CHECKPOINTS, exclude_frozen_parameters=True, keep=2)
+        if self._updates() == (at_start if has_work else 0):
+            raise self._no_update("This run")
+        if engine.skipped_steps:
+            self._say(
+                f"Warning: {engine.skipped_steps} of {job.steps} steps were skipped for gradients that were not finite."
+            )
+        engine.save_pretrained(self._out)
+        # PEFT writes none, but it names the stop tokens that the adapter has learned.
+        if job.is_adapter and engine.global_rank == 0 and (settings := generation_config(job.model)):
+            settings.to_json_file(self._out / "generation_config.json")
+        self._say(f"Saved the {'adapter' if job.is_adapter else 'model'} and the tokenizer in {self._out}.")
+
+    def _updates(self) -> int:
+        return self._engine.global_steps - self._engine.skipped_steps
+
+    def _no_update(self, subject: str) -> ConfigError:
+        cause = (
+            "its gradients were not finite. Check the model's weights for inf and nan, lower --lr, or choose --dtype "
+            "bfloat16 or float32"
+            if self._engine.skipped_steps
+            else "its rows had no token to learn. Lower --validation, or give more data"
+        )
+        return ConfigError(f"{subject} made no update, so no result is saved. Each step was skipped, as {cause}.")
+
+    def _rate(self, step: int) -> float:
+        job = self._job
+        if step < job.warmup:
+            return job.lr * (step + 1) / (job.warmup + 1)
+        cosine = (1 + math.cos(math.pi * (step - job.warmup) / (job.steps - job.warmup))) / 2
+        return job.lr * (_FINAL_RATE + (1 - _FINAL_RATE) * cosine)
+
+    def _validate(self) -> None:
+        engine, rows, grid = self._engine, self._held_back, self._engine.grid
+        if count := math.ceil(len(rows) / grid.data_parallel_size):
+            places = range(grid.data_parallel_id, count * grid.data_parallel_size, grid.data_parallel_size)
+            own = (collate([rows[place] if place < len(rows) else rows[0][:0]], self._job.pack) for place in places)
+            loss = float(engine.eval_batch(own, num_micro_batches=count))
+            self._say(f"step {engine.global_steps}: validation loss {loss:.4f}")
+
+    def write_held_back(self) -> None:
+        """So that the saved model can be scored on them without stagewise."""
+        if self._engine.global_rank == 0:
+            batches = (collate([self._held_back[row]], self._job.pack) for row in range(len(self._held_back)))
+            lines = (json.dumps({name: rows[0].tolist() for name, rows in batch.items()}) + "\n" for batch in batches)
+            (self._out / HELD_BACK).write_text("".join(lines))
+
+    def _say(self, text: str) -> None:
+        if self._engine.global_rank == 0:
+            tqdm.write(text)
+
+
+if __name__ == "__main__":
+    try:
+        training = Training(Job(**json.loads(Path(sys.argv[1], RECORD).read_text())))
+        training.write_held_back()
+        training.run()
+    except (ConfigError, CheckpointError) as error:
+        sys.exit(f"stagewise: {error}")

@@ -1,0 +1,72 @@
+"""`stagewise plan`: show a model's plan before there is a cluster to run it."""
+
+import argparse
+import dataclasses
+import os
+import sys
+
+from stagewise.cli import arguments as kinds
+from stagewise.cli.arguments import UsageError, positive_integer
+from stagewise.cli.plan.charts import Charts
+from stagewise.cli.plan.page import render_page
+from stagewise.cli.plan.preview import preview
+from stagewise.cli.plan.profiler import ModelProfiler, PlanOptions
+from stagewise.cli.targets import names_function
+from stagewise.utils.text import counted
+
+SUMMARY = "Show the cuts, schedule, recomputation, memory and bubble of a model's plan, in one process."
+MOST_PASSES = 2**16  # stages × micro-batches
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub name, a folder with a config.json, or FILE.py:FUNCTION")
+    add("--stages", type=positive_integer, required=True, metavar="N")
+    add("--memory", type=kinds.size, metavar="SIZE", help="the budget of each rank (none)")
+    add("--html", type=kinds.writable_file, metavar="FILE", help="write the plan as a page")
+    add("--svg", type=kinds.writable_file, metavar="FILE", help="write its timeline as a picture")
+    add("--length", type=positive_integer, default=1024, metavar="TOKENS", help="of a language model's rows (1024)")
+    add("--micro-batch", type=positive_integer, default=1, metavar="ROWS", help="of a language model (1)")
+    add("--micro-batches", type=positive_integer, metavar="N", help="in a step (4 × the stages)")
+    add("--dtype", type=kinds.dtype_name, help="(the model's own)")
+    add("--lora", type=positive_integer, metavar="RANK", help="adapters on all linear layers")
+    add("--method", choices=["measure", "count"], help="(measure a small model on the CPU, and count a large one)")
+    add("--tflops", type=kinds.positive_number, default=400, metavar="X", help="of a device, when counting (400)")
+    add("--link", type=kinds.positive_number, default=25, metavar="GB/s", help="between two stages (25)")
+
+
+def execute(options: argparse.Namespace) -> int:
+    count = options.micro_batches or 4 * options.stages
+    if options.stages * count > MOST_PASSES:
+        raise UsageError(f"--stages × --micro-batches is over the limit of {MOST_PASSES:,}.")
+    if not names_function(options.model):
+        kinds.require_extra("transformers", *["peft"] * bool(options.lora))
+    if options.method != "measure":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if sys.platform == "linux":
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):  # this process joins no job
+        os.environ.pop(name, None)
+    subject = ModelProfiler(
+        PlanOptions(**{field.name: getattr(options, field.name) for field in dataclasses.fields(PlanOptions)})
+    )
+    shown = preview(subject, _title(options, subject.dtype), options.stages, count, options.memory)
+    print(shown, flush=True)
+    for path, render in ((options.html, render_page), (options.svg, lambda shown: Charts(shown).timeline())):
+        try:
+            if path is not None:
+                path.write_text(render(shown), encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"'{path}' cannot be written: {error.strerror}.") from None
+    return 0
+
+
+def _title(options: argparse.Namespace, dtype: str | None) -> str:
+    parts = [f"{options.model} on {counted(options.stages, 'stage')}"]
+    if not names_function(options.model):
+        parts.append(f"{counted(options.micro_batch, 'row')} of {options.length} tokens")
+    if dtype:
+        parts.append(dtype)
+    if options.lora:
+        parts.append(f"LoRA of rank {options.lora}")
+    return ", ".join(parts)

@@ -1,0 +1,1 @@
+"""Build the parts of a training job, and run its steps."""

@@ -1,0 +1,115 @@
+"""What has been measured of the model, the links and the optimizer. Measuring does not change the model."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from stagewise.config import Settings
+from stagewise.distributed.p2p import HEADER_BYTES, P2P
+from stagewise.engine.shapes import KnownShapes, shapes_of
+from stagewise.errors import ConfigError
+from stagewise.model.chunk import StepOptions
+from stagewise.model.definition import ModelDefinition
+from stagewise.model.parameter_index import ParameterIndex
+from stagewise.model.stage import PipelineStage
+from stagewise.optim.optimizers import build_optimizer
+from stagewise.plan.profile import OptimizerCost, Profile
+from stagewise.profiling.machines import measure_links, measure_optimizer
+from stagewise.profiling.profiler import Example, LossDoesNotFit, Profiler
+from stagewise.utils import torch_private
+from stagewise.utils.text import format_bytes
+from stagewise.utils.tree import flatten
+
+
+class Measurements:
+    """All ranks make every call. The work is done when a profile is asked for, and only once."""
+
+    def __init__(self, definition: ModelDefinition, settings: Settings, recomputing: bool) -> None:
+        self.shapes = KnownShapes()  # of the micro-batches that the profile covers
+        self.count = 0  # of the times that the layers were measured
+        self.slices = 1  # of the loss, in the profile
+        self.latest: Profile | None = None
+        self.parameter_index = ParameterIndex([])
+        self._definition, self._settings, self._recomputing = definition, settings, recomputing
+        self._grid, self._comm = definition.grid, definition.grid.comm
+        self._example: Example | None = None
+        self._is_due = False
+        self._optimizer: Any = None
+        self._optimizer_cost: OptimizerCost | None = None
+
+    def __bool__(self) -> bool:
+        return self._is_due or self.latest is not None
+
+    def add_example(self, example: Example | None) -> None:
+        """Ranks that read no data pass None."""
+        self._example, self._is_due = example, True
+
+    def set_optimizer(self, optimizer: Any) -> None:
+        """None stands for the config's."""
+        self._optimizer, self._optimizer_cost = optimizer, None
+
+    def clear(self) -> None:
+        self.latest, self.shapes, self._is_due = None, KnownShapes(), False
+
+    def profile(self, stage: PipelineStage | None, limit: int, slices: int) -> Profile:
+        """Raises `LossDoesNotFit`, without running the loss, if it is known to need more than `limit` bytes."""
+        if self._is_due or slices != self.slices or self.latest is None:
+            needed = self._definition.least_loss_bytes(self._example.inputs, slices) if self._example else 0
+            if slices != self._definition.loss_slices()[-1] and max(self._comm.all_gather_json(needed)) > limit:
+                raise LossDoesNotFit(f"The loss in {slices} slices needs more than {format_bytes(limit)}.")
+            self.latest = self._measure_layers(stage, slices)
+        self._optimizer_cost = self._optimizer_cost or self._measure_optimizer()
+        return dataclasses.replace(self.latest, optimizer=self._optimizer_cost, shapes=tuple(self.shapes.known))
+
+    def _measure_layers(self, stage: PipelineStage | None, slices: int) -> Profile:
+        grid, comm, example, is_host = self._grid, self._comm, self._example, self._comm.device.type == "cpu"
+        with comm.propagate_errors("profiling"):
+            if is_host and torch_private.is_profiling():
+                raise ConfigError(
+                    "The layers cannot be measured under torch's profiler. Start it after the first step."
+                )
+        profiler = Profiler(self._definition, stage, StepOptions(slices), self._recomputing)
+        found, self.parameter_index = profiler.run(example)
+        if slices != self.slices:
+            self.clear()
+        before, largest = self.latest, max(layer.bytes.message for layer in found.layers)
+        parts = example[:2] if example and is_host else ()  # the fetcher copies each separately
+        size = sum(tensor.nbytes for part in parts for tensor in flatten(part).tensors)
+        found = dataclasses.replace(
+            found,
+            links=before.links if before else measure_links(grid, P2P(grid), largest),
+            batch_bytes=max(comm.all_gather_json(size)),
+            header_bytes=HEADER_BYTES * is_host,
+            bucket_bytes=self._settings.reduce_bucket_bytes * (grid.data_parallel_size > 1),
+        )
+        if example is not None:
+            self.shapes.known.append(shapes_of(flatten(example.inputs), example.labels))
+        self.count, self.slices, self._is_due = self.count + 1, slices, False
+        self._example = example if self._definition.loss_slices()[1:] else None  # needed only to slice the loss finer
+        return found.covering(before) if before else found
+
+    def _measure_optimizer(self) -> OptimizerCost:
+        choice, device = self._settings.optimizer, self._comm.device
+        if self._optimizer is not None:
+            make: Callable[[list[Any]], Any] = functools.partial(_another, self._optimizer)
+        elif choice is not None:
+            make = functools.partial(build_optimizer, choice)
+        else:
+            return OptimizerCost(0.0, 0.0, 0.0, 0.0)
+        sharers = self._grid.data_parallel_size if self._settings.zero_stage else 1
+        trainable = sum(entry.gradient_bytes for entry in self.parameter_index.parameters)
+        with self._definition.rng.fork_rng():
+            cost = measure_optimizer(make, device, trainable / self._grid.pipe_parallel_size / sharers)
+        cost = OptimizerCost(*map(max, zip(*self._comm.all_gather_json(cost), strict=True)))
+        masters = self._settings.precision.weights is not None
+        bucket = self._settings.reduce_bucket_bytes * (masters and device.type != "cpu")
+        return cost._replace(state=cost.state + masters, sharers=sharers, master_bucket=bucket)
+
+
+def _another(optimizer: Any, parameters: list[Any]) -> Any:
+    """An optimizer of the same class, with the settings of its first group."""
+    accepted = inspect.signature(type(optimizer)).parameters
+    settings = {key: value for key, value in optimizer.param_groups[0].items() if key in accepted and key != "params"}
+    return type(optimizer)(parameters, **settings)

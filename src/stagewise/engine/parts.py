@@ -1,0 +1,30 @@
+"""The components that `initialize` builds and the engine drives."""
+
+from dataclasses import dataclass
+
+from stagewise.checkpointer.saving import Saver
+from stagewise.checkpointer.train_state import Progress
+from stagewise.config import Settings
+from stagewise.data.fetcher import BatchFetcher
+from stagewise.data.position import DataPosition
+from stagewise.engine.budget import BudgetGuard
+from stagewise.model.stage import PipelineStage
+from stagewise.optim.updater import Updater
+from stagewise.reporting.monitors import Monitors
+from stagewise.reporting.tracing import Tracer
+from stagewise.runtime.executor import Executor
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineParts:
+    stage: PipelineStage
+    settings: Settings
+    progress: Progress
+    data: DataPosition
+    fetcher: BatchFetcher
+    updater: Updater
+    executor: Executor
+    budget: BudgetGuard
+    saver: Saver
+    tracer: Tracer
+    monitors: Monitors

@@ -1,0 +1,92 @@
+"""The phases of one training step, which `train_batch` or another training loop calls in order."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from stagewise.engine.losses import Losses, Outcome
+from stagewise.engine.parts import EngineParts
+from stagewise.errors import OutOfMemory, PipelineError
+from stagewise.model.chunk import StepOptions
+from stagewise.plan.plan import Plan
+from stagewise.runtime.buffers import BufferWatch
+from stagewise.runtime.executor import Step
+
+logger = logging.getLogger(__name__)
+
+
+class TrainingStep:
+    """Creating one fetches its micro-batches. Then call `forward_backward` and `optimizer_step` inside `running`."""
+
+    def __init__(self, parts: EngineParts, optimizer: Any, count: int) -> None:
+        self._parts, self._optimizer, self._count = parts, optimizer, count
+        self._batches, self._has_own_labels = parts.fetcher.fetch("train_batch", parts.data.current(), count)
+        parts.updater.synchronize(optimizer)
+        self._losses = Losses(parts.stage.grid, count, parts.updater.scaler.state.scale)
+
+    def replan(self, plan: Plan) -> Plan:
+        return self._parts.budget.plan_for(plan, self._batches, self._has_own_labels, self._count)
+
+    @contextlib.contextmanager
+    def running(self, plan: Plan) -> Iterator[None]:
+        parts, optimizer = self._parts, self._optimizer
+        parts.updater.clear_gradients(optimizer)
+        with parts.budget.watching("train_batch", plan, optimizer, self._batches):
+            try:
+                with parts.stage.definition.rng.fork_rng(), parts.tracer.step(plan):
+                    yield
+            except (PipelineError, torch.OutOfMemoryError) as error:
+                if not isinstance(error.__cause__ or error, torch.OutOfMemoryError):
+                    raise
+                raise OutOfMemory(f"{error}\n{parts.budget.memory_advice()}") from error.__cause__ or error
+            finally:
+                parts.updater.clear_gradients(optimizer)
+
+    def forward_backward(self, plan: Plan) -> None:
+        stage, updater, losses = self._parts.stage, self._parts.updater, self._losses
+        step = Step(
+            (self._parts.progress.steps,),
+            training=True,
+            options=StepOptions(plan.slices),
+            metrics=losses.metrics,
+            batches=self._batches,
+            has_own_labels=self._has_own_labels,
+            conclude=lambda _, loss: losses.share(loss()),
+            completing=updater.replica_sums.completing if stage.grid.data_parallel_size > 1 else None,
+            around_backward=updater.accumulating(),
+        )
+        self._buffers = BufferWatch(stage)
+        self._parts.executor.run(plan.programs[stage.id], step, plan.bundle)
+        self._buffers.refuse_shared_changes()
+
+    def optimizer_step(self, scheduler: Any, samples: int) -> Outcome:
+        """`samples` is the number in the step, over all replicas."""
+        updater, progress = self._parts.updater, self._parts.progress
+        self._parts.stage.grid.comm.begin("the optimizer step")
+        outcome = self._losses.settle(updater.sum_gradients(self._optimizer))
+        if not outcome.rescale:
+            self._buffers.undo()
+            return outcome
+        if not updater.step(self._optimizer, outcome.sums, outcome.rescale, progress.steps):
+            progress.skipped_steps += 1
+            self._buffers.undo()
+        elif scheduler is not None:
+            scheduler.step()
+        del self._buffers  # NCCL would not wait for the delayed copy of a buffer that is copied on write
+        updater.share_buffers()
+        progress.steps, progress.samples, progress.evaluations = progress.steps + 1, progress.samples + samples, 0
+        return outcome
+
+    def log(self, outcome: Outcome, get_lr: Callable[[], list[float]]) -> None:
+        parts, steps, every = self._parts, self._parts.progress.steps, self._parts.settings.steps_per_print
+        is_fp16 = parts.settings.precision.weights is torch.float16
+        scale = {"loss_scale": parts.updater.scaler.state.scale} if is_fp16 else {}
+        parts.monitors.write(
+            parts.progress.samples, lambda: {"train_loss": float(outcome.loss), "lr": get_lr()[0], **scale}
+        )
+        if every and parts.stage.grid.global_rank == 0 and steps % every == 0:
+            figures = {"loss": float(outcome.loss), "lr": get_lr()[0], **outcome.metrics}
+            logger.info("step %d: %s", steps, " ".join(f"{name} {value:.4g}" for name, value in figures.items()))

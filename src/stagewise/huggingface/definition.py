@@ -1,0 +1,168 @@
+"""How a split language model reads batches, names its tensors, builds its layers and is saved."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagewise.config import Precision
+from stagewise.errors import ConfigError
+from stagewise.huggingface.batches import Batch, read_batch
+from stagewise.huggingface.companions import Source
+from stagewise.huggingface.layers import LossOutput, Part, SplitContext
+from stagewise.huggingface.saving import Gather, save_pretrained
+from stagewise.huggingface.weights import StoredWeights
+from stagewise.model.chunk import Layer
+from stagewise.model.definition import ModelDefinition
+from stagewise.model.layer_list import LayerList
+from stagewise.model.parameter_index import Key
+from stagewise.model.stage import PipelineStage
+from stagewise.utils.averages import Mean
+from stagewise.utils.text import listed
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class LanguageModelDefinition(ModelDefinition):
+    averages_outputs = False  # a mean of different rows' logits is of no use
+
+    context: SplitContext
+    skeleton: Any  # the model without its weights
+    sources: list[Source]
+    known_inputs: set[str]
+    paths: list[str]  # of the layers in the model
+    longest_row: float
+
+    def set_precision(self, precision: Precision) -> None:
+        super().set_precision(precision)
+        self.context.dtype, self.context.has_own_loss = precision.weights, self.ends_in_loss()
+
+    def parse_batch(self, item: Any) -> tuple[Any, Any]:
+        batch = read_batch(item, self.longest_row, self.ends_in_loss())
+        self._warn_of_unread_keys(batch)
+        # The labels are never None, which would send the last stage to an iterator of its own.
+        if self.ends_in_loss():
+            return batch, ()
+        return batch._replace(labels={}), batch.labels.get("labels", ())
+
+    def _warn_of_unread_keys(self, batch: Batch) -> None:
+        unread = set(batch.inputs)
+        if not self.ends_in_loss() and batch.labels.get("shift_labels") is not batch.labels.get("labels"):
+            unread |= batch.labels.keys() - {"labels"}
+        if unread := unread - self.known_inputs:
+            self.known_inputs |= unread
+            warnings.warn(
+                f"The micro-batch has {listed(sorted(unread))}, which neither the model nor the loss takes. To leave "
+                "tokens out of the loss, set their labels to -100. A loss_fn of your own gets whatever is under "
+                "'labels', which may be a dict.",
+                stacklevel=1,
+            )
+
+    def visible_output(self, output: Any) -> Any:
+        return output.logits if isinstance(output, LossOutput) else output
+
+    def ends_in_loss(self) -> bool:
+        return self.loss_fn is own_loss
+
+    def loss_slices(self) -> tuple[int, ...]:
+        can_slice = self.ends_in_loss() and self.skeleton.get_output_embeddings() is not None
+        return (1, 8, 64) if can_slice and not any(self.context.outer_hooks) else (1,)
+
+    def least_loss_bytes(self, inputs: Any, slices: int) -> int:
+        """The backward pass of a cross entropy holds its result and two gradients, all in fp32."""
+        if not self.loss_slices()[1:]:
+            return 0
+        logits = inputs.inputs["input_ids"].numel() * self.skeleton.config.get_text_config().vocab_size
+        return 3 * 4 * logits // slices
+
+    def prefix(self, index: int) -> str:
+        ends = {0: "front", len(self.paths) - 1: "tail", len(self.paths): "loss_fn"}
+        return ends.get(index) or self.paths[index].removesuffix(".")
+
+    def fqn(self, key: Key) -> str:
+        return self.paths[key.layer] + key.name if key.layer < len(self.paths) else super().fqn(key)
+
+    def save_pretrained(self, stage: PipelineStage, folder: str | os.PathLike[str], gather: Gather) -> None:
+        if (inner := self.context.outer_hooks[0].module()) is not None:  # the script may have set another
+            unwrapped(self.skeleton)[0].generation_config = inner.generation_config
+        save_pretrained(stage, self.skeleton, self.sources, folder, gather)
+
+
+def own_loss(scored: LossOutput, _labels: object) -> Mean:
+    if scored.loss is None:
+        raise ValueError("the micro-batch has no 'labels'. To learn every token, give it its 'input_ids' as those")
+    return scored.loss
+
+
+def _given_loss(loss_fn: Callable[[Any, Any], Any], scored: LossOutput, labels: Any) -> Any:
+    loss = loss_fn(scored.logits, labels)
+    if scored.router_loss is None:
+        return loss
+    if isinstance(loss, Mean):
+        return Mean(loss.total + scored.router_loss * loss.count, loss.count)
+    return loss + scored.router_loss
+
+
+def unwrapped(model: Any) -> tuple[Any, str]:
+    """The Transformers model, with any adapters in it, and what its names start with."""
+    if not hasattr(type(model), "get_base_model"):
+        return model, ""
+    for config in model.peft_config.values():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None) or _has_own_pass(config):
+            raise ConfigError(
+                f"These {type(config).__name__} adapters change the forward pass outside the model's modules, so the "
+                "model cannot be split. Use LoRA, or another kind that only replaces modules."
+            )
+    inner = model.get_base_model()
+    return inner, next(f"{path}." for path, part in model.named_modules() if part is inner)
+
+
+def _has_own_pass(config: Any) -> bool:
+    return config.peft_type.name in ("XLORA", "POLY", "ADALORA")
+
+
+class PartList(LayerList):
+    def __init__(self, parts: list[Part], stored: StoredWeights | None, *arguments: Any) -> None:
+        self._parts, self._stored = parts, stored
+        super().__init__([part.inner for part in parts], *arguments)
+        self.names[0], self.names[-1] = "Front", "Tail"
+
+    def build(self, indices: Iterable[int]) -> list[Layer]:
+        layers = [
+            dataclasses.replace(
+                layer, function=self._parts[layer.index], takes_options=layer.index == len(self._parts) - 1
+            )
+            for layer in super().build(indices)
+        ]
+        if self._stored is not None:
+            self._stored.fill(nn.ModuleList(self.entries[layer.index] for layer in layers))
+        return layers
+
+    def loss(self) -> Layer | None:
+        layer, given = super().loss(), self.loss_fn
+        if layer is None or given is None or given is own_loss:
+            return layer
+        return dataclasses.replace(layer, function=functools.partial(_given_loss, given))
+
+    def recipe(self, index: int) -> Any:
+        own = set(self.entries[index].parameters())
+        others = (p for other, entry in enumerate(self.entries) if other != index for p in entry.parameters())
+        return self._parts[index] if own.isdisjoint(others) else None
+
+    @contextlib.contextmanager
+    def lent(self, layer: Layer, device: torch.device) -> Iterator[None]:
+        try:
+            with super().lent(layer, device):
+                yield
+        finally:
+            if self._stored is not None and layer.index < len(self.entries):
+                self._stored.empty(self.entries[layer.index])
+
+    def count_parameters(self) -> list[int]:
+        """Frozen ones too: under LoRA they are nearly all of the memory and the time."""
+        return [sum(parameter.numel() for parameter in entry.parameters()) for entry in self.entries]

@@ -1,0 +1,169 @@
+"""What every rank knows about the whole model's parameters and buffers, wherever they are held.
+
+A tensor is known by the layer and name of its first use, never by a rank or a position, so that
+anything keyed by it means the same on any split.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stagewise.distributed.shards import Sharding, local, sharding_of
+from stagewise.errors import ConfigError
+from stagewise.model.casting import gradient_dtype
+from stagewise.model.chunk import Layer
+from stagewise.model.layer_list import LayerList
+from stagewise.model.names import uncompiled
+from stagewise.model.sharding import TIE_ADVICE
+from stagewise.model.specs import TiedLayerSpec
+from stagewise.plan.profile import SharedWeight
+
+
+class Key(NamedTuple):
+    layer: int
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.name!r} of layer {self.layer}"
+
+
+class TensorRef(NamedTuple):
+    """One name of one tensor. Uses that have a mark in common are the same tensor."""
+
+    layer: int
+    name: str
+    stage: int
+    is_parameter: bool
+    trains: bool
+    shape: list[int]  # of this rank's shard
+    sharding: Sequence[int] | None
+    dtype: str
+    gradient_dtype: str
+    marks: list[str]
+    alias: str | None = None  # its name among the module's tied modules
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    uses: tuple[TensorRef, ...]  # in model order
+
+    @property
+    def first(self) -> TensorRef:
+        return self.uses[0]
+
+    @property
+    def key(self) -> Key:
+        return Key(self.first.layer, self.first.name)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.first.dtype.removeprefix("torch."))
+
+    @property
+    def gradient_dtype(self) -> torch.dtype:
+        return getattr(torch, self.first.gradient_dtype.removeprefix("torch."))
+
+    @property
+    def sharding(self) -> Sharding | None:
+        return Sharding(*self.first.sharding) if self.first.sharding else None
+
+    @property
+    def whole_shape(self) -> list[int]:
+        return self.sharding.whole_shape(self.first.shape) if self.sharding else self.first.shape
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.first.shape) * self.dtype.itemsize
+
+    @property
+    def gradient_bytes(self) -> int:
+        return math.prod(self.first.shape) * self.gradient_dtype.itemsize * self.first.trains
+
+    @property
+    def stages(self) -> tuple[int, ...]:
+        return tuple(sorted({use.stage for use in self.uses}))
+
+
+def describe_uses(layers: Sequence[Layer], layer_list: LayerList, stage: int, shards: int) -> Iterator[TensorRef]:
+    given = {identity: number for number, identity in enumerate(layer_list.given)}
+    numbers: dict[int, int] = {}
+    for layer in layers:
+        if layer.module is None:
+            continue
+        spec = layer_list.entries[layer.index] if layer.index < len(layer_list.entries) else None
+        tied = spec if isinstance(spec, TiedLayerSpec) else None
+        named = layer_list.named_ties(layer.index, layer.module) if tied else {}
+        for path, tensor in named_tensors(layer.module):
+            name = uncompiled(path)
+            marks = [f"stage {stage} object {numbers.setdefault(id(tensor), len(numbers))}"]
+            if id(tensor) in given:
+                marks.append(f"given {given[id(tensor)]}")
+            if tied:
+                marks.append(f"module {layer_list.origin(layer.index)} {name}")
+                marks += [f"tie {tied.key!r} {attribute}" for attribute, weight in named.items() if weight is tensor]
+            is_parameter = isinstance(tensor, nn.Parameter)
+            form = list(local(tensor).shape), sharding_of(tensor, shards), str(tensor.dtype)
+            summed = gradient_dtype(tensor) if is_parameter else tensor.dtype
+            alias = f"tied_modules.{tied.key}.{name}" if tied else None
+            yield TensorRef(
+                layer.index, name, stage, is_parameter, tensor.requires_grad, *form, str(summed), marks, alias
+            )
+
+
+def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    yield from module.named_parameters(remove_duplicate=False)
+    yield from module.named_buffers(remove_duplicate=False)
+
+
+class ParameterIndex:
+    def __init__(self, uses: Sequence[Sequence[Any]]) -> None:
+        """`uses` are all stages', as JSON delivers them."""
+        ordered = sorted((TensorRef(*use) for use in uses), key=lambda use: use.layer)
+        leader: dict[str, str] = {}
+
+        def root(mark: str) -> str:
+            while leader.setdefault(mark, mark) != mark:
+                mark = leader[mark]
+            return mark
+
+        for use in ordered:
+            for mark in use.marks[1:]:
+                leader[root(mark)] = root(use.marks[0])
+        tensors: dict[str, list[TensorRef]] = {}
+        for use in ordered:
+            tensors.setdefault(root(use.marks[0]), []).append(use)
+        by_mark = {mark: TensorInfo(tuple(same)) for mark, same in tensors.items()}
+        entries = list(by_mark.values())
+        self._by_layer: dict[int, list[tuple[TensorRef, TensorInfo]]] = {}
+        for use in (use for use in ordered if use.is_parameter):
+            self._by_layer.setdefault(use.layer, []).append((use, by_mark[root(use.marks[0])]))
+        self.parameters = [entry for entry in entries if entry.first.is_parameter]
+        self.buffers = [entry for entry in entries if not entry.first.is_parameter]
+        for entry in self.parameters:
+            for use in entry.uses:
+                if use.sharding != entry.first.sharding:
+                    raise ConfigError(
+                        f"{Key(use.layer, use.name)} is tied to {entry.key}, but they are sharded differently. "
+                        + TIE_ADVICE
+                    )
+                if (use.shape, use.dtype) != (entry.first.shape, entry.first.dtype):
+                    raise ConfigError(
+                        f"{Key(use.layer, use.name)} ({use.shape}, {use.dtype}) is tied to {entry.key} "
+                        f"({entry.first.shape}, {entry.first.dtype}). Tied weights need one shape and dtype."
+                    )
+
+    def uses_by(self, layer: int) -> list[tuple[TensorRef, TensorInfo]]:
+        """Of parameters, in the layer's own order."""
+        return self._by_layer.get(layer, [])
+
+    def layers_with_parameters(self) -> set[int]:
+        return set(self._by_layer)
+
+    def shared_weights(self) -> Iterator[SharedWeight]:
+        for entry in (*self.parameters, *self.buffers):
+            if len(layers := tuple(sorted({use.layer for use in entry.uses}))) > 1:
+                yield SharedWeight(layers, entry.bytes, entry.gradient_bytes)

@@ -1,0 +1,100 @@
+"""The layers that one rank holds once the model is split."""
+
+import bisect
+import itertools
+import operator
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from stagewise.errors import ConfigError
+from stagewise.model.casting import cast_layer, move_layer
+from stagewise.model.chunk import Layer
+from stagewise.model.definition import ModelDefinition
+from stagewise.model.layer_list import LayerList
+from stagewise.model.names import uncompiled
+from stagewise.model.parameter_index import Key, ParameterIndex, TensorInfo, TensorRef, describe_uses
+from stagewise.model.sharding import replacement
+from stagewise.plan.balance import Bounds
+from stagewise.plan.layout import Layout
+
+
+class PipelineStage:
+    """All ranks build theirs together. `module` is the user's, and has these layers as its children."""
+
+    def __init__(
+        self, definition: ModelDefinition, layer_list: LayerList, layout: Layout, bounds: Bounds, module: nn.Module
+    ) -> None:
+        self.definition, self.layout, self.bounds, self.module = definition, layout, list(bounds), module
+        self.grid, self.id, self.fqn = definition.grid, definition.grid.stage_id, definition.fqn
+        comm = self.grid.comm
+        comm.require_agreement({"the split points": str(list(bounds[1:-1]))})
+        with comm.propagate_errors("PipelineModule"):
+            ranges = {chunk: range(bounds[chunk], bounds[chunk + 1]) for chunk in layout.chunks_of(self.id)}
+            self.layers = {layer.index: layer for layer in layer_list.build(itertools.chain(*ranges.values()))}
+            self.chunks = {
+                chunk: definition.build_chunk([self.layers[i] for i in indices]) for chunk, indices in ranges.items()
+            }
+        definition.sharder.require_matches(list(self.layers.values()))
+        with comm.propagate_errors("PipelineModule"):
+            definition.sharder.apply(list(self.layers.values()))
+            layer_list.given = {id(tensor): tensor for tensor in map(replacement, layer_list.given.values())}
+        self.refresh(layer_list)
+
+    def refresh(self, layer_list: LayerList) -> None:
+        """Cast, move and index the layers as they are now: the user may have added adapters or set another loss."""
+        comm = self.grid.comm
+        with comm.propagate_errors("PipelineModule"):
+            layer_list.set_loss(self.definition.loss_fn)
+            self.loss = layer_list.loss() if self.layout.stage_of[-1] == self.id else None
+            self.layers.pop(self.bounds[-1], None)
+            if self.loss is not None:
+                self.layers[self.loss.index] = self.loss
+            for layer in self.layers.values():
+                cast_layer(layer, self.definition.precision)
+                move_layer(layer, comm.device)
+            uses = list(describe_uses(list(self.layers.values()), layer_list, self.id, self.grid.slice_parallel_size))
+            held = {
+                id(p) for layer in self.layers.values() if layer.module is not None for p in layer.module.parameters()
+            }
+            # Other stages' parameters, which this process has too.
+            self.foreign = [
+                weakref.ref(tensor)
+                for tensor in layer_list.given.values()
+                if isinstance(tensor, nn.Parameter) and id(tensor) not in held
+            ]
+        everyone = comm.all_gather_json(uses)
+        with comm.propagate_errors("PipelineModule"):
+            _check_replica(everyone[comm.rank], everyone[self.grid.dp_group[0]])
+            self.parameter_index = ParameterIndex([use for rank in self.grid.pp_group for use in everyone[rank]])
+
+    def owner_of(self, layer: int) -> int:
+        """Return the stage that holds a layer."""
+        return self.layout.stage_of[bisect.bisect_right(self.bounds[1:-1], layer)]
+
+    def state_of(self, layer: Layer) -> Mapping[str, Any]:
+        """Return a layer's part of the whole model's state dict. The loss has a part only if it has parameters."""
+        if layer.module is None or (layer is self.loss and not list(layer.module.parameters())):
+            return {}
+        state = layer.module.state_dict(prefix=self.fqn(Key(layer.index, "")), keep_vars=True)
+        return {uncompiled(name): value for name, value in state.items()}
+
+    def tensor(self, entry: TensorInfo) -> Tensor:
+        """Return this stage's copy of a parameter or buffer."""
+        use = next(use for use in entry.uses if use.stage == self.id)
+        return operator.attrgetter(use.name)(self.layers[use.layer].module)
+
+
+def _check_replica(own: list[Any], first: list[Any]) -> None:
+    def parameters(uses: list[Any]) -> list[str]:
+        return [
+            f"{use.name!r} of layer {use.layer}, {use.shape} {use.dtype}"
+            for use in itertools.starmap(TensorRef, uses)
+            if use.is_parameter
+        ]
+
+    for mine, theirs in itertools.zip_longest(parameters(own), parameters(first), fillvalue="nothing"):
+        if mine != theirs:
+            raise ConfigError(f"It has {mine}, where the first replica has {theirs}. Give every rank the same layers.")

@@ -1,0 +1,97 @@
+"""Run a collective over many tensors in a few large messages."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stagewise.distributed.context import DistributedContext
+from stagewise.distributed.serialization import aligned
+from stagewise.model.parameter_index import Key
+from stagewise.optim import multi_tensor
+from stagewise.utils.torch_private import is_sole_owner
+
+_IN_FLIGHT = 2  # one bucket is filled while another travels
+
+
+def bucketed(kinds: Sequence[Hashable], sizes: Sequence[int], limit: int) -> Iterator[list[int]]:
+    """Indices, in lists of one kind and at most `limit` bytes, unless one item is larger."""
+    open_buckets: dict[Hashable, tuple[list[int], int]] = {}
+    for index, (kind, own) in enumerate(zip(kinds, sizes, strict=True)):
+        indices, size = open_buckets.get(kind, ([], 0))
+        if indices and size + own > limit:
+            yield indices
+            indices, size = [], 0
+        indices.append(index)
+        open_buckets[kind] = indices, size + own
+    yield from (indices for indices, _ in open_buckets.values())
+
+
+class Sum:
+    """Gradients on their way. The bucket takes their place, so it adds no memory once it is filled."""
+
+    def __init__(
+        self,
+        comm: DistributedContext,
+        terms: dict[Key, tuple[Tensor, Tensor | None]],  # each weight, and this rank's gradient
+        dtype: torch.dtype,
+        start: Callable[[Tensor], Any],
+        is_kept: bool,
+    ) -> None:
+        sizes = [aligned(weight.numel() * dtype.itemsize) // dtype.itemsize for weight, _ in terms.values()]
+        weight, only = next(iter(terms.values()))
+        if (
+            len(terms) == 1
+            and only is not None
+            and not only.is_sparse
+            and only.is_contiguous()
+            and weight.is_contiguous()
+            and is_sole_owner(only)  # autograd may have adopted a gradient that is still on its way to earlier layers
+        ):
+            flat, sums = only.view(-1), dict.fromkeys(terms, only)
+        else:
+            flat, sums = torch.zeros(sum(sizes), dtype=dtype, device=comm.device), {}
+            present: dict[Key, Tensor] = {}
+            for key, offset in zip(list(terms), itertools.accumulate(sizes, initial=0), strict=False):
+                weight, gradient = terms.pop(key)
+                # Fused optimizers need a gradient that lies as its weight does.
+                sums[key] = flat.as_strided(weight.shape, torch.empty_like(weight, device="meta").stride(), offset)
+                if gradient is not None:
+                    present[key] = gradient.to_dense()
+            multi_tensor.copy_([sums[key] for key in present], list(present.values()))
+        self._comm, self._sums = comm, sums if is_kept else {}
+        self._work = start(flat[: sum(sizes[:-1]) + weight.numel()])
+
+    def result(self) -> dict[Key, Tensor]:
+        self._comm.wait(self._work)
+        return self._sums
+
+
+def broadcast(
+    comm: DistributedContext, tensors: Sequence[Tensor], source: int, group: dist.ProcessGroup, limit: int
+) -> None:
+    pending: deque[tuple[list[Tensor], Tensor, Any]] = deque()
+
+    def finish() -> None:
+        members, flat, work = pending.popleft()
+        comm.wait(work)
+        if comm.rank != source and flat.data_ptr() != members[0].data_ptr():
+            parts = zip(flat.split([member.numel() for member in members]), members, strict=True)
+            multi_tensor.copy_(members, [part.view(member.shape) for part, member in parts])
+
+    tensors = tensors if group.size() > 1 else ()
+    for indices in bucketed([tensor.dtype for tensor in tensors], [tensor.nbytes for tensor in tensors], limit):
+        members = [tensors[index] for index in indices]
+        parts = [member.reshape(-1) for member in members]
+        flat = (parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)).to(comm.device)
+        if flat.numel():
+            # As bytes, since NCCL lacks some dtypes.
+            pending.append((members, flat, dist.broadcast(flat.view(torch.uint8), source, group, async_op=True)))
+        if len(pending) == _IN_FLIGHT:
+            finish()
+    while pending:
+        finish()

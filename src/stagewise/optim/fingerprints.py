@@ -1,0 +1,75 @@
+"""Tell by value whether tensors were written to, since a write through `.data` leaves no other sign.
+
+A norm would miss a change of sign or order, and a small change to a large tensor. So the bits are read as
+integers, weighted by position and summed modulo 2**64. That is exact, and takes a few kernels for each bucket.
+"""
+
+import functools
+import itertools
+import random
+from collections.abc import Hashable, Mapping
+
+import torch
+from torch import Tensor
+
+from stagewise.optim.buckets import bucketed
+from stagewise.utils.strides import span, to_device
+
+_ROW_WORDS = 512
+_ROW_BYTES = 8 * _ROW_WORDS
+_HOST_BUCKET_BYTES = 2**18  # stays in the cache
+
+
+class Fingerprints:
+    """Of tensors as they are now. They stay on the device until `read`."""
+
+    def __init__(self, tensors: Mapping[Hashable, Tensor], device: torch.device, bucket_bytes: int) -> None:
+        limit = max((_HOST_BUCKET_BYTES if device.type == "cpu" else bucket_bytes) // _ROW_BYTES, 1) * _ROW_BYTES
+        by_dtype = sorted(tensors.items(), key=lambda item: str(item[1].dtype))  # so that buckets keep this order
+        memory = {name: span(tensor) for name, tensor in by_dtype if tensor.numel()}
+        self._starts = dict(zip(memory, itertools.accumulate(map(_rows, memory.values()), initial=0), strict=False))
+        self._sums = _running_sums(list(memory.values()), device, limit) if memory else None
+
+    def _values(self, sums: list[list[int]]) -> dict[Hashable, int]:
+        """Positions count from each tensor's own start, so that its neighbours do not matter."""
+        pairs = zip(self._starts.items(), itertools.pairwise([[0, 0], *sums]), strict=True)
+        return {
+            name: (2 * (after[1] - before[1]) + (1 - 2 * start) * (after[0] - before[0])) % 2**64
+            for (name, start), (before, after) in pairs
+        }
+
+
+def read(*taken: Fingerprints) -> list[dict[Hashable, int]]:
+    """With one synchronisation."""
+    sums = [each._sums for each in taken if each._sums is not None]
+    rows = iter(torch.cat(sums).tolist() if sums else ())
+    return [each._values(list(itertools.islice(rows, len(each._starts)))) for each in taken]
+
+
+def _rows(tensor: Tensor) -> int:
+    return -(-tensor.nbytes // _ROW_BYTES)
+
+
+def _running_sums(vectors: list[Tensor], device: torch.device, limit: int) -> Tensor:
+    """At each vector's end: the sum of all rows so far, and the same with each row times its index."""
+    ends = list(itertools.accumulate(map(_rows, vectors)))
+    rows, done = torch.empty(ends[-1], dtype=torch.int64, device=device), 0
+    for dtype, alike in itertools.groupby(vectors, lambda vector: vector.dtype):
+        zeros = torch.zeros(_ROW_BYTES // dtype.itemsize, dtype=dtype, device=device)
+        pieces = [piece for vector in alike for piece in vector.split(limit // dtype.itemsize)]
+        for indices in bucketed([None] * len(pieces), [_rows(piece) * _ROW_BYTES for piece in pieces], limit):
+            padded = (part for i in indices for part in (pieces[i], zeros[: -pieces[i].numel() % zeros.numel()]))
+            words = torch.cat(list(padded)).view(torch.int64).view(-1, _ROW_WORDS)
+            words ^= words >> 29  # or changes to the top bits, the sign and the exponent, would cancel in pairs
+            torch.sum(words.mul_(_multipliers(device)), 1, out=rows[done : done + len(words)])
+            done += len(words)
+            del words
+    sums = torch.stack([rows, rows * torch.arange(len(rows), device=device)]).cumsum_(1)
+    return sums.index_select(1, to_device(torch.tensor(ends, device="cpu") - 1, device)).t()
+
+
+@functools.cache
+def _multipliers(device: torch.device) -> Tensor:
+    """Odd, so that no change of a single word is lost."""
+    draws = random.Random(0)
+    return to_device(torch.tensor([draws.getrandbits(63) | 1 for _ in range(_ROW_WORDS)], device="cpu"), device)

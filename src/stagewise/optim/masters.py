@@ -1,0 +1,142 @@
+"""Give the optimizer plain tensors to step: this rank's parameters alone, as local shards, in fp32.
+
+The user's optimizer is changed in place, as DeepSpeed does it, so that schedulers and groups keep working.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stagewise.distributed.shards import is_distributed, local
+from stagewise.model.casting import gradient_dtype
+from stagewise.model.parameter_index import Key
+from stagewise.model.sharding import replacement
+from stagewise.optim import multi_tensor
+from stagewise.optim.buckets import bucketed
+from stagewise.utils.torch_private import local_tensor
+
+
+class WeightGradQueue(NamedTuple):
+    """A checkpoint's values for a parameter that is frozen or in no group yet. They wait in host memory."""
+
+    master: Tensor | None
+    state: dict[str, Any]
+
+
+class Masters:
+    def __init__(self, bucket_bytes: int) -> None:
+        """Masters are compared with their weights in buckets of so many bytes."""
+        self._bucket_bytes = bucket_bytes
+        self.master_weights: dict[Key, Tensor] = {}
+        self.left_out: dict[Key, int] = {}  # the group of each parameter that another rank steps
+        self.deferred: dict[Key, WeightGradQueue] = {}
+        self._memory: dict[Key, Tensor] = {}  # what a master shares with a weight of its own dtype
+
+    def adopt(self, optimizer: Any, parameters: Mapping[Key, Tensor], steps: Callable[[Key], bool]) -> None:
+        """Before each update, since groups may have been added, and weights thawed."""
+        keys = {id(parameter): key for key, parameter in parameters.items()}
+        for number, group in enumerate(optimizer.param_groups):
+            members = (keys.get(id(replacement(tensor))) for tensor in group["params"])
+            self.left_out |= {key: number for key in members if key is not None and not steps(key)}
+            stepped = [
+                self._stepped(optimizer, group, keys.get(id(each)), each, steps)
+                for each in map(replacement, group["params"])
+            ]
+            if "param_names" in group:
+                names = zip(group["param_names"], stepped, strict=True)
+                group["param_names"] = [name for name, tensor in names if tensor is not None]
+            group["params"] = [tensor for tensor in stepped if tensor is not None]
+        for key, memory in self._memory.items():
+            self._share_memory(key, parameters[key], memory)
+
+    def _share_memory(self, key: Key, parameter: Any, memory: Tensor) -> None:
+        """Follow an assignment to `.data`. A copy would overwrite the old memory, which the script may put back."""
+        master = self.master_weights[key]
+        if not master.is_set_to(memory):
+            local_tensor(parameter).data = master.data
+        master.data = self._memory[key] = local(parameter)
+
+    def wider_than(self, parameters: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+        """The masters of these parameters that have memory of their own."""
+        return {
+            key: self.master_weights[key]
+            for key in parameters
+            if key in self.master_weights and key not in self._memory
+        }
+
+    def follow_weights(self, parameters: Mapping[Key, Tensor]) -> None:
+        """Take over the elements that were written to the weights."""
+        for key in self.differing(parameters):
+            self.master_weights[key].data.copy_(_merged(self.master_weights[key], parameters[key]))
+
+    def to_save(self, parameters: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+        """The masters as the next update would find them. They stay as they are."""
+        masters = self.wider_than(parameters)
+        masters |= {key: _merged(masters[key], parameters[key]).cpu() for key in self.differing(parameters)}
+        for key, (master, _) in self.deferred.items():
+            if master is not None and key in parameters:
+                masters[key] = _merged(master, local(parameters[key]).cpu())
+        return masters
+
+    def differing(self, parameters: Mapping[Key, Tensor]) -> list[Key]:
+        """The masters that do not round to their weights. By value, since a write through `.data` leaves no sign."""
+        wide = {key: master for key, master in self.wider_than(parameters).items() if master.numel()}
+        pairs = [(master.data, local(parameters[key])) for key, master in wide.items()]
+        gaps: list[Tensor] = []
+        for indices in bucketed([None] * len(pairs), [weight.nbytes for _, weight in pairs], self._bucket_bytes):
+            masters, weights = zip(*(pairs[index] for index in indices), strict=True)
+            rounded = [torch.empty_like(weight) for weight in weights]
+            multi_tensor.copy_(rounded, masters)
+            multi_tensor.sub_(rounded, weights)
+            gaps += multi_tensor.norms(rounded, 1)
+            del rounded
+        return list(itertools.compress(wide, torch.stack(gaps).tolist())) if pairs else []
+
+    def _stepped(
+        self, optimizer: Any, group: Mapping[str, Any], key: Key | None, parameter: Tensor, steps: Callable[[Key], bool]
+    ) -> Tensor | None:
+        if key is None:
+            return parameter
+        if not steps(key):
+            optimizer.state.pop(parameter, None)
+            return None
+        dtype, deferred = gradient_dtype(parameter), self.deferred.get(key)
+        if not (parameter.requires_grad or (deferred and deferred.state)):
+            return parameter
+        stepped = parameter
+        if is_distributed(parameter) or dtype is not parameter.dtype:
+            self.master_weights[key] = stepped = nn.Parameter(local(parameter).to(dtype))
+            if dtype is parameter.dtype:
+                self._memory[key] = stepped.data
+            elif deferred and deferred.master is not None:
+                stepped.data.copy_(_merged(deferred.master.to(stepped.device), parameter))
+            if parameter in optimizer.state:  # some optimizers make theirs at once
+                optimizer.state[stepped] = {
+                    name: local(value).to(dtype) if isinstance(value, Tensor) and value.dim() else value
+                    for name, value in optimizer.state.pop(parameter).items()
+                }
+        self.deferred.pop(key, None)
+        if deferred and deferred.state:
+            optimizer.state[stepped] = {
+                name: _placed(name, value, stepped, group) for name, value in deferred.state.items()
+            }
+        return stepped
+
+    def write_back(self, parameters: Mapping[Key, Tensor]) -> None:
+        masters = self.wider_than(parameters)
+        multi_tensor.copy_([local(parameters[key]) for key in masters], [each.detach() for each in masters.values()])
+
+
+def _merged(master: Tensor, parameter: Tensor) -> Tensor:
+    wide, weight = master.detach(), local(parameter)
+    return torch.where(wide.to(weight.dtype) == weight, wide, weight)
+
+
+def _placed(name: str, value: Any, stepped: Tensor, group: Mapping[str, Any]) -> Any:
+    """As `Optimizer.load_state_dict` places a slot."""
+    if not isinstance(value, Tensor) or (name == "step" and not (group.get("fused") or group.get("capturable"))):
+        return value
+    return value.to(stepped.device, stepped.dtype if value.is_floating_point() and name != "step" else value.dtype)

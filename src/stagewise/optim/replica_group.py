@@ -1,0 +1,99 @@
+"""Keep equal the copies that several ranks hold of one tensor: across replicas, shards, or tied stages."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stagewise.distributed.context import DistributedContext
+from stagewise.distributed.shards import local
+from stagewise.errors import PipelineError
+from stagewise.model.casting import gradient_dtype
+from stagewise.model.parameter_index import Key
+from stagewise.optim.buckets import Sum, broadcast, bucketed
+
+Gradients = dict[Key, Tensor]
+
+
+class Form(IntEnum):
+    """The form of a sum is the greatest of its terms'."""
+
+    ABSENT = 0
+    SPARSE = 1
+    DENSE = 2
+
+    @classmethod
+    def of(cls, gradient: Tensor | None) -> "Form":
+        return cls.ABSENT if gradient is None else cls.SPARSE if gradient.is_sparse else cls.DENSE
+
+
+class ReplicaGroup:
+    """Ranks that hold the same parameters. All ranks of the job must make each team, in the same order."""
+
+    def __init__(self, comm: DistributedContext, teams: Sequence[Sequence[int]], bucket_bytes: int) -> None:
+        self._comm, self._bucket_bytes = comm, bucket_bytes
+        self._group: Any = comm.groups.among(teams, comm.backend)
+        self._agreements = comm.groups.among(teams, "gloo", "agreements")
+        self.ranks = next((sorted(team) for team in teams if comm.rank in team), [])
+        self.size = len(self.ranks)
+
+    def sum_gradients(self, parameters: Mapping[Key, Tensor], gradients: Gradients, only_on: int | None = None) -> None:
+        """Leave the sums in `gradients` on every member, or `only_on` one rank. If none has a term, there is no sum."""
+        if self._group.size() == 1 or not parameters:
+            return
+        forms = self.agree(parameters, {key: [Form.of(gradients.get(key))] for key in parameters})
+        present = {key: parameter for key, parameter in parameters.items() if forms[key][0]}
+        sums = [self.start(keys, present, gradients, only_on) for keys in self.buckets(present, lambda _: only_on)]
+        for each in sums:
+            gradients |= {key: in_form(total, forms[key][0]) for key, total in each.result().items()}
+
+    def agree(self, parameters: Mapping[Key, Tensor], forms: Mapping[Key, list[Form]]) -> dict[Key, list[int]]:
+        own = [(p.requires_grad, not p.requires_grad, *forms[key]) for key, p in parameters.items()]
+        rows = self._comm.all_reduce(torch.tensor(own, device="cpu"), self._agreements, dist.ReduceOp.MAX).tolist()
+        for key, (trains, frozen, *_) in zip(parameters, rows, strict=True):
+            if trains and frozen:
+                raise PipelineError(f"{key} is frozen on some of the ranks that hold it. Freeze it on all, or on none.")
+        return {key: row[2:] for key, row in zip(parameters, rows, strict=True)}
+
+    def buckets(self, parameters: Mapping[Key, Tensor], receiver: Callable[[Key], int | None]) -> list[list[Key]]:
+        """In the order in which they fill. `receiver(key)` is the rank that needs the sum, or None for all."""
+        keys, dtypes = list(parameters), [gradient_dtype(parameter) for parameter in parameters.values()]
+        kinds = [(dtype, receiver(key)) for key, dtype in zip(keys, dtypes, strict=True)]
+        sizes = [local(parameters[key]).numel() * dtype.itemsize for key, dtype in zip(keys, dtypes, strict=True)]
+        found = sorted(bucketed(kinds, sizes, self._bucket_bytes), key=lambda indices: indices[-1])
+        return [[keys[index] for index in indices] for indices in found]
+
+    def start(
+        self, keys: list[Key], parameters: Mapping[Key, Tensor], gradients: Gradients, only_on: int | None
+    ) -> Sum:
+        """Takes the terms out of `gradients`."""
+        if only_on is None:
+            collective = functools.partial(dist.all_reduce, group=self._group, async_op=True)
+        else:
+            collective = functools.partial(dist.reduce, dst=only_on, group=self._group, async_op=True)
+        terms = {key: (local(parameters[key]), gradients.pop(key, None)) for key in keys}
+        is_kept = only_on in (None, self._comm.rank)
+        return Sum(self._comm, terms, gradient_dtype(parameters[keys[0]]), collective, is_kept)
+
+    def all_gather_json(self, value: Any) -> list[Any]:
+        return self._comm.all_gather_json(value, self._agreements)
+
+    def copy_from(self, source: int, tensors: Sequence[Tensor]) -> None:
+        broadcast(self._comm, [local(tensor) for tensor in tensors], source, self._group, self._bucket_bytes)
+
+    def copy_alike_from(self, source: int, tensors: dict[str, Tensor]) -> None:
+        """Copy those that all members hold in one shape. Any other is a cache that grew with a member's own data."""
+        if self._group.size() > 1:
+            views = self.all_gather_json(
+                {name: f"{list(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()}
+            )
+            alike = [name for name, form in views[0].items() if all(view.get(name) == form for view in views)]
+            self.copy_from(source, [tensors[name] for name in alike])
+
+
+def in_form(total: Tensor, form: int) -> Tensor:
+    return total.to_sparse(1) if form == Form.SPARSE else total

@@ -1,0 +1,254 @@
+"""The end of a step, from the last gradient to the new weights."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stagewise.config import Settings
+from stagewise.distributed.shards import is_distributed, local, sees_one_shard
+from stagewise.errors import PipelineError
+from stagewise.model.parameter_index import Key, TensorInfo
+from stagewise.model.stage import PipelineStage
+from stagewise.optim import multi_tensor
+from stagewise.optim.accumulation import fused_accumulation
+from stagewise.optim.clipping import clip_factor, each_norm, norm_table, whole_norm
+from stagewise.optim.masters import Masters
+from stagewise.optim.owners import deal_parameters
+from stagewise.optim.probing import dependence_on_split
+from stagewise.optim.replica_group import Gradients, ReplicaGroup
+from stagewise.optim.replicas import ReplicaSums, take_gradients
+from stagewise.optim.scaling import LossScaler
+from stagewise.optim.shards import ModelAxis
+from stagewise.optim.writes import Copies, Writes
+from stagewise.utils.strides import is_ordinary, without_repeats
+from stagewise.utils.tree import map_tensors
+
+
+class _Tie(NamedTuple):
+    """Tensors that the same stages hold."""
+
+    team: ReplicaGroup
+    owner: int  # a rank
+    entries: list[TensorInfo]
+
+    @property
+    def weights(self) -> list[TensorInfo]:
+        return [entry for entry in self.entries if entry.first.is_parameter]
+
+
+class Updater:
+    def __init__(self, stage: PipelineStage, settings: Settings) -> None:
+        self.norm: float | None = None
+        self.scaler = LossScaler(settings.precision.scaling)
+        self._stage, self._grid, self._limit = stage, stage.grid, settings.gradient_clipping
+        grid, parameter_index, bucket_bytes = self._grid, stage.parameter_index, settings.reduce_bucket_bytes
+        self._held = [entry for entry in parameter_index.parameters if grid.stage_id in entry.stages]
+        self._own = [entry for entry in self._held if entry.first.stage == grid.stage_id]
+        self._places = {entry.key: place for place, entry in enumerate(parameter_index.parameters)}
+        trains = grid.comm.broadcast_json(
+            [entry.first.trains for entry in parameter_index.parameters]
+        )  # ranks that differ are told later
+        self.dealt = deal_parameters(stage, trains)  # who saves each parameter, and under ZeRO who steps it
+        self._uses_zero = bool(settings.zero_stage) and grid.data_parallel_size > 1
+        self._owners = self.dealt if self._uses_zero else {}
+        self._gradients: Gradients = {}
+        trained = [entry for entry in parameter_index.parameters if entry.first.trains] or parameter_index.parameters
+        dtypes = {entry.gradient_dtype.to_real() for entry in trained}
+        self._norm_dtype = functools.reduce(torch.promote_types, dtypes or {torch.float32})
+
+        self.masters = Masters(bucket_bytes * (grid.comm.device.type != "cpu"))
+        self._fuses = bool(settings.precision.weights) and grid.comm.device.type != "cpu"
+        self._has_masters = bool(self._owners or settings.precision.weights or grid.slice_parallel_size > 1)
+        self._replicas = ReplicaGroup(grid.comm, grid.teams("data"), bucket_bytes)
+        self.replica_sums = ReplicaSums(self._replicas, stage.bounds[1:-1], self._owners.get)
+        self._model_axis = ModelAxis(grid, self._held, bucket_bytes)
+        self._ties = list(self._find_ties(bucket_bytes))
+        self._expect_sums({entry.key for entry, flag in zip(parameter_index.parameters, trains, strict=True) if flag})
+        held = {entry.key for entry in self._held}
+        copies = [Copies(self._model_axis.team, held - self._model_axis.sharded), Copies(self._replicas, held)]
+        copies += [Copies(tie.team, {entry.key for entry in tie.weights}) for tie in self._ties]
+        self.writes = Writes(stage, self._held, self.masters, copies, self.steps, bucket_bytes)
+        self.initial_settings: list[dict[str, Any]] = []  # each group's, before a schedule or a step moved them
+
+    def _find_ties(self, bucket_bytes: int) -> Iterator[_Tie]:
+        grid, parameter_index = self._grid, self._stage.parameter_index
+        tied: dict[tuple[int, tuple[int, ...]], list[TensorInfo]] = {}
+        for entry in (*parameter_index.parameters, *parameter_index.buffers):
+            if len(entry.stages) > 1:
+                tied.setdefault((entry.first.stage, entry.stages), []).append(entry)
+        for (owner, stages), entries in tied.items():
+            ranks = [[pipeline[stage_id] for stage_id in stages] for pipeline in grid.teams("pipe")]
+            team = ReplicaGroup(grid.comm, ranks, bucket_bytes)
+            if grid.stage_id in stages:
+                yield _Tie(team, grid.pp_group[owner], entries)
+
+    def _tensors(self, entries: Sequence[TensorInfo]) -> dict[Key, Tensor]:
+        return {entry.key: self._stage.tensor(entry) for entry in entries}
+
+    def steps(self, key: Key) -> bool:
+        """Whether this rank's optimizer is one that steps the parameter."""
+        entry = self._stage.parameter_index.parameters[self._places[key]]
+        return entry.first.stage == self._grid.stage_id and self._owners.get(key) in (None, self._grid.global_rank)
+
+    def make_copies_equal(self) -> None:
+        self._model_axis.make_equal(self._tensors(self._held))
+        self._replicas.copy_from(self._grid.dp_group[0], list(self._tensors(self._held).values()))
+        self.share_buffers()
+        for tie in self._ties:
+            tie.team.copy_from(tie.owner, [_writable(tensor) for tensor in self._tensors(tie.entries).values()])
+
+    def share_buffers(self) -> None:
+        if self._grid.data_parallel_size > 1:
+            buffers = self._stage.module.named_buffers()
+            ordinary = {name: _writable(tensor) for name, tensor in buffers if is_ordinary(tensor)}
+            self._replicas.copy_alike_from(self._grid.dp_group[0], ordinary)
+
+    def adopt(self, optimizer: Any) -> None:
+        """Called once, by all ranks."""
+        self.take_groups(optimizer)
+        self.writes.settle()
+        has_shards = any(entry.sharding for entry in self._stage.parameter_index.parameters)
+        stages = {entry.first.stage for entry in self._stage.parameter_index.parameters}
+        if optimizer is not None and (has_shards or self._uses_zero or len(stages) > 1):
+            comm = self._grid.comm
+            texts = comm.all_gather_json(
+                dependence_on_split(optimizer, self._stage.definition.rng, comm.device, has_shards)
+            )
+            if text := next(filter(None, texts), None):
+                self._warn(text)
+
+    def take_groups(self, optimizer: Any) -> None:
+        """Groups may have been added, and weights thawed."""
+        if optimizer is None:
+            return
+        for group in optimizer.param_groups[len(self.initial_settings) :]:
+            plain = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+            self.initial_settings.append(map_tensors(Tensor.clone, plain))
+        if self._has_masters or self.masters.deferred:
+            steps = self.steps if self._has_masters else lambda _: True
+            self.masters.adopt(optimizer, self._tensors(self._held), steps)
+
+    def synchronize(self, optimizer: Any) -> None:
+        """Called by all ranks before the weights are used or saved."""
+        self.take_groups(optimizer)
+        self.writes.spread()
+
+    def accumulating(self) -> Callable[[list[Any]], AbstractContextManager[None]] | None:
+        """What to enter around each of a step's backward passes, given its first nodes."""
+        if not self._fuses:
+            return None
+        untied = self._tensors([entry for entry in self._held if len(entry.uses) == 1])
+        return functools.partial(fused_accumulation, untied.values())
+
+    def _expect_sums(self, trained: set[Key]) -> None:
+        """Gradients that are first summed over stages or shards cannot start early."""
+        if self._grid.data_parallel_size == 1:
+            return
+        parameters = self._tensors([entry for entry in self._own if entry.key in trained and len(entry.stages) == 1])
+        sharded = self._model_axis.sharded
+        self.replica_sums.expect(
+            {key: p for key, p in parameters.items() if key in sharded or not (is_distributed(p) or sees_one_shard(p))}
+        )
+
+    def sum_gradients(self, optimizer: Any) -> list[float]:
+        """Sum over shards, ties and replicas. Return this rank's part of the table of norms that `step` needs."""
+        parameters = self._tensors(self._held)
+        self._refuse_stray_gradients(optimizer, parameters)
+        self.take_groups(optimizer)
+        gradients = take_gradients(parameters)
+        self._model_axis.sum_partial_gradients(parameters, gradients)
+        for tie in self._ties:
+            tie.team.sum_gradients(self._tensors(tie.weights), gradients, only_on=tie.owner)
+        if self._grid.data_parallel_size > 1:
+            own = {entry.key: parameters[entry.key] for entry in self._own}
+            gradients = self.replica_sums.finish(own, gradients)
+            self._expect_sums({key for key, p in own.items() if p.requires_grad})  # on which they have just agreed
+        self._gradients = gradients
+        for key, gradient in gradients.items():
+            if key in self.masters.master_weights or not is_distributed(parameters[key]):
+                self.masters.master_weights.get(key, parameters[key]).grad = gradient
+        speaks = bool(self._owners) or self._grid.data_parallel_id == 0
+        return norm_table(self._model_axis.counted_once(each_norm(gradients)) if speaks else {}, self._places)
+
+    def step(self, optimizer: Any, norms: Sequence[float], rescale: float, number: int) -> bool:
+        """Return whether the optimizer stepped."""
+        norm, rescale = (
+            whole_norm(norms, self._norm_dtype, self._grid.comm.device),
+            rescale / self.scaler.state.scale,
+        )
+        norm = norm if norm is None or rescale == 1.0 else norm * rescale
+        self.norm = 0.0 if norm is None else float(norm)
+        if not self._is_sound(norm, number):
+            return False
+        clipped = clip_factor(norm, self._limit) if self._limit and norm is not None else None
+        if clipped is not None or rescale != 1.0:
+            factor = rescale if clipped is None else clipped * rescale
+            multi_tensor.mul_(list(self._gradients.values()), float(factor))
+        self._stage.definition.rng.start("update", number)  # an optimizer that draws must draw alike on all replicas
+        own = self._tensors(self._own) if self._has_masters else {}
+        self.masters.follow_weights(own)
+        optimizer.step()
+        self._spread(own)
+        self.writes.settle()
+        return True
+
+    def _is_sound(self, norm: Tensor | None, number: int) -> bool:
+        overflowed, before = not math.isfinite(self.norm or 0.0), self.scaler.state.scale
+        try:
+            self.scaler.note_step(overflowed)
+        except PipelineError as error:
+            raise self._grid.comm.mark_collective(error) from None
+        if norm is None:
+            self._warn("No parameter got a gradient in this step. Is the loss cut off from the model, or all frozen?")
+        elif overflowed and not self.scaler.settings.is_dynamic:
+            self._warn(f"The gradient's norm is {self.norm}, so step {number + 1} is skipped and the weights stay.")
+        elif overflowed and self._grid.global_rank == 0:  # a dynamic scale is found by overflowing
+            scales = f"at loss scale {before:g}, which is now {self.scaler.state.scale:g}"
+            print(f"stagewise: step {number + 1} is skipped: its gradient overflowed {scales}", flush=True)
+        return not overflowed
+
+    def _spread(self, own: dict[Key, Tensor]) -> None:
+        """From each stepped tensor to all its copies."""
+        self.masters.write_back(own)
+        for rank in self._grid.dp_group if self._owners else ():
+            self._replicas.copy_from(
+                rank, [p for key, p in own.items() if p.requires_grad and self._owners[key] == rank]
+            )
+        for tie in self._ties:
+            weights = self._tensors(tie.weights).values()
+            tie.team.copy_from(tie.owner, [weight for weight in weights if weight.requires_grad])
+
+    def clear_gradients(self, optimizer: Any) -> None:
+        self._gradients = {}
+        self.replica_sums.reset()
+        for parameter in (*self._tensors(self._held).values(), *self._outsiders(optimizer)):
+            parameter.grad = None
+
+    def _outsiders(self, optimizer: Any) -> list[Tensor]:
+        """Other stages' parameters that this process has, and all that the optimizer steps."""
+        foreign = [parameter for reference in self._stage.foreign if (parameter := reference()) is not None]
+        return foreign + [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+    def _refuse_stray_gradients(self, optimizer: Any, parameters: dict[Key, Tensor]) -> None:
+        held = set(map(id, parameters.values()))
+        for parameter in self._outsiders(optimizer):
+            if parameter.grad is not None and id(parameter) not in held:
+                raise PipelineError(
+                    f"A layer or the loss on this stage uses a parameter of shape {list(parameter.shape)} that none "
+                    "of them holds, through a closure or a plain attribute, so it would be trained wrongly. Make "
+                    "that layer a module with the parameter as an attribute: it is then tied to its other uses."
+                )
+
+    def _warn(self, text: str) -> None:
+        if self._grid.global_rank == 0:
+            warnings.warn(text, RuntimeWarning, stacklevel=5)
+
+
+def _writable(tensor: Tensor) -> Tensor:
+    return without_repeats(local(tensor))

@@ -1,0 +1,1 @@
+"""Measure the time and memory of layers, links and optimizers."""

@@ -1,0 +1,288 @@
+"""Measure one layer, by running it through the executor's own code in each way that a plan may ask for."""
+
+import contextlib
+import copy
+import gc
+import statistics
+import weakref
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stagewise.model.chunk import Layer, StepOptions
+from stagewise.plan.actions import Block, Method
+from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes
+from stagewise.profiling.meters import Calibration, MemoryMeter
+from stagewise.runtime.boundary import GraphInputs, GraphOutputs
+from stagewise.runtime.buffers import LayerState, Stateful, record
+from stagewise.runtime.context import ChunkContext, why_unchecked
+from stagewise.runtime.runner import PassState, Runner
+from stagewise.utils.averages import reporting_to
+from stagewise.utils.strides import faithful_copy, is_ordinary
+from stagewise.utils.torch_private import storage_address
+from stagewise.utils.tree import Flat, flatten
+
+_CONTAINERS = dict, OrderedDict, defaultdict, Counter, set, list, deque
+_TOO_LARGE = 1 << 50
+_ENOUGH_SECONDS = 0.03  # a quick layer gets more rounds, until they add up to this
+# Operations whose result's shape depends on values, and those by which Python reads values, as `tolist` does.
+_DATA_DEPENDENT = frozenset(
+    f"aten::{name}"
+    for name in ("nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "item", "resolve_neg")
+)
+
+
+class Mode(NamedTuple):
+    method: Method | None = None
+    deferring: bool = False
+
+
+PLAIN, DEFERRING, FULL, CHEAP = Mode(), Mode(deferring=True), Mode(Method.FULL), Mode(Method.CHEAP)
+
+
+def detached(value: Any) -> Flat:
+    """With no graph, but each tensor still says whether it needs a gradient."""
+    flat = flatten(value)
+    return flat._replace(tensors=[tensor.detach().requires_grad_(tensor.requires_grad) for tensor in flat.tensors])
+
+
+@contextlib.contextmanager
+def untouched(layer: Layer) -> Iterator[None]:
+    """Whatever runs inside leaves the layer's weights, gradients, buffers and attributes as they were."""
+    parameters = list(layer.module.parameters()) if layer.module is not None else []
+    # Some forward passes change weights, as Embedding's does with max_norm.
+    values = [p.detach().to("cpu", copy=True) if is_ordinary(p) else None for p in parameters]
+    gradients = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    try:
+        state = LayerState(Stateful.of([layer]))
+        with _same_attributes(layer), state.restored(), reporting_to(None), torch.enable_grad():
+            yield
+    finally:
+        for parameter, value, gradient in zip(parameters, values, gradients, strict=True):
+            parameter.grad = gradient
+            if value is not None:
+                parameter.data.copy_(value)
+
+
+@contextlib.contextmanager
+def _same_attributes(layer: Layer) -> Iterator[None]:
+    """A layer that notes its first call in a flag, or counts its calls, must not learn of the trials."""
+    tables = [vars(part) for part in layer.module.modules()] if layer.module is not None else []
+    values = [value for table in tables for value in table.values()]
+    containers = [(each, copy.copy(each)) for each in (*tables, *values) if type(each) in _CONTAINERS]
+    tensors = [record(value) for value in values if type(value) is Tensor]
+    try:
+        yield
+    finally:
+        for container, content in containers:
+            container.clear()
+            container.extend(content) if isinstance(container, list | deque) else container.update(content)
+        for tensor in tensors:
+            tensor.restore()
+
+
+class LayerBenchmark:
+    """`arguments` are the (args, kwargs) of the layer's call."""
+
+    def __init__(self, runner: Runner, layer: Layer, arguments: Flat, options: StepOptions, is_lockstep: bool) -> None:
+        self._runner, self._layer, self._arguments = runner, layer, arguments
+        self._options, self._is_lockstep = options, is_lockstep
+        self._sizes: dict[str, int] = {}
+        self._has_products = False
+
+    def output(self) -> Flat:
+        args, kwargs = self._fresh_arguments(GraphInputs())[0]
+        return detached(
+            ChunkContext(self._runner, PassState(0, self._options), None).run([self._layer], *args, **kwargs)
+        )
+
+    def first_output(self) -> tuple[Flat, int]:
+        """With the bytes that the call leaves allocated besides, which no later trial would show."""
+        module, memory = self._layer.module, MemoryMeter(self._runner.device)
+        buffers = list(module.buffers()) if module is not None else []
+        before = set(map(storage_address, filter(is_ordinary, buffers)))
+        with memory.running():
+            output = self.output()
+            memory.lap("call")
+        after = filter(is_ordinary, module.buffers() if module is not None else ())
+        copied = sum(buffer.nbytes for buffer in after if storage_address(buffer) not in before)
+        return output, max(memory.usage["call"].end - _Storages(output.tensors).all - copied, 0)
+
+    def measure(self, recomputing: bool, calibration: Calibration) -> LayerCost:
+        """Its times are in units of the pace."""
+        device, copied = self._runner.device, self._copied_buffers()
+        can_defer = self._fits(DEFERRING)  # this also warms the kernels up, and leaves gradients to add to
+        if not can_defer:
+            self._run(PLAIN, lambda name: None)
+        can_recompute = why_unchecked([self._layer], Method.FULL, self._arguments) is None
+        modes = [PLAIN, *[DEFERRING] * (self._has_products and can_defer)]
+        modes += [FULL, CHEAP] * (recomputing and can_recompute)
+
+        memory = MemoryMeter(device)
+        with memory.running():
+            for mode in reversed(modes):
+                memory.lap(f"{mode} start")
+                self._run(mode, lambda name, mode=mode: memory.lap(f"{mode} {name}"))  # type: ignore[misc]
+        sizes = self._bytes(memory, modes)._replace(copied=copied)
+        if not can_defer:
+            sizes = sizes._replace(deferring_peak=_TOO_LARGE, weights_peak=_TOO_LARGE)
+        if CHEAP in modes and not (sizes.input < sizes.cheap_saved < sizes.saved or self._is_lockstep):
+            modes.remove(CHEAP)
+
+        rounds: dict[Mode, list[dict[str, float]]] = {mode: [] for mode in modes}
+        spent, first_sample = 0.0, len(calibration.samples)
+        for done in range(calibration.rounds[1]):
+            if done >= calibration.rounds[0] and (spent > _ENOUGH_SECONDS or self._is_lockstep):
+                break
+            for mode in modes:
+                calibration.sample()
+                watch = calibration.stopwatch()
+                self._run(mode, watch.lap)
+                rounds[mode].append(watch.seconds)
+                spent += sum(watch.seconds.values())
+        unit = _typical(calibration.samples[first_sample:])
+        times = LayerTimes(*(seconds / unit for seconds in self._times(rounds)))
+        is_data_dependent = bool(memory.operations & _DATA_DEPENDENT)
+        return LayerCost(times, sizes, can_recompute=can_recompute, is_data_dependent=is_data_dependent)
+
+    def _copied_buffers(self) -> int:
+        """The bytes of the buffers that share no memory with their snapshot once a forward pass has run."""
+        module = self._layer.module
+        before = {} if module is None else {name: record(tensor) for name, tensor in module.named_buffers()}
+        if module is None or not before:
+            return 0
+        self.output()
+        copies = {name: recorded.copy for name, recorded in before.items()}
+        return sum(
+            tensor.nbytes
+            for name, tensor in module.named_buffers()
+            if (kept := copies.get(name)) is not None
+            and is_ordinary(tensor)
+            and storage_address(kept) != storage_address(tensor)
+        )
+
+    def _fits(self, mode: Mode) -> bool:
+        """Whether the device has room for a run. One that runs out rules its way out, and no other."""
+        try:
+            self._run(mode, lambda name: None)
+        except torch.OutOfMemoryError:
+            if self._is_lockstep:  # other ranks may be waiting in a collective of this layer
+                raise
+        else:
+            return True
+        gc.collect()
+        return False
+
+    def _fresh_arguments(self, graph_inputs: GraphInputs) -> tuple[Any, list[Tensor]]:
+        originals = self._arguments.tensors
+        copies = graph_inputs.admit(list(map(faithful_copy, originals)), [tensor.requires_grad for tensor in originals])
+        return self._arguments.build(copies), copies
+
+    def _run(self, mode: Mode, lap: Callable[[str], None]) -> None:
+        layer, graph_inputs = self._layer, GraphInputs()
+        (args, kwargs), copies = self._fresh_arguments(graph_inputs)
+        inputs = _Storages(copies)
+        blocks = [Block(layer.index, layer.index + 1, mode.method)] if mode.method else []
+        run = ChunkContext(self._runner, PassState(0, self._options), None, blocks, mode.deferring)
+        lap("ready")
+        value = run.run([layer], *args, **kwargs)
+        lap("forward")
+        results = flatten(value).tensors
+        outputs = _Storages(results)
+        roots = [tensor for tensor in results if tensor.requires_grad]
+        graph_outputs = GraphOutputs(roots, lets_go=True)
+        forms = [(torch.empty_like(tensor.detach(), device="meta"), tensor.device) for tensor in roots]
+        run.end_forward()
+        del args, kwargs, copies, value, results, roots
+        lap("kept")
+        if mode == PLAIN:
+            self._sizes = {"input": inputs.all, "output": outputs.all}
+            self._sizes |= {"saved_input": inputs.alive(), "saved_output": outputs.alive()}
+        if mode.method:
+            run.recompute_last_block()
+            return lap("replay")
+        graph_outputs.gradients += [_some_gradient(*form) for form in forms]
+        lap("seeded")
+        run.go_backward((layer,), graph_outputs.propagate)
+        graph_inputs.gradients.clear()
+        self._has_products |= bool(run.deferred)
+        del graph_outputs
+        lap("backward")
+        run.compute_weight_gradients()
+        return lap("weights")
+
+    def _bytes(self, memory: MemoryMeter, modes: Sequence[Mode]) -> LayerBytes:
+        def usage(mode: Mode, name: str) -> tuple[int, int]:
+            mode = mode if mode in modes else PLAIN
+            base, found = memory.usage[f"{mode} start"].end, memory.usage[f"{mode} {name}"]
+            return max(found.peak - base, 0), max(found.end - base, 0)
+
+        return LayerBytes(
+            **self._sizes,
+            saved=usage(PLAIN, "kept")[1],
+            cheap_saved=usage(CHEAP, "kept")[1],
+            forward_peak=usage(PLAIN, "forward")[0],
+            backward_peak=usage(PLAIN, "backward")[0],
+            deferring_peak=usage(DEFERRING, "backward")[0],
+            deferred=usage(DEFERRING, "backward")[1],
+            weights_peak=usage(DEFERRING, "weights")[0],
+        )
+
+    @staticmethod
+    def _times(rounds: dict[Mode, list[dict[str, float]]]) -> LayerTimes:
+        def seconds(mode: Mode, name: str) -> float:
+            return _typical([laps.get(name, laps["forward"]) for laps in rounds.get(mode) or rounds[PLAIN]])
+
+        forward, backward = seconds(PLAIN, "forward"), seconds(PLAIN, "backward")
+        parts = seconds(DEFERRING, "backward"), seconds(DEFERRING, "weights")
+        stretch = max(backward / (sum(parts) or 1.0), 1.0)  # noise must not make a split, or recomputation, a gain
+        return LayerTimes(
+            forward=forward,
+            backward=backward,
+            deferring_forward=seconds(DEFERRING, "forward"),
+            input_gradient=parts[0] * stretch,
+            weight_gradient=parts[1] * stretch,
+            full_forward=max(seconds(FULL, "forward"), forward),
+            full_replay=seconds(FULL, "replay"),
+            cheap_forward=max(seconds(CHEAP, "forward"), forward),
+            cheap_replay=seconds(CHEAP, "replay"),
+        )
+
+
+def _some_gradient(like: Tensor, device: torch.device) -> Tensor:
+    """Made for each run, since one that was kept would take memory that no plan needs."""
+    return torch.full_like(like, max(like.numel(), 1) ** -0.5, device=device)
+
+
+def _typical(seconds: Sequence[float]) -> float:
+    """The lower quartile: a run is only ever slowed by chance, by fresh pages or by another process."""
+    return sorted(seconds)[len(seconds) // 4]
+
+
+class _Storages:
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        storages = {tensor.untyped_storage() for tensor in tensors if is_ordinary(tensor)}
+        self._watched = [(weakref.ref(storage), storage.nbytes()) for storage in storages]
+        self.all = sum(size for _, size in self._watched)
+
+    def alive(self) -> int:
+        return sum(size for reference, size in self._watched if reference() is not None)
+
+
+def backward_call_seconds(device: torch.device, calibration: Calibration) -> float:
+    """What a trial's backward pass takes for a layer that does nothing."""
+    seconds = []
+    for _ in range(Calibration.rounds[1]):
+        with torch.enable_grad():
+            graph_outputs = GraphOutputs(GraphInputs().admit([torch.ones(1, device=device)], [True]), lets_go=True)
+        graph_outputs.gradients.append(torch.ones(1, device=device))
+        watch = calibration.stopwatch()
+        graph_outputs.propagate()
+        watch.lap("backward")
+        seconds.append(watch.seconds["backward"])
+    return statistics.median(seconds)

@@ -1,0 +1,102 @@
+"""Profile layers from shapes and operation counts alone.
+
+Large operations are not carried out. Their results are allocated and never written, which takes
+address space but no memory, so the profiler's meter still sees what a real run would hold.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import flop_registry
+
+from stagewise.profiling.meters import Calibration, Stopwatch
+from stagewise.utils.strides import is_ordinary
+from stagewise.utils.torch_private import TorchDispatchMode, is_view_or_write, with_leaves
+
+_SMALL = 4096  # elements; up to here an operation is carried out, since code may branch on its result
+
+
+class Counting(TorchDispatchMode):
+    """An operation takes the longer of the times for its arithmetic and for moving its bytes."""
+
+    def __init__(self, flops: float, bandwidth: float) -> None:
+        super().__init__()
+        self.seconds = self.operations = 0.0
+        self._flops, self._bandwidth = flops, bandwidth
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, (is_view, writes) = kwargs or {}, is_view_or_write(func)
+        if is_view:
+            return func(*args, **kwargs)
+        inputs = _tensors((args, kwargs))
+        result = _skipped(func, args, kwargs, inputs, writes)
+        result = func(*args, **kwargs) if result is None else result
+        operations = _operations(func, args, kwargs, result)
+        moved = sum(tensor.nbytes for tensor in (*inputs, *_tensors(result)) if is_ordinary(tensor))
+        is_lookup = func.overloadpacket in (torch.ops.aten.embedding, torch.ops.aten.index_select)
+        moved = 0 if "empty" in func.name() else 2 * result.nbytes if is_lookup else moved
+        self.operations += operations
+        self.seconds += max(operations / self._flops, moved / self._bandwidth)
+        return result
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    with_leaves(found.append, value)
+    return found
+
+
+def _skipped(func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], writes: bool) -> Any:
+    """What stands for the result, or None if the operation must run. Indices and masks have to be real."""
+    if not all(tensor.is_cpu and is_ordinary(tensor) for tensor in inputs) or "out" in kwargs:
+        return None
+    if str(kwargs.get("device")) == "meta":  # it takes no memory in a real run
+        return None
+    if writes:
+        is_large = isinstance(args[0], Tensor) and args[0].is_floating_point() and args[0].numel() > _SMALL
+        return args[0] if is_large and torch.Tag.inplace_view not in func.tags else None
+    if inputs and sum(tensor.numel() for tensor in inputs) < math.isqrt(_SMALL):
+        return None
+    try:
+        args, kwargs = with_leaves(lambda tensor: _like(tensor, "meta"), (args, kwargs))
+        shapes = func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs or not inputs else {}))
+    except Exception:  # the shapes depend on the values
+        return None
+    outputs = _tensors(shapes)
+    is_large = any(tensor.numel() > _SMALL for tensor in (*inputs, *outputs))
+    if not (outputs and is_large and all(tensor.is_floating_point() for tensor in outputs)):
+        return None
+    return with_leaves(
+        lambda tensor: _like(tensor, "cpu") if tensor.numel() > _SMALL else _like(tensor, "cpu").zero_(), shapes
+    )
+
+
+def _like(tensor: Tensor, device: str) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+
+def _operations(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
+    name = func.name()
+    if "attention_for_cpu" in name:  # the CPU's kernel, which torch's table lacks
+        query, key = args[1:3] if "backward" in name else args[:2]
+        return (10 if "backward" in name else 4) * query.numel() * key.shape[-2]
+    if "grouped_mm" in name:
+        return 2 * args[0].numel() * args[1].shape[-1]
+    count = flop_registry.get(func.overloadpacket)
+    return count(*args, **kwargs, out_val=result) if count else 0
+
+
+class CountedCalibration(Calibration):
+    rounds = 1, 1
+
+    def __init__(self, counting: Counting) -> None:
+        super().__init__(torch.device("cpu"))
+        self._counting = counting
+
+    def sample(self) -> None:
+        self.samples.append(1.0)
+
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch(self._device, lambda: self._counting.seconds)

@@ -1,0 +1,127 @@
+"""Measure what does not depend on the layers: the links, the optimizer and the free memory."""
+
+import contextlib
+import functools
+import math
+import os
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagewise.distributed.grid import PipelineParallelGrid
+from stagewise.distributed.p2p import P2P
+from stagewise.plan.costs import Link
+from stagewise.plan.profile import OptimizerCost
+from stagewise.profiling.meters import MemoryMeter, Stopwatch
+from stagewise.utils.tree import flatten
+
+_PROBE_BYTES = 1 << 16, 1 << 22  # a link is tried with the largest message, held within these
+_TRIPS = 7, 3  # of an empty message and of a large one
+_PROBE_PARAMETERS = 8
+# Below the upper limit, the optimizer's time is that of launching kernels on a GPU, and of the cache on a CPU.
+_OPTIMIZER_PROBE_BYTES = {"cpu": (1 << 17, 1 << 25), "cuda": (1 << 17, 1 << 28)}
+
+
+def measure_links(grid: PipelineParallelGrid, p2p: P2P, message_bytes: int) -> dict[tuple[int, int], Link]:
+    """Called by all ranks. Each link between neighbours, and from the last stage to the first, at its worst."""
+    comm = grid.comm
+    size = min(max(message_bytes, _PROBE_BYTES[0]), _PROBE_BYTES[1])
+    own = []
+    for low, high in (pair for pair in grid.neighbours() if grid.stage_id in pair):
+        comm.begin(f"the profiling of the link from stage {low} to stage {high}")
+        trip = functools.partial(_round_trips, p2p, low + high - grid.stage_id, grid.stage_id == low, comm.device)
+        (empty, overhead, envelope), (large, _, _) = trip(0, _TRIPS[0]), trip(size, _TRIPS[1])
+        if grid.stage_id == low:
+            own.append([low, high, max(empty - 2 * overhead, 0.0), max(large - empty, 0.0) / size, overhead, envelope])
+    links: dict[tuple[int, int], Link] = {}
+    for low, high, *figures in (row for rows in comm.all_gather_json(own) for row in rows):
+        links[low, high] = Link(*map(max, figures, links.get((low, high), Link())))
+    return links
+
+
+def _round_trips(
+    p2p: P2P, peer: int, leads: bool, device: torch.device, size: int, trips: int
+) -> tuple[float, float, float]:
+    """The seconds of one way, of packing and sending, and of sending alone."""
+    message = flatten((torch.zeros(size, dtype=torch.uint8, device=device), None))
+    p2p.expect({peer: trips + 1})
+    whole, both, sending = [], [], []
+    for _ in range(trips + 1):
+        watch = Stopwatch(device)
+        for is_mine in (leads, not leads):
+            if is_mine:
+                start = time.perf_counter()
+                p2p.put("probe", message)
+                packed = time.perf_counter()
+                p2p.send("probe", peer)
+                both.append(time.perf_counter() - start)
+                sending.append(time.perf_counter() - packed)
+            else:
+                p2p.receive("probe", peer)
+                p2p.take("probe")
+        watch.lap("trip")
+        whole.append(watch.seconds["trip"] / 2)
+    p2p.finish()
+    return statistics.median(whole[1:]), statistics.median(both[1:]), statistics.median(sending[1:])
+
+
+def measure_optimizer(make: Callable[[list[Any]], Any], device: torch.device, stepped_bytes: float) -> OptimizerCost:
+    """Step one of the same kind on parameters of its own. One that does not allow it is taken for Adam.
+
+    They are half as large as what a rank steps, so that they fit beside its weights in what any plan needs.
+    """
+    least, most = _OPTIMIZER_PROBE_BYTES[device.type]
+    side = 16 * math.isqrt(int(min(max(stepped_bytes / 2, least), most)) // (4 * _PROBE_PARAMETERS * 16**2))
+    memory, size = MemoryMeter(device), 4 * side**2
+    try:
+        parameters = [nn.Parameter(torch.ones(side, side, device=device).float()) for _ in range(_PROBE_PARAMETERS)]
+        for parameter in parameters:
+            parameter.grad = torch.ones_like(parameter)
+        with memory.running():
+            optimizer = make(parameters)
+            optimizer.step()
+            memory.lap("first")
+            optimizer.step()
+            memory.lap("second")
+            optimizer = None
+        optimizer = make(parameters)
+        optimizer.step()
+        watch = Stopwatch(device)
+        optimizer.step()
+        watch.lap("step")
+    except Exception:
+        return OptimizerCost()
+    total, state = size * _PROBE_PARAMETERS, memory.usage["second"].end
+    temporaries = memory.usage["second"].peak - state
+    # One that goes through the parameters in turn needs a few times the largest, however many there are.
+    at_once = temporaries >= 0.9 * total
+    return OptimizerCost(
+        state / total, at_once * temporaries / total, (not at_once) * temporaries / size, watch.seconds["step"] / total
+    )
+
+
+def open_communicators(grid: PipelineParallelGrid) -> None:
+    """Called by all ranks. NCCL takes its memory for a group, or for a pair of ranks, at their first message."""
+    measure_links(grid, P2P(grid), 0)
+    for group in (grid.get_slice_parallel_group(), grid.get_data_parallel_group()):
+        grid.comm.all_reduce(torch.zeros(1, device=grid.comm.device), group).item()
+
+
+def free_bytes(device: torch.device, sharers: int, held: int) -> int:
+    """What this rank could hold in tensors, of which it holds `held` already. `sharers` ranks use the device."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] // sharers + torch.cuda.memory_reserved(device)
+    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError):
+        free = 1024 * int(re.findall(r"MemAvailable:\s+(\d+)", Path("/proc/meminfo").read_text())[0])
+    with contextlib.suppress(OSError, ValueError):  # a container's limit; "max" if it has none
+        limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in ("memory.max", "memory.current"))
+        cache = re.findall(r"^inactive_file (\d+)", Path("/sys/fs/cgroup/memory.stat").read_text(), re.MULTILINE)
+        free = min(free, limit - used + sum(map(int, cache)))
+    return free // sharers + held

@@ -1,0 +1,1 @@
+"""Describe a run: its summary, traces and logged values."""

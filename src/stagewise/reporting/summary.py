@@ -1,0 +1,107 @@
+"""What rank 0 prints at start-up: every choice that bears on the result or the memory."""
+
+import math
+from typing import Any
+
+import torch
+
+from stagewise.config import Precision, Settings
+from stagewise.model.intervals import interval_of, method_of
+from stagewise.model.stage import PipelineStage
+from stagewise.plan.actions import Method
+from stagewise.plan.plan import Plan
+from stagewise.utils.text import counted, format_bytes, format_table
+
+
+def summarize(stage: PipelineStage, settings: Settings, plan: Plan, budget: int | None) -> str:
+    """Called by all ranks."""
+    grid, batch = stage.grid, settings.batch
+    comm, replicas = grid.comm, grid.data_parallel_size
+    resting = [index for index, layer in stage.layers.items() if layer.module is not None and not layer.module.training]
+    in_evaluation = sorted(
+        {index for indices in comm.all_gather_json(resting * stage.module.training) for index in indices}
+    )
+
+    stages = [
+        ["stage", "layers", "parameters", "trainable", "recomputed", *(["memory", "busy"] if plan.prediction else [])]
+    ]
+    for stage_id in range(stage.layout.stages):
+        held = [entry.first for entry in stage.parameter_index.parameters if stage_id in entry.stages]
+        total, trainable = (sum(math.prod(use.shape) for use in held if use.trains or every) for every in (True, False))
+        stages.append(
+            [str(stage_id), plan.layers_of(stage_id), f"{total:,}", f"{trainable:,}", plan.recomputed_by(stage_id)]
+        )
+        stages[-1] += plan.predicted_for(stage_id)
+
+    facts = [
+        [
+            "batch",
+            f"{batch.train_batch_size} = {batch.micro_batch_size} per micro-batch × "
+            f"{counted(batch.micro_batches, 'micro-batch')} × {counted(replicas, 'replica')}",
+        ],
+        ["schedule", plan.headline()],
+        ["checkpointing", _checkpointing(stage.module, settings, plan, budget)],
+        ["clipping", _clipping(settings)],
+        ["labels", _labels(stage, settings)],
+    ]
+    if precision := _precision(settings.precision):
+        facts.append(["precision", precision])
+    if any(entry.first.trains and entry.gradient_dtype.itemsize == 2 for entry in stage.parameter_index.parameters):
+        facts.append(["masters", "none, so half-precision weights lose small updates; the bf16 section adds them"])
+    if settings.zero_stage:
+        facts.append(["ZeRO", f"stage 1: optimizer state is dealt to {counted(replicas, 'replica')}"])
+    if in_evaluation:
+        facts.append(["eval mode", f"layers {', '.join(map(str, in_evaluation))} stay in it, until engine.train()"])
+    shards = f" × {grid.slice_parallel_size} shards" * (grid.slice_parallel_size > 1)
+    title = (
+        f"stagewise: {counted(stage.layout.stages, 'stage_id')} × {counted(replicas, 'replica')}{shards} "
+        f"on {comm.device.type} with {comm.backend}, "
+        f"{counted(torch.get_num_threads(), 'thread')} a rank, seed {stage.definition.rng.seed}"
+    )
+    return "\n".join([title, format_table(stages), format_table(facts)])
+
+
+def _checkpointing(module: Any, settings: Settings, plan: Plan, budget: int | None) -> str:
+    interval = interval_of(module, settings.pipeline)
+    ignored = "; activation_checkpoint_interval is ignored" * bool(interval)
+    if settings.pipeline.plan is not None:
+        return f"as the saved plan says{ignored}"
+    if budget is not None:
+        when = "" if plan.prediction else ", at the first step, since there is no example"
+        return f"non-reentrant, planned for a memory budget of {format_bytes(budget)}{when}{ignored}"
+    if not interval:
+        return "off"
+    method = {
+        Method.FULL: "non-reentrant (use_reentrant: false)",
+        Method.REENTRANT: "reentrant (use_reentrant: true; skips a trainable block with no floating-point input)",
+        Method.CUSTOM: "by activation_checkpoint_func",
+    }[method_of(module, settings.pipeline)]
+    is_used = any(action.blocks for program in plan.programs for action in program)
+    return f"{method}, in blocks of {counted(interval, 'layer')}" + ("" if is_used else ", but no block qualifies")
+
+
+def _precision(precision: Precision) -> str:
+    parts = []
+    if precision.weights:
+        inputs = {None: "; an input that is one tensor is cast", True: "; inputs are cast", False: ""}
+        parts.append(f"{precision.weights} weights, with fp32 masters and gradients{inputs[precision.auto_cast]}")
+    if precision.autocast:
+        parts.append(f"autocast to {precision.autocast}")
+    if scaling := precision.scaling:
+        parts.append(f"{'dynamic loss scale, from' if scaling.is_dynamic else 'loss scale'} {scaling.initial:g}")
+    return "; ".join(parts).replace("torch.", "")
+
+
+def _clipping(settings: Settings) -> str:
+    if not settings.gradient_clipping:
+        return "off"
+    note = " (the default; gradient_clipping: 0 turns it off)" if settings.clipping_is_default else ""
+    return f"the whole model's gradient norm, to {settings.gradient_clipping}{note}"
+
+
+def _labels(stage: PipelineStage, settings: Settings) -> str:
+    if not stage.definition.has_loss:
+        return "unused: there is no loss_fn, so the last layer returns the loss"
+    if settings.pipeline.labels == "last_stage":
+        return "read by the last stage from its own iterator"
+    return "travel from the first stage; if they are None there, the last stage reads its own iterator"

@@ -1,0 +1,1 @@
+"""Keep or recompute the tensors that a backward pass needs."""

@@ -1,0 +1,144 @@
+"""Keep what a block needs in order to run again exactly as it first ran."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stagewise.errors import PipelineError
+from stagewise.runtime.boundary import GraphInputs
+from stagewise.runtime.buffers import LayerState, Stateful
+from stagewise.utils import torch_private
+from stagewise.utils.strides import faithful_copy, is_ordinary, overlapping, to_device
+from stagewise.utils.tree import Flat
+
+# Copies that are still true to their originals, which stay alive here so that their ids stay theirs.
+SharedCopies = dict[int, tuple[Tensor, int, Tensor]]
+
+
+class ForwardState:
+    """The state around a block: its buffers and autocast. Random streams need none, since each layer seeds its own."""
+
+    def __init__(self, parts: Stateful) -> None:
+        self._state = LayerState(parts) if any(parts) else None
+        self._autocast = _autocast_state()
+
+    def revisit(self, function: Callable[..., Any], *args: Any) -> Any:
+        present = _autocast_state()
+        with torch.enable_grad():
+            if self._state is None and self._autocast == present:
+                return function(*args)
+            with contextlib.ExitStack() as stack:
+                if self._state is not None:
+                    stack.enter_context(self._state.restored())
+                for kind, dtype, now in zip(_DEVICES, self._autocast, present, strict=True):
+                    if dtype != now:
+                        stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+                return function(*args)
+
+
+_DEVICES = "cpu", "cuda"
+
+
+def _autocast_state() -> list[torch.dtype | None]:
+    return [torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in _DEVICES]
+
+
+class KeptInputs:
+    """A block's inputs as they were before it ran.
+
+    Whether a block that may write into an input does so is known only afterwards, so each is copied
+    first. The copy is let go if the block left the input alone, and did not hand it on to layers
+    that might not.
+    """
+
+    def __init__(self, inputs: Flat, shared: SharedCopies, may_write: bool) -> None:
+        self._structure = inputs.structure
+        self._others = [other.copy() if isinstance(other, np.ndarray | bytearray) else other for other in inputs.others]
+        self._requires_grad = [tensor.requires_grad for tensor in inputs.tensors]
+        self._versions = list(map(torch_private.version, inputs.tensors))
+        self._written: list[int] = []
+        self._tensors = [_copy(tensor, shared) for tensor in inputs.tensors] if may_write else list(inputs.tensors)
+
+    def settle(self, inputs: Flat, outputs: Flat, shared: SharedCopies) -> bool:
+        """Return whether a second pass can be true to the first. Copies cannot repeat a write through an alias."""
+        handed_on, kept, still_shared = list(map(_memory, outputs.tensors)), self._tensors, {}
+        for index, tensor in enumerate(inputs.tensors):
+            if torch_private.version(tensor) != self._versions[index]:
+                self._written.append(index)
+                continue
+            is_handed_on = _memory(tensor) in handed_on
+            # One with no history may be a buffer, which later micro-batches change.
+            if tensor.grad_fn is not None and not is_handed_on:
+                kept[index] = tensor
+            elif kept[index] is tensor:
+                kept[index] = _copy(tensor, shared)
+            if is_handed_on:  # a mask needs one copy for all blocks
+                still_shared[id(tensor)] = tensor, self._versions[index], kept[index]
+        shared.clear()
+        shared |= still_shared
+        self._versions = list(map(torch_private.version, kept))
+        return not self._written or overlapping(inputs.tensors).isdisjoint(self._written)
+
+    def again(self, graph_inputs: GraphInputs | None) -> Any:
+        """The inputs in fresh containers. Their gradients go to `graph_inputs`; without one, none will be asked for."""
+        tensors = self._tensors
+        if list(map(torch_private.version, tensors)) != self._versions:
+            raise PipelineError("an input of this block was changed in place after the block ran, by other code")
+        if (
+            graph_inputs is not None
+            or self._written
+            or [tensor.requires_grad for tensor in tensors] != self._requires_grad
+        ):
+            fresh = [faithful_copy(each) if at in self._written else each.detach() for at, each in enumerate(tensors)]
+            tensors = (graph_inputs or GraphInputs()).admit(fresh, self._requires_grad)
+        return Flat(self._structure, tensors, self._others).build()
+
+
+def _copy(tensor: Tensor, shared: SharedCopies) -> Tensor:
+    known = shared.get(id(tensor))
+    return known[2] if known and known[1] == torch_private.version(tensor) else faithful_copy(tensor)
+
+
+def _memory(tensor: Tensor) -> int | None:
+    return torch_private.storage_address(tensor) if is_ordinary(tensor) else None
+
+
+class Replay(NamedTuple):
+    call: Callable[[Any], Any]
+    inputs: KeptInputs
+    forward_state: ForwardState
+    check: "DeterminismCheck | None"
+
+    def __call__(self, graph_inputs: GraphInputs | None = None) -> Any:
+        return self.forward_state.revisit(self._run, graph_inputs)
+
+    def _run(self, graph_inputs: GraphInputs | None) -> Any:
+        return self.call(self.inputs.again(graph_inputs))
+
+
+class DeterminismCheck:
+    """Notices a block whose second pass computes other values, as one does that keeps a counter in Python."""
+
+    def __init__(self, report: Callable[[Tensor], None]) -> None:
+        """`report` gets whether the passes agree, as a tensor, so that the host need not wait for it."""
+        self._report = report
+        self._first: list[Tensor] = []
+
+    def record(self, tensors: Iterable[Tensor]) -> None:
+        self._first = _fingerprints(tensors)
+
+    def compare(self, tensors: Iterable[Tensor]) -> None:
+        if pairs := list(zip(self._first, _fingerprints(tensors), strict=False)):
+            device = pairs[0][0].device
+            first, second = (torch.stack([to_device(x, device) for x in each]) for each in zip(*pairs, strict=True))
+            tolerance = 1e-6 if first.is_cpu else 1e-2  # a GPU's kernels need not repeat themselves
+            self._report(torch.isclose(first, second.to(first.dtype), tolerance, 0.0, equal_nan=True).all())
+
+
+def _fingerprints(tensors: Iterable[Tensor]) -> list[Tensor]:
+    telling = (tensor for tensor in tensors if is_ordinary(tensor) and tensor.is_floating_point())
+    return [torch.linalg.vector_norm(tensor.detach(), 1) for tensor in telling]

@@ -1,0 +1,1 @@
+"""Split an existing module into layers, with no knowledge of Transformers."""

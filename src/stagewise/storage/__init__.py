@@ -1,1 +1,0 @@
-"""Save a run, resume it on any layout, and export its weights."""

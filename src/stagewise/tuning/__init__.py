@@ -1,1 +1,0 @@
-"""Measure the model and the machines, and keep the engine supplied with a plan."""

@@ -1,1 +1,0 @@
-"""After the last backward pass: sum the gradients, clip them, and step."""

@@ -1,0 +1,62 @@
+"""Send a function, such as a FlexAttention mask's, as the name of its code and the values that it closes over.
+
+No code travels: every rank runs the same script, so the receiver already has it.
+"""
+
+import functools
+import gc
+import itertools
+import sys
+import types
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from stagewise.utils.references import cells_of, names_in
+
+
+def take_apart(function: types.FunctionType) -> list[Any] | None:
+    """None if it reads a global that this rank may have filled, and the receiver has not."""
+    code, scope = function.__code__, function.__globals__
+    if any(isinstance(scope.get(name), Tensor | list | dict) for name in names_in(code)):
+        return None
+    return [scope.get("__name__"), _name(code), cells_of(function), function.__defaults__, function.__kwdefaults__]
+
+
+def assemble(parts: Sequence[Any]) -> types.FunctionType:
+    module, name, cells, defaults, keyword_defaults = parts
+    code, scope = _find(module, name)
+    function = types.FunctionType(code, scope, None, defaults, tuple(map(types.CellType, cells)))
+    function.__kwdefaults__ = keyword_defaults
+    return function
+
+
+@functools.lru_cache(256)
+def _name(code: types.CodeType) -> str:
+    """The columns tell two lambdas on one line apart."""
+    return f"{code.co_qualname}, line {code.co_firstlineno} ({zlib.crc32(repr(list(code.co_positions())).encode()):x})"
+
+
+@functools.lru_cache(256)
+def _find(module: str, name: str) -> tuple[types.CodeType, dict[str, Any]]:
+    members = list(vars(sys.modules[module]).values()) if module in sys.modules else []
+    methods = (each for member in members if isinstance(member, type) for each in vars(member).values())
+    for function in itertools.chain(members, methods, _all_objects()):
+        if type(function) is types.FunctionType and function.__globals__.get("__name__") == module:
+            for code in _with_nested(function.__code__):
+                if _name(code) == name:
+                    return code, function.__globals__
+    raise LookupError(f"The function {module}.{name} is unknown on this rank. Define it at the top of a module")
+
+
+def _all_objects() -> Iterator[Any]:
+    yield from gc.get_objects()
+
+
+def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _with_nested(constant)

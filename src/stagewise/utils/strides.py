@@ -1,0 +1,124 @@
+"""Copy tensors without changing how they lie in memory: strides and alignment choose the kernel, and so the bits."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stagewise.utils.torch_private import storage_address
+
+ALIGNMENT = 64
+_PLAIN_TYPES = Tensor, nn.Parameter
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether the tensor is nothing more than strided memory."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+    )
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of memory lie from the first to the last."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def span(tensor: Tensor) -> Tensor:
+    """The memory from the tensor's first element to its last, as a vector."""
+    return tensor.as_strided((extent(tensor.shape, tensor.stride()),), (1,))
+
+
+def misalignment(tensor: Tensor) -> int:
+    """In elements."""
+    offset = int(tensor.storage_offset())
+    return offset and offset % max(ALIGNMENT // tensor.element_size(), 1)
+
+
+def without_repeats(tensor: Tensor) -> Tensor:
+    """The view with each expanded dimension narrowed to one, which can be written to."""
+    sizes = [min(size, 1) if stride == 0 else size for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(sizes, tensor.stride())
+
+
+def empty_with(
+    shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, device: Any, pinned: bool = False
+) -> Tensor:
+    strides = _narrow_gaps(shape, strides)
+    memory = torch.empty(offset + extent(shape, strides), dtype=dtype, device=device, pin_memory=pinned)
+    return memory.set_(memory.untyped_storage(), offset, tuple(shape), tuple(strides))
+
+
+def faithful_copy(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    if not is_ordinary(tensor) or (tensor.is_contiguous() and not misalignment(tensor)):
+        return tensor.clone()
+    copy = empty_with(tensor.shape, tensor.stride(), misalignment(tensor), tensor.dtype, tensor.device)
+    without_repeats(copy).copy_(without_repeats(tensor))
+    return copy
+
+
+def pinned_copy(tensor: Tensor) -> Tensor:
+    """A copy in page-locked host memory. One of a device's tensor is complete only once its stream is."""
+    tensor = tensor.detach()
+    if not is_ordinary(tensor):
+        return tensor.to("cpu", copy=True)
+    copy = empty_with(tensor.shape, tensor.stride(), misalignment(tensor), tensor.dtype, "cpu", pinned=True)
+    without_repeats(copy).copy_(without_repeats(tensor), non_blocking=True)
+    return copy
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without making the host wait, as a copy from pageable memory may."""
+    if device.type != "cpu" and tensor.is_cpu and is_ordinary(tensor) and not tensor.is_pinned():
+        tensor = pinned_copy(tensor)
+    return tensor.to(device, non_blocking=device.type != "cpu")
+
+
+def _narrow_gaps(shape: Sequence[int], strides: Sequence[int]) -> Sequence[int]:
+    """A few columns of a corpus should not take the corpus's memory. Gaps stay gaps, and rows keep their alignment."""
+    narrowed, old_end, new_end = list(strides), 1, 1
+    for axis in sorted(
+        (axis for axis, size in enumerate(shape) if size > 1 and strides[axis]), key=strides.__getitem__
+    ):
+        gap = strides[axis] - old_end
+        if gap < 0:
+            return strides
+        narrowed[axis] = new_end + (gap and ((strides[axis] - new_end) % ALIGNMENT or ALIGNMENT))
+        old_end, new_end = strides[axis] * shape[axis], narrowed[axis] * shape[axis]
+    return narrowed
+
+
+def overlapping(tensors: Sequence[Tensor]) -> set[int]:
+    """The indices of the tensors that have an element in common with another."""
+    if len(tensors) < 2:
+        return set()
+    by_memory: dict[int, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        if is_ordinary(tensor) and tensor.numel():
+            by_memory.setdefault(storage_address(tensor), []).append(index)
+    pairs = (pair for indices in by_memory.values() for pair in itertools.combinations(indices, 2))
+    return {index for pair in pairs if _meet(*(_footprint(tensors[each]) for each in pair)) for index in pair}
+
+
+_Footprint = tuple[tuple[int, ...], tuple[int, ...], int, int]  # shape, strides, offset, bytes of an element
+
+
+def _footprint(tensor: Tensor) -> _Footprint:
+    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.element_size()
+
+
+@functools.lru_cache(1024)
+def _meet(one: _Footprint, other: _Footprint) -> bool:
+    starts = [offset * size for _, _, offset, size in (one, other)]
+    ends = [(offset + extent(shape, strides)) * size for shape, strides, offset, size in (one, other)]
+    if max(starts) >= min(ends) or one[3] != other[3]:
+        return max(starts) < min(ends)
+    low = min(one[2], other[2])
+    marks = torch.zeros(max(ends) // one[3] - low, dtype=torch.bool, device="cpu")
+    marks.as_strided(one[0], one[1], one[2] - low).fill_(True)
+    return bool(marks.as_strided(other[0], other[1], other[2] - low).any())

@@ -1,1 +1,0 @@
-"""Take apart, copy and encode whatever a layer returns."""
