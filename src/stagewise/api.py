@@ -1,7 +1,6 @@
 """`split` and `from_pretrained`, which import Transformers only when they need it."""
 
 import os
-from importlib.util import find_spec
 from typing import Any
 
 from torch import nn
@@ -10,6 +9,7 @@ from stagewise.distributed.init import init_distributed
 from stagewise.errors import ConfigError
 from stagewise.model.module import PipelineModule
 from stagewise.splitting.sequential import SplitSequential
+from stagewise.utils.extras import require_extra
 from stagewise.utils.torch_private import is_compiled_wrapper
 
 
@@ -79,9 +79,3 @@ def from_pretrained(
 
     init_distributed()  # before any download, which could outlast the other ranks' wait for this one
     return LanguageModel(*open_pretrained(name, peft_config, dtype, model_arguments or {}), num_stages, **arguments)
-
-
-def require_extra(*packages: str) -> None:
-    for package in packages:
-        if find_spec(package) is None:
-            raise ImportError(f"This needs {package}. Install stagewise's extra: pip install 'stagewise[huggingface]'")

@@ -6,8 +6,8 @@ import math
 from pathlib import Path
 from typing import Any, NoReturn
 
-from stagewise import api as entry
 from stagewise.config.sizes import parse_size
+from stagewise.utils import extras
 
 
 class UsageError(Exception):
@@ -70,6 +70,6 @@ def writable_file(text: str) -> Path:
 
 def require_extra(*packages: str) -> None:
     try:
-        entry.require_extra(*packages)
+        extras.require_extra(*packages)
     except ImportError as error:
         raise UsageError(str(error)) from None

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.utils.hub import cached_file, extract_commit_hash
 
-from stagewise.api import require_extra
 from stagewise.checkpointer.tensor_files import TensorFile
 from stagewise.errors import ConfigError
 from stagewise.huggingface import library
 from stagewise.huggingface.companions import Source
 from stagewise.huggingface.weights import StoredWeights as StoredWeights
 from stagewise.splitting.stubs import placeholder
+from stagewise.utils.extras import require_extra
 from stagewise.utils.text import listed
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"

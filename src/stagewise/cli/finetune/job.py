@@ -14,7 +14,6 @@ from typing import Any
 import transformers
 from transformers.utils.hub import cached_file
 
-from stagewise.api import require_extra
 from stagewise.checkpointer.directory import CheckpointDirectory
 from stagewise.checkpointer.manifest import Checkpoint
 from stagewise.cli.finetune import first_format
@@ -25,6 +24,7 @@ from stagewise.cli.finetune.templates import Template
 from stagewise.cli.finetune.tokens import tokenized
 from stagewise.errors import ConfigError
 from stagewise.huggingface.loading import build_empty, explained, find_adapter
+from stagewise.utils.extras import require_extra
 from stagewise.utils.text import counted, listed
 
 RECORD, CHECKPOINTS, TOKENS, HELD_BACK = "finetune.json", "checkpoints", ".tokens", "validation.jsonl"

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from stagewise.api import require_extra
 from stagewise.cli.targets import Target, call_target, names_function, token_example
 from stagewise.config import Precision
 from stagewise.errors import ConfigError, PipelineError
@@ -20,6 +19,7 @@ from stagewise.plan.profile import OptimizerCost, Profile
 from stagewise.profiling.counting import CountedCalibration, Counting
 from stagewise.profiling.machines import measure_optimizer
 from stagewise.profiling.profiler import Example, Profiler
+from stagewise.utils.extras import require_extra
 
 _MEMORY_BANDWIDTH = 2e12
 _LINK_LATENCY = 2e-5

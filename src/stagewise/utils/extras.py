@@ -1,0 +1,9 @@
+"""Name the extra to install when an optional package is missing."""
+
+from importlib.util import find_spec
+
+
+def require_extra(*packages: str) -> None:
+    for package in packages:
+        if find_spec(package) is None:
+            raise ImportError(f"This needs {package}. Install stagewise's extra: pip install 'stagewise[huggingface]'")
