@@ -36,7 +36,7 @@ class Evaluation:
         for first in range(0, self._count, portion):
             self._run_portion(plan, optimizer, data, range(first, min(first + portion, self._count)))
         progress.evaluations += 1
-        outcome = self._losses.settle()
+        outcome = self._losses.all_reduce()
         if self._compute_loss:
             self._parts.monitors.write(progress.samples, lambda: {"eval_loss": float(outcome.loss)})
         return outcome
@@ -99,8 +99,10 @@ class Evaluation:
 
     def _each_loss(self, grid: PipelineParallelGrid, source: int | None) -> list[Tensor]:
         """This replica's loss for each micro-batch: this rank's own, or those of the rank `source`."""
-        tally = self._losses.tally
-        values = [float(total) / (float(count) or 1.0) for total, count in zip(tally.totals, tally.counts, strict=True)]
+        losses = self._losses.values
+        values = [
+            float(total) / (float(count) or 1.0) for total, count in zip(losses.totals, losses.counts, strict=True)
+        ]
         if source is not None:
             values = grid.comm.all_gather_json(values)[source]
         return [to_device(torch.tensor(value, device="cpu"), grid.comm.device) for value in values]
@@ -113,7 +115,7 @@ def _summable(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    """Each module gets its own mode back, so one that the user keeps in evaluation mode stays there."""
+    """Restore each module's own mode afterwards, so that one that the user keeps in evaluation mode stays there."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

@@ -1,4 +1,4 @@
-"""Remember for which micro-batches the budget is known to hold."""
+"""Track the micro-batch shapes for which the plan is known to fit the memory budget."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from stagewise.utils.tree import Flat, Node, flatten
 
 
 def shapes_of(inputs: Flat, labels: Any) -> Shapes:
-    """A tensor counts at each of its places, since another micro-batch may have different ones there."""
+    """A tensor that appears twice is listed twice, since another micro-batch may have two different tensors there."""
     flats = inputs, flatten(labels)
     return tuple(tuple(flat.tensors[index].shape) for flat in flats for index in _indices(flat.structure))
 
@@ -27,7 +27,7 @@ class KnownShapes:
         self.known = list(known)
 
     def largest_unknown(self, batches: Sequence[Shapes]) -> int | None:
-        """Equal size is not enough: one long row costs attention more than two short ones."""
+        """Compare each dimension, not the size: attention needs more memory for one long row than for two short ones."""
         unknown = [index for index, shapes in enumerate(batches) if not any(_within(shapes, k) for k in self.known)]
         return max(unknown, key=lambda index: _elements(batches[index]), default=None)
 

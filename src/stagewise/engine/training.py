@@ -54,7 +54,7 @@ class TrainingStep:
             metrics=losses.metrics,
             batches=self._batches,
             has_own_labels=self._has_own_labels,
-            conclude=lambda _, loss: losses.share(loss()),
+            conclude=lambda _, loss: losses.backward_root(loss()),
             completing=updater.replica_sums.completing if stage.grid.data_parallel_size > 1 else None,
             around_backward=updater.accumulating(),
         )
@@ -66,7 +66,7 @@ class TrainingStep:
         """`samples` is the number in the step, over all replicas."""
         updater, progress = self._parts.updater, self._parts.progress
         self._parts.stage.grid.comm.begin("the optimizer step")
-        outcome = self._losses.settle(updater.sum_gradients(self._optimizer))
+        outcome = self._losses.all_reduce(updater.sum_gradients(self._optimizer))
         if not outcome.rescale:
             self._buffers.undo()
             return outcome
