@@ -41,8 +41,8 @@ def planning_seconds(stages, budget):
     layouts = [Layout(stages), Layout(stages, "loop", 2), Layout(stages, "v", 2)]
     start = time.perf_counter()
     try:
-        outcome = choose_plan(Profile(layers, links=links), Request(layouts=layouts, micro_batches=256, budget=budget))
-        outcome = outcome.headline()
+        request = Request(layouts=layouts, micro_batches=256, budgets=(budget,) * stages)
+        outcome = choose_plan(Profile(layers, links=links), request).headline()
     except NothingFits as refusal:
         outcome = f"refused: the least is {refusal.least / GIB:.1f} GiB"
     seconds = time.perf_counter() - start

@@ -249,7 +249,7 @@ def pieces_joined(count, is_tight):
     sizes = LayerBytes(10, 10, 10, 10, 100, 10, 0, 50, 120, 140, 140, 50, 60, 10, 10, 10)
     layer = LayerCost(LayerTimes(1, 2, 1, 1, 1, 1, 1, 1, 0.3), sizes)
     request = Request(layouts=[Layout(2)], micro_batches=4, schedule="1f1b")
-    request = dataclasses.replace(request, budget=45 * count) if is_tight else request
+    request = dataclasses.replace(request, budgets=(45 * count,) * 2) if is_tight else request
     with mock.patch.object(estimates, "joined", calls := Counted(estimates.joined)):
         choose_plan(Profile((layer,) * count), request)
     return calls.count

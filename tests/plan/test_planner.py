@@ -1,5 +1,7 @@
 """Whatever the profile, the planner's plan is sound and within the budget, or the refusal names one that is."""
 
+import math
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,7 +20,8 @@ def layer(seconds, saved, weights=100):
     return LayerCost(times, LayerBytes(10, 10, 10, 10, saved, 10, 0, saved // 2, *peaks, 20, 30, *[weights] * 3))
 
 
-def plan_for(layers, stages, count=8, link=Link(), **request):  # noqa: B008
+def plan_for(layers, stages, count=8, link=Link(), budget=math.inf, **request):  # noqa: B008
+    request = {"budgets": (budget,) * stages} | request
     links = {(low, high): link for low in range(stages) for high in range(low + 1, stages)}
     layouts = [Layout(stages), Layout(stages, "loop", 2), Layout(stages, "v", 2)]
     return choose_plan(Profile(tuple(layers), links=links), Request(layouts=layouts, micro_batches=count, **request))
@@ -58,6 +61,24 @@ def test_the_last_stage_recomputes_less_than_the_first():
     plan = plan_for([layer(1, 1000, 0)] * 12, 3, budget=5000, schedule="1f1b")
     first, _, last = (sum(b.stop - b.start for action in program for b in action.blocks) for program in plan.programs)
     assert first > last
+
+
+def test_a_faster_stage_gets_more_layers():
+    layers = [layer(1, 100)] * 8
+    assert plan_for(layers, 2, count=32, schedule="1f1b").bounds == (0, 4, 8)
+    plan = plan_for(layers, 2, count=32, schedule="1f1b", speeds=(3.0, 1.0))
+    assert plan.bounds == (0, 6, 8)
+    assert plan.prediction.busy_seconds == pytest.approx((32 * 6, 32 * 6))
+
+
+def test_each_stage_keeps_its_own_budget():
+    layers, fixed = [layer(1, 1000, 0)] * 8, {"schedule": "1f1b", "bounds": (0, 4, 8)}
+    plan = plan_for(layers, 2, budgets=(math.inf, 3000), **fixed)
+    assert [any(action.blocks for action in program) for program in plan.programs] == [False, True]
+    assert plan.prediction.peak_bytes[1] <= 3000 < plan.prediction.peak_bytes[0]
+    with pytest.raises(NothingFits) as error:
+        plan_for(layers, 2, budgets=(math.inf, 1), **fixed)
+    assert error.value.stage == 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -25,7 +25,7 @@ class UnevenCosts(UnitCosts):
     def __init__(self, seconds):
         self.seconds = seconds
 
-    def of_pass(self, chunk, blocks, early, deferring):
+    def of_pass(self, chunk, micro_batch, blocks, *, early, deferring):
         return PassCost(*self.seconds[chunk])
 
 

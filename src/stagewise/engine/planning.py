@@ -107,7 +107,7 @@ class Planner:
         request = Request(
             layouts=self._layouts(),
             micro_batches=count,
-            budget=int(share * room),
+            budgets=(int(share * room),) * self._module.num_stages,
             bounds=tuple(stage.bounds) if stage else None,
             schedule=self._pipeline.schedule,
             blocks=None if self.budget else functools.cache(by_interval),

@@ -37,11 +37,14 @@ class Block(NamedTuple):
     method: Method = Method.FULL
 
 
+Blocks = tuple[Block, ...]
+
+
 class Action(NamedTuple):
     kind: Kind
     chunk: int
     micro_batch: int
-    blocks: tuple[Block, ...] = ()  # on a forward: what it leaves to be recomputed
+    blocks: Blocks = ()  # on a forward: what it leaves to be recomputed
 
     def __str__(self) -> str:
         return f"{self.kind} of micro-batch {self.micro_batch}, chunk {self.chunk}"
@@ -98,7 +101,7 @@ def with_kind(program: Program, kind: Kind) -> set[tuple[int, int]]:
     return {(action.chunk, action.micro_batch) for action in program if action.kind is kind}
 
 
-def with_blocks(program: Program, blocks: Mapping[int, tuple[Block, ...]], early: Collection[int] = ()) -> Program:
+def with_blocks(program: Program, blocks: Mapping[int, Blocks], early: Collection[int] = ()) -> Program:
     """Let each forward leave its chunk's `blocks`. The chunks in `early` recompute one while they await a gradient."""
     result = []
     for action in program:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from stagewise.plan.actions import Block
+from stagewise.plan.actions import Blocks
 
 HEADERS_AHEAD = 32  # the most headers that the wire awaits from one peer at a time
 
@@ -31,9 +31,9 @@ class Link(NamedTuple):
 
 
 class Costs(Protocol):
-    def of_pass(self, chunk: int, blocks: tuple[Block, ...], early: bool, deferring: bool) -> PassCost: ...
+    def of_pass(self, chunk: int, micro_batch: int, blocks: Blocks, *, early: bool, deferring: bool) -> PassCost: ...
 
-    def message_bytes(self, cut: int, is_gradient: bool) -> int: ...
+    def message_bytes(self, cut: int, micro_batch: int, is_gradient: bool) -> int: ...
 
     def header_bytes(self) -> int:
         """What a sender holds beside each message, until it knows that the message was taken."""
@@ -58,10 +58,10 @@ class UnitCosts:
     A chunk's activations for one micro-batch count as one byte.
     """
 
-    def of_pass(self, chunk: int, blocks: tuple[Block, ...], early: bool, deferring: bool) -> PassCost:
+    def of_pass(self, chunk: int, micro_batch: int, blocks: Blocks, *, early: bool, deferring: bool) -> PassCost:
         return PassCost(1.0, 2.0 - deferring, 0.0, float(deferring), 1, 1, 1, 1, 1, int(deferring), 1)
 
-    def message_bytes(self, cut: int, is_gradient: bool) -> int:
+    def message_bytes(self, cut: int, micro_batch: int, is_gradient: bool) -> int:
         return 0
 
     def header_bytes(self) -> int:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stagewise.plan.actions import Block, Method
+from stagewise.plan.actions import Block, Blocks, Method
 from stagewise.plan.costs import HEADERS_AHEAD, Link, PassCost
 from stagewise.plan.layout import Layout
 from stagewise.plan.profile import LayerCost, Profile
@@ -117,7 +117,7 @@ class Estimator:
         alike = functools.cache(recomputed)
         self._block = functools.cache(lambda block: alike(profile.layers[block.start : block.stop], block.method))
 
-    def _total_of(self, start: int, stop: int, blocks: tuple[Block, ...]) -> BlockCost:
+    def _total_of(self, start: int, stop: int, blocks: Blocks) -> BlockCost:
         pieces: list[BlockCost] = []
         for block in blocks:
             pieces += *self._whole[start : block.start], self._block(block)
@@ -126,7 +126,7 @@ class Estimator:
         self.pieces_joined += len(pieces)
         return functools.reduce(joined, pieces)
 
-    def _of_range(self, start: int, stop: int, blocks: tuple[Block, ...], early: bool, deferring: bool) -> PassCost:
+    def _of_range(self, start: int, stop: int, blocks: Blocks, early: bool, deferring: bool) -> PassCost:
         profile, last_block = self.profile, self._block(blocks[-1]) if blocks else None
         is_last = stop == len(profile.layers)
         end = len(self._whole) if is_last else stop  # with the loss
@@ -219,21 +219,24 @@ class Estimator:
 class ProfiledCosts:
     """The simulator's costs for one way of placing the model."""
 
-    def __init__(self, estimator: Estimator, layout: Layout, bounds: Sequence[int], bundle: int = 1) -> None:
+    def __init__(
+        self, estimator: Estimator, layout: Layout, bounds: Sequence[int], bundle: int = 1, speeds: Sequence[float] = ()
+    ) -> None:
         self._links = {
             pair: link._replace(overhead=link.overhead - link.envelope * (1 - 1 / bundle))
             for pair, link in estimator.profile.links.items()
         }
         self._estimator, self._layout, self._bounds = estimator, layout, bounds
-        self.static_memory = [
-            estimator.static_memory(layout.ranges_of(stage, bounds)) for stage in range(layout.stages)
-        ]
+        self._speeds = speeds or (1.0,) * layout.stages
+        self.static_memory = [estimator.static_memory(layout.ranges_of(i, bounds)) for i in range(layout.stages)]
         self._messages = [estimator.messages(boundary) for boundary in bounds[1:-1]]
 
-    def of_pass(self, chunk: int, blocks: tuple[Block, ...], early: bool, deferring: bool) -> PassCost:
-        return self._estimator.of_range(self._bounds[chunk], self._bounds[chunk + 1], blocks, early, deferring)
+    def of_pass(self, chunk: int, micro_batch: int, blocks: Blocks, *, early: bool, deferring: bool) -> PassCost:
+        cost = self._estimator.of_range(self._bounds[chunk], self._bounds[chunk + 1], blocks, early, deferring)
+        speed = self._speeds[self._layout.stage_of[chunk]]
+        return cost if speed == 1 else PassCost._make((*(seconds / speed for seconds in cost[:4]), *cost[4:]))
 
-    def message_bytes(self, cut: int, is_gradient: bool) -> int:
+    def message_bytes(self, cut: int, micro_batch: int, is_gradient: bool) -> int:
         return self._messages[cut][is_gradient]
 
     def header_bytes(self) -> int:
@@ -262,8 +265,5 @@ class ProfiledCosts:
         trainable = sum(layer.bytes.trainable for part in layers for layer in part)
         slowest = max(profile.links.values(), default=_FREE, key=lambda link: link.seconds_per_byte)
         tied = 2 * (self.static_memory[stage].gradients - trainable) * slowest.seconds_per_byte
-        return (
-            trainable * profile.optimizer.seconds / profile.optimizer.sharers
-            + tied
-            + _AGREEMENTS * (slowest.latency + 2 * slowest.overhead)
-        )
+        step = trainable * profile.optimizer.seconds / profile.optimizer.sharers / self._speeds[stage]
+        return step + tied + _AGREEMENTS * (slowest.latency + 2 * slowest.overhead)

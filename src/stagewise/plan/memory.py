@@ -41,10 +41,6 @@ def peak_and_rest(cost: PassCost, kind: Kind) -> tuple[int, int]:
 
 def standing_levels(program: Program, stage: int, layout: Layout, costs: Costs) -> list[int]:
     """The part of `memory_levels` that no choice of recomputation changes: weights, gradients and messages."""
-
-    def size(message: Message) -> int:
-        return costs.message_bytes(message.cut, message.is_gradient)
-
     level, levels = costs.resting_bytes(stage), []
     without_gradients = set(layout.chunks_of(stage))
     sent: defaultdict[int, int] = defaultdict(int)  # bytes so far, by peer
@@ -54,21 +50,21 @@ def standing_levels(program: Program, stage: int, layout: Layout, costs: Costs) 
         if action.kind in RECEIVES:
             message = message_of(action)
             answers[message] = sent[layout.stage_of[message.source]]
-            level += size(message)
+            level += costs.message_bytes(*message)
         elif action.kind in SENDS:
             message = message_of(action)
-            sent[layout.stage_of[message.target]] += size(message) + costs.header_bytes()
+            sent[layout.stage_of[message.target]] += costs.message_bytes(*message) + costs.header_bytes()
             level += costs.header_bytes()
         elif needed := needs(action, layout.chunks):
             peer = layout.stage_of[needed.source]
             newly = max(answers.get(needed, 0) - freed[peer], 0)
             freed[peer] += newly
-            level -= size(needed) + newly  # from here on the pass counts its own input
+            level -= costs.message_bytes(*needed) + newly  # from here on the pass counts its own input
         if action.kind is Kind.BACKWARD and action.chunk in without_gradients:
             without_gradients.remove(action.chunk)
             level += costs.gradient_bytes(action.chunk)
         levels.append(level)
         if made := makes(action, layout.chunks):
-            level += size(made)
+            level += costs.message_bytes(*made)
     gradients = sum(costs.gradient_bytes(chunk) for chunk in layout.chunks_of(stage))
     return [*levels, costs.resting_bytes(stage) + gradients + costs.update_bytes(stage)]

@@ -29,8 +29,8 @@ class Timeline:
 def pass_costs(program: Program, costs: Costs) -> Passes:
     early, deferring = with_kind(program, Kind.RECOMPUTE), with_kind(program, Kind.WEIGHTS)
     return {
-        (chunk, number): costs.of_pass(chunk, blocks, (chunk, number) in early, (chunk, number) in deferring)
-        for kind, chunk, number, blocks in program
+        (chunk, i): costs.of_pass(chunk, i, blocks, early=(chunk, i) in early, deferring=(chunk, i) in deferring)
+        for kind, chunk, i, blocks in program
         if kind is Kind.FORWARD
     }
 
@@ -104,7 +104,7 @@ class _Clock:
             self.arrived[message] = time
         elif not self.has_traffic:
             link = self.costs.link(stage, peer)
-            size = self.costs.message_bytes(message.cut, message.is_gradient)
+            size = self.costs.message_bytes(*message)
             self.arrived[message] = time + link.latency + 2 * link.overhead + size * link.seconds_per_byte
             self.runnable.append(peer)
 
@@ -128,7 +128,7 @@ class _Clock:
         link = self.costs.link(stage, peer)
         start = max(self.now[stage], self.sent[message] + link.latency)
         posted = start + link.overhead
-        transfer = self.costs.message_bytes(message.cut, message.is_gradient) * link.seconds_per_byte
+        transfer = self.costs.message_bytes(*message) * link.seconds_per_byte
         self.arrived[message] = self.link_free[pair] = max(posted, self.link_free[pair]) + transfer
         self.runnable.append(peer)
         return start, posted

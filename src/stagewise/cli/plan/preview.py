@@ -65,7 +65,7 @@ def _plan(profile: Profile, stages: int, count: int, budget: float) -> Plan:
 
 
 def _request(stages: int, count: int, budget: float) -> Request:
-    return Request(layouts=layouts_for(stages, None, None, "auto"), micro_batches=count, budget=budget)
+    return Request(layouts=layouts_for(stages, None, None, "auto"), micro_batches=count, budgets=(budget,) * stages)
 
 
 def preview(profiler: ModelProfiler, title: str, stages: int, count: int, budget: int | None) -> Preview:

@@ -37,8 +37,9 @@ class Cutter:
         for first, once in singles:
             yield from (other for cut, step in moves if cut != first and (other := self.moved(once, cut, step)))
 
-    def improve(self, bounds: Bounds, layout: Layout, burden: Burden) -> Bounds:
-        burden = functools.cache(burden)
+    def improve(self, weights: Sequence[float], layout: Layout, burden: Burden) -> Bounds:
+        """Start from the split that balances `weights`, and move split points while the total load falls."""
+        bounds, burden = self.balanced(weights, layout.chunks), functools.cache(burden)
         for power in reversed(range(max((self.most_chunks() // layout.chunks // _FINE_PLACES).bit_length(), 1))):
             bounds = self._descend(bounds, layout, burden, 2**power)
         return bounds

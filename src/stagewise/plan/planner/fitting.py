@@ -4,6 +4,7 @@ The first and last micro-batches of a step have fewer others beside them, so the
 recomputation than those in its middle, and they are the ones that the other stages wait for.
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -11,17 +12,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from stagewise.plan.actions import RECEIVES, SENDS, Action, Block, Kind, Program
+from stagewise.plan.actions import RECEIVES, SENDS, Action, Blocks, Kind, Program
 from stagewise.plan.costs import Costs, PassCost
 from stagewise.plan.memory import peak_and_rest
 
 
 def spend_spare_memory(
-    program: Program,
-    levels: Sequence[int],
-    costs: Costs,
-    options: Mapping[int, Sequence[tuple[Block, ...]]],
-    budget: float,
+    program: Program, levels: Sequence[int], costs: Costs, options: Mapping[int, Sequence[Blocks]], budget: float
 ) -> Program:
     """`levels` are the program's as if its early recomputations did nothing. Those with no room or no work go."""
     passes: dict[tuple[int, int], list[int]] = {}
@@ -42,19 +39,14 @@ def spend_spare_memory(
 
 
 def _relieve(
-    forward: Action,
-    kinds: Sequence[Kind],
-    indices: Sequence[int],
-    spare: np.ndarray,
-    costs: Costs,
-    options: Sequence[tuple[Block, ...]],
-) -> tuple[tuple[Block, ...], bool]:
+    forward: Action, kinds: list[Kind], indices: list[int], spare: np.ndarray, costs: Costs, options: Sequence[Blocks]
+) -> tuple[Blocks, bool]:
     """Take from `spare` for the fastest way that one pass has room for: its blocks, and whether one is early."""
-    deferring = Kind.WEIGHTS in kinds
+    cost_of = functools.partial(costs.of_pass, forward.chunk, forward.micro_batch, deferring=Kind.WEIGHTS in kinds)
     edges = [edge for index in indices for edge in (index, index + 1)]
     stretches = [spare[start:stop] for start, stop in itertools.pairwise(edges)]
     best = forward.blocks
-    cost = costs.of_pass(forward.chunk, best, False, deferring)
+    cost = cost_of(best, early=False)
     held = _sizes(cost, kinds)
     rooms = [own + min(stretch.tolist(), default=math.inf) for own, stretch in zip(held, stretches, strict=True)]
 
@@ -62,10 +54,10 @@ def _relieve(
         return all(map(operator.le, _sizes(cost, kinds), rooms))
 
     for blocks in options:
-        other = costs.of_pass(forward.chunk, blocks, False, deferring)
+        other = cost_of(blocks, early=False)
         if other.forward + other.backward < cost.forward + cost.backward and fits(other):
             best, cost = blocks, other
-    ahead = costs.of_pass(forward.chunk, best, True, deferring)
+    ahead = cost_of(best, early=True)
     early = Kind.RECOMPUTE in kinds and bool(best) and fits(ahead)
     for stretch, before, after in zip(stretches, held, _sizes(ahead if early else cost, kinds), strict=True):
         if after != before:

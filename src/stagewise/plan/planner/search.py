@@ -6,6 +6,7 @@ The effort is counted in simulated actions, not seconds, so the same profile alw
 import functools
 import gc
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -43,7 +44,8 @@ _DOUBT = 0.01
 class Request:
     layouts: Sequence[Layout]  # to choose from
     micro_batches: int
-    budget: float = math.inf
+    budgets: tuple[float, ...] = ()  # bytes, by stage; unlimited by default
+    speeds: tuple[float, ...] = ()  # by stage, relative to the profiled device; 1 by default
     bounds: Bounds | None = None  # if the cuts are fixed
     schedule: str = "auto"
     # What a chunk from start to stop recomputes, if that is not the planner's to choose.
@@ -88,6 +90,8 @@ def choose_plan(profile: Profile, request: Request) -> Plan:
 class _Search:
     def __init__(self, profile: Profile, request: Request) -> None:
         self.request, self.count, self.effort = request, request.micro_batches, _EFFORT
+        self.budgets = request.budgets or (math.inf,) * request.layouts[0].stages
+        self.speeds = request.speeds or (1.0,) * request.layouts[0].stages
         self.estimator = Estimator(profile, self.count)
         fixed = request.blocks
         options = (lambda *part: [fixed(*part)]) if fixed else Options(profile.layers, request.longest_block)
@@ -131,32 +135,32 @@ class _Search:
         programs = tuple(bundled(program, variant.bundle) for program in variant.computations(count // variant.bundle))
         return count, programs, [moments_of(program, layout.chunks_of(stage)) for stage, program in enumerate(programs)]
 
-    def _verdicts(self, candidate: _Candidate, budget: float) -> Iterator[Estimate]:
-        for stage, moments in enumerate(self.sample(candidate.variant)[2]):
+    def _verdicts(self, candidate: _Candidate, budgets: Sequence[float]) -> Iterator[Estimate]:
+        for stage, (moments, budget) in enumerate(zip(self.sample(candidate.variant)[2], budgets, strict=True)):
             yield self.screen.judge(candidate.variant.layout.ranges_of(stage, candidate.bounds), moments, budget)
 
     def _screen(self, variant: Variant) -> tuple[tuple[float, float], _Candidate]:
         """The variant's best cuts by the quick estimate, after (bytes over the budget, seconds)."""
-        layout, budget = variant.layout, self.request.budget
+        layout, budgets, speeds = variant.layout, self.budgets, self.speeds
         count, programs, moments = self.sample(variant)
         seconds = [layer.times.forward + layer.times.backward for layer in self.estimator.profile.layers]
-        fair_share = sum(seconds) / layout.stages or 1.0
+        fair_share = sum(seconds) / sum(speeds) or 1.0
 
         def burden(stage: int, parts: tuple[tuple[int, int], ...]) -> float:
-            spent, need, _ = self.screen.weigh(parts, moments[stage], budget)
-            overflow = max(need / budget - 1, 0.0)
-            return min(spent / fair_share, 20) ** 6 + (1e9 * (overflow + overflow**2) if overflow else 0)
+            spent, need, _ = self.screen.weigh(parts, moments[stage], budgets[stage])
+            overflow = max(need / budgets[stage] - 1, 0.0)
+            return min(spent / speeds[stage] / fair_share, 20) ** 6 + (
+                1e9 * (overflow + overflow**2) if overflow else 0
+            )
 
-        bounds = self.request.bounds or self.cutter.improve(
-            self.cutter.balanced(seconds, layout.chunks), layout, burden
-        )
+        bounds = self.request.bounds or self.cutter.improve(seconds, layout, burden)
         candidate = _Candidate(variant, bounds)
-        verdicts = list(self._verdicts(candidate, budget))
-        if (overflow := max(verdict.bytes for verdict in verdicts) - budget) > 0:
+        verdicts = list(self._verdicts(candidate, budgets))
+        if (overflow := max(each.bytes - budget for each, budget in zip(verdicts, budgets, strict=True))) > 0:
             return (overflow, 0.0), candidate
-        costs = ProfiledCosts(self.estimator, layout, bounds, variant.bundle)
+        costs = ProfiledCosts(self.estimator, layout, bounds, variant.bundle, self.speeds)
         sampled = simulate(self._dressed(programs, layout, verdicts), layout, costs).seconds
-        steady = (self.count - count) * max(verdict.seconds for verdict in verdicts)
+        steady = (self.count - count) * max(each.seconds / speeds[stage] for stage, each in enumerate(verdicts))
         return (0.0, (sampled + steady) * self._doubt(variant, programs)), candidate
 
     def _dressed(self, programs: Sequence[Program], layout: Layout, verdicts: Sequence[Estimate]) -> list[Program]:
@@ -178,32 +182,29 @@ class _Search:
 
     def _try(self, candidate: _Candidate) -> float:
         if candidate not in self.tried:
-            plan = self._build(candidate, list(self._verdicts(candidate, self.request.budget)), timed=True)
+            plan = self._build(candidate, list(self._verdicts(candidate, self.budgets)), timed=True)
             self._record(candidate, plan)
         return self.tried[candidate][0]
 
     def _record(self, candidate: _Candidate, plan: Plan | None) -> None:
-        if plan is None or plan.prediction is None or max(plan.prediction.peak_bytes) > self.request.budget:
+        if plan is None or plan.prediction is None or any(map(operator.gt, plan.prediction.peak_bytes, self.budgets)):
             self.tried[candidate] = math.inf, None
         else:
             self.tried[candidate] = plan.prediction.seconds * self._doubt(candidate.variant, plan.programs), plan
 
     def _build(self, candidate: _Candidate, verdicts: list[Estimate], timed: bool) -> Plan | None:
         """Simulate in full. Unless `timed`, neither the messages' order nor the peak depends on measured times."""
-        (variant, bounds), budget = candidate, self.request.budget
-        layout = variant.layout
-        if timed and max(verdict.bytes for verdict in verdicts) > 1.1 * budget:
+        (variant, bounds), layout = candidate, candidate.variant.layout
+        if timed and any(each.bytes > 1.1 * budget for each, budget in zip(verdicts, self.budgets, strict=True)):
             return None
-        costs = ProfiledCosts(self.estimator, layout, bounds, variant.bundle)
+        costs = ProfiledCosts(self.estimator, layout, bounds, variant.bundle, self.speeds)
         order = self._dressed(self.computations(variant), layout, verdicts)
         self.effort -= sum(map(len, order))
-        programs = []
-        for stage, program in enumerate(
-            add_traffic(order, layout, costs if timed and variant.bundle == 1 else UnitCosts())
-        ):
+        programs, traffic_costs = [], costs if timed and variant.bundle == 1 else UnitCosts()
+        for stage, program in enumerate(add_traffic(order, layout, traffic_costs)):
             program = bundled(program, variant.bundle)
             chunks, parts = layout.chunks_of(stage), layout.ranges_of(stage, bounds)
-            verdict = verdicts[stage]
+            verdict, budget = verdicts[stage], self.budgets[stage]
             levels = memory_levels(program, stage, layout, costs, early=False)
             # The estimate guessed at the messages in flight. Ask it for as much less as it was off.
             for attempt in range(_REFITS, 0, -1):
@@ -236,12 +237,15 @@ class _Search:
     def _fall_back(self) -> None:
         """Search without the measured times, so that the least that one run names fits the next too."""
         candidate, plan = _Search(self.estimator.profile.timed_by_size(), self.request)._leanest_plan()
-        costs = ProfiledCosts(self.estimator, plan.layout, plan.bounds)
+        costs = ProfiledCosts(self.estimator, plan.layout, plan.bounds, speeds=self.speeds)
         prediction = Prediction.of(plan.programs, plan.layout, costs)
-        plan, least = replace(plan, prediction=prediction), max(prediction.peak_bytes)
-        if least > self.request.budget:
-            stage = prediction.peak_bytes.index(least)
-            raise NothingFits(plan, stage, least, costs.static_memory[stage])
+        plan, excess = (
+            replace(plan, prediction=prediction),
+            list(map(operator.sub, prediction.peak_bytes, self.budgets)),
+        )
+        if max(excess) > 0:
+            stage = excess.index(max(excess))
+            raise NothingFits(plan, stage, prediction.peak_bytes[stage], costs.static_memory[stage])
         self._record(candidate, plan)
 
     def _leanest_plan(self) -> tuple[_Candidate, Plan]:
@@ -257,8 +261,8 @@ class _Search:
         def burden(stage: int, parts: tuple[tuple[int, int], ...]) -> float:
             return (self.screen.weigh(parts, moments[stage], 0)[1] / scale) ** 12
 
-        bounds = self.request.bounds or self.cutter.improve(self.cutter.balanced(sizes, layout.chunks), layout, burden)
-        verdicts = list(self._verdicts(_Candidate(variant, bounds), 0))
+        bounds = self.request.bounds or self.cutter.improve(sizes, layout, burden)
+        verdicts = list(self._verdicts(_Candidate(variant, bounds), (0,) * layout.stages))
         # A further chunk means further messages in flight, which the estimate leaves out.
         messages = max((self.estimator.messages(edge)[0] for edge in bounds[1:-1]), default=0)
         need = max(verdict.bytes for verdict in verdicts) + 2 * messages * layout.chunks_per_stage
