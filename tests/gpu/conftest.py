@@ -2,5 +2,5 @@ from support.gpus import build_simulator
 
 
 def pytest_collection_finish():
-    """No test's timeout has started yet, however long the compiler takes."""
+    """Compile the simulator now, so that compilation does not count against any test's timeout."""
     build_simulator()

@@ -31,7 +31,7 @@ def assert_on_gpu(engine):
 
 
 def gpu_engine(case, stages, pipeline=None, module=None, config=None, **arguments):
-    """On a rank: an engine whose replicas take `PER_STEP` micro-batches between them, placed as its schedule needs."""
+    """On a rank, build an engine with its schedule's placement and `PER_STEP` micro-batches over all replicas."""
     module = {"placement": PLACEMENTS[(pipeline or {}).get("schedule", "1f1b")]} | (module or {})
     replicas = dist.get_world_size() // stages // module.get("shards", 1)
     arguments |= {
@@ -59,7 +59,7 @@ def check_on_gpus(case, stages, pipeline=None, module=None, config=None, *, repl
 
 @functools.cache
 def plainly(case, replicas=1):
-    """The plain loop's state, its losses, and whether a pipeline's may differ by rounding."""
+    """Return the plain loop's state, its losses, and whether a pipeline's may differ by rounding."""
     return on_gpus(1, _train_plainly, case, replicas)[0]
 
 

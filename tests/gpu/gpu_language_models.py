@@ -28,7 +28,7 @@ def load(folder, lora=False):
 
 
 def padded_batches(count, longest=9):
-    """The first is the widest. Widths differ between micro-batches, and lengths between the rows of each."""
+    """Return micro-batches of different widths, the widest first, whose rows differ in length."""
     generator, batches = torch.Generator().manual_seed(1), []
     for index in range(count):
         width = longest - index % 3
@@ -48,7 +48,7 @@ def engine_of(module, micro_batches, config=None):
 
 
 def plain_loss(model, batches):
-    """The mean over all labelled tokens."""
+    """Return the mean loss over all labelled tokens."""
     total = count = 0
     for batch in batches:
         logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
@@ -59,7 +59,7 @@ def plain_loss(model, batches):
 
 
 def plain_stepper(model):
-    """A function that trains the model on one step's micro-batches, which are on the GPU, and returns the loss."""
+    """Return a function that trains on one step's micro-batches, which are on the GPU, and returns the loss."""
     model.reset_kernels()  # or `train()` would look for the hub's kernels for this GPU
     optimizer = sgd(model.cuda().train().parameters())
 

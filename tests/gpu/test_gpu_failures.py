@@ -1,4 +1,4 @@
-"""When a rank raises, dies or freezes, the others leave their waits in NCCL and name it."""
+"""When a rank raises, dies or freezes, the other ranks stop waiting in NCCL and name it."""
 
 import os
 import signal
@@ -29,7 +29,7 @@ def freeze():
 
 
 def train_with(victim, act, pipeline):
-    """The fault comes after a first step has made every link. A survivor ends a frozen rank, as a launcher would."""
+    """Inject the fault after a first step has connected all ranks. A survivor kills a frozen rank, like a launcher."""
     ids = [None] * 3
     dist.all_gather_object(ids, os.getpid())
     layers = [nn.Linear(8, 8) for _ in range(3)]

@@ -7,13 +7,13 @@ from support.gpus import join_eagerly, on_fresh_gpus, on_gpus
 from support.ranks import on_ranks
 
 
-def card():
+def gpu_uuid():
     return str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
 
 
-@pytest.mark.parametrize(("shared", "cards"), [(False, 2), (True, 1)])
-def test_ranks_have_their_own_gpus_unless_they_share(shared, cards):
-    assert len(set(on_gpus(2, card, shared=shared))) == cards
+@pytest.mark.parametrize(("shared", "gpus"), [(False, 2), (True, 1)])
+def test_ranks_have_their_own_gpus_unless_they_share(shared, gpus):
+    assert len(set(on_gpus(2, gpu_uuid, shared=shared))) == gpus
 
 
 def bound_device():

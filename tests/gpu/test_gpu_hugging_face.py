@@ -17,7 +17,7 @@ STEPS, PER_STEP = 2, 4
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    """By whether the head is tied to the embedding."""
+    """Model folders, keyed by whether the head is tied to the embedding."""
     return {tied: on_gpus(1, save_llama, tmp_path_factory.mktemp("llama"), 4, 32, tied)[0] for tied in (False, True)}
 
 

@@ -1,4 +1,4 @@
-"""What would leave a GPU idle: synchronisations, copies from pageable memory, and a kernel for each parameter."""
+"""Count what leaves a GPU idle: synchronisations, copies from pageable memory, and per-parameter kernels."""
 
 import functools
 
@@ -61,7 +61,7 @@ def token_batches(count):
 
 
 def steady_step(step, batches):
-    """The counters of the second step, in which the engine also checks its recomputation."""
+    """Return the counters of the second step, in which the engine also checks its recomputation."""
     for _ in range(2):
         before = counters()
         step(iter(batches))
@@ -157,7 +157,7 @@ def test_pinned_batches_stay_pinned(stages):
 
 
 def spent_by_update(depth, config):
-    """From the last backward pass's arrival at the embedding to the end of the step."""
+    """Count from the moment the last backward pass reaches the embedding to the end of the step."""
     readings, model = [], layers(depth)
 
     def watch(_module, _inputs, output):

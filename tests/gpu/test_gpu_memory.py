@@ -1,4 +1,4 @@
-"""A memory budget holds by the count of the GPU's allocator."""
+"""The memory budget holds, as measured by the GPU's allocator."""
 
 import gc
 import warnings
@@ -16,7 +16,7 @@ MIB = 2**20
 
 
 def peak_of(engine, batches, steps):
-    """Without what the process holds for others, such as cuBLAS's workspace."""
+    """Return the peak memory, excluding what the process already holds, such as cuBLAS's workspace."""
     gc.collect()
     others = torch.cuda.memory_allocated() - sum(parameter.nbytes for parameter in engine.module.parameters())
     torch.cuda.reset_peak_memory_stats()
@@ -104,7 +104,7 @@ def test_running_out_of_memory_in_training_names_the_budget(pipeline, advice):
 
 
 class Growing(nn.Linear):
-    """Takes more memory on request, which no shape shows."""
+    """Allocates more memory on request, with no change in shapes."""
 
     copies = 1
 

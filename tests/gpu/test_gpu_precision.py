@@ -33,7 +33,7 @@ def train(name, stages, pipeline, config, poisoned=()):
 
 
 def train_with_masters(name, dtype, scales):
-    """A step whose scale is None is left out."""
+    """Steps whose scale is None are skipped."""
     case, batches = build(name, len(scales) * PER_STEP)
     model = nn.Sequential(*case.layers).to("cuda", dtype)
     weights = [weight for weight in model.parameters() if weight.requires_grad]

@@ -12,7 +12,7 @@ from torch import nn
 
 
 def train(case, stages, folder, module=None, config=None, background=False, **arguments):
-    """Go on from the save, or make one after the first step. Either way, train to the end."""
+    """Resume from the checkpoint, or save one after the first step. Either way, train to the end."""
     made, batches = build(case, STEPS * PER_STEP)
     engine = gpu_engine(made, stages, None, module, config, **arguments)
     path, _ = engine.load_checkpoint(folder)
@@ -33,7 +33,7 @@ def resume(count, *arguments, function=train):
 
 @pytest.mark.parametrize("background", [False, True])
 def test_a_resumed_run_equals_the_plain_loop(tmp_path, background):
-    """The first run goes on training, which must not reach what is being written."""
+    """The first run keeps training, which must not change the checkpoint that is being written."""
     want = plainly("batch_norm")[0]
     assert_same(on_gpus(2, train, "batch_norm", 2, tmp_path, None, None, background)[0][0], want)
     assert_same(resume(3, "batch_norm", 3, tmp_path), want)
@@ -64,7 +64,7 @@ def train_with_adamw(stages, folder, config, background):
     [({}, False), ({"bf16": {"enabled": True}}, True), ({"fp16": {"enabled": True, "initial_scale_power": 8}}, False)],
     ids=["fp32", "bf16", "fp16"],
 )
-def test_dropout_adam_and_master_weights_go_on_bit_for_bit(tmp_path, config, background):
+def test_dropout_adam_and_master_weights_resume_bit_for_bit(tmp_path, config, background):
     unbroken = on_gpus(2, train_with_adamw, 2, tmp_path, config, background)[0][0]
     assert_same(resume(3, 3, tmp_path, config, background, function=train_with_adamw), unbroken)
 
@@ -78,6 +78,6 @@ def finish_on_cpu(folder):
     return engine.full_state_dict()
 
 
-def test_a_save_from_gpus_loads_without_one(tmp_path):
+def test_a_checkpoint_from_gpus_loads_without_one(tmp_path):
     on_gpus(2, train, "token_ids", 2, tmp_path)
     assert_same(on_ranks(1, finish_on_cpu, tmp_path)[0], plainly("token_ids")[0], rounding=True)

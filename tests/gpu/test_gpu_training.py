@@ -18,7 +18,7 @@ from support.training import MODES, assert_same, build, make_engine, own_share
 import stagewise
 
 SHARDED = {"shards": 2, "tensor_parallel": STYLES}
-# Those in which the device matters: by what crosses the cut, its layout, or how a buffer is written.
+# Cases in which the device matters: the values sent between stages, their layout, or how a buffer is written.
 CROSSING = [
     *("frozen_first_stage", "stage_without_parameters", "gradient_cut_off_midway", "boolean_mask", "dict_batch"),
     *("structure_that_varies", "unused_output", "transposed_output", "sliced_output", "expanded_output"),
@@ -34,7 +34,7 @@ def test_one_stage_equals_the_plain_loop(case, mode):
 
 
 @pytest.mark.parametrize("case", CROSSING)
-def test_awkward_values_cross_a_cut_and_are_recomputed(case):
+def test_unusual_values_are_sent_and_recomputed(case):
     check_on_gpus(case, 2, MODES["non-reentrant"])
 
 
@@ -112,7 +112,7 @@ def test_a_bound_device_with_tensor_parallelism():
 
 
 @pytest.mark.parametrize(("stages", "mode"), [*((1, mode) for mode in MODES), (2, "reentrant"), (3, "non-reentrant")])
-def test_dropout_draws_the_same_on_any_split_and_when_recomputed(stages, mode):
+def test_dropout_masks_are_the_same_on_any_split_and_when_recomputed(stages, mode):
     _, masks, _ = on_gpus(1, train_with_dropout, 1, {})[0]
     assert not torch.equal(masks[0][0], masks[0][1])
     got = on_gpus(stages, train_with_dropout, stages, MODES[mode])[0][0]

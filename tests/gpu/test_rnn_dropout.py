@@ -1,4 +1,4 @@
-"""An RNN's own dropout is exact on a GPU, and its cost is pointed out."""
+"""An RNN's own dropout is exact on a GPU, and a warning reports its cost."""
 
 import warnings
 
@@ -20,7 +20,7 @@ class Recurrent(nn.Module):
 
 
 def train(stages, pipeline, dropout):
-    """The weights, and whether there was a warning."""
+    """Return the weights, and whether there was a warning."""
     torch.manual_seed(0)
     data = [(row, -row) for row in torch.randn(32, 3, 8)]
     with warnings.catch_warnings(record=True) as caught:

@@ -29,7 +29,7 @@ def join_lazily():
 
 
 def on_one_rank(function, *args):
-    """The first rank's result. There are two, so that each sees two devices."""
+    """Return the first rank's result. Two ranks run, so that each sees two devices."""
     return on_gpus(2, _if_first, function, args, join=join_lazily)[0]
 
 
@@ -74,7 +74,7 @@ def test_devices_do_not_mix():
     on_one_rank(_devices_do_not_mix)
 
 
-def _each_device_has_its_own_draws():
+def _each_device_has_its_own_rng():
     torch.manual_seed(0)
     host, state = torch.get_rng_state(), torch.cuda.get_rng_state()
     first, second = F.dropout(ones(64)), F.dropout(ones(64))
@@ -84,8 +84,8 @@ def _each_device_has_its_own_draws():
     assert torch.equal(F.dropout(ones(64)), first) and not torch.equal(F.dropout(torch.ones(64)), first.cpu())
 
 
-def test_each_device_has_its_own_draws():
-    on_one_rank(_each_device_has_its_own_draws)
+def test_each_device_has_its_own_rng():
+    on_one_rank(_each_device_has_its_own_rng)
 
 
 def _autocast_follows_cudas_lists():
@@ -511,7 +511,7 @@ def test_tags_are_ignored():
 
 
 def _start(operation):
-    """A work, and a tensor that it fills with ones."""
+    """Return a work handle, and a tensor that it fills with ones."""
     rank, tensor = dist.get_rank(), ones() / 2
     if operation == "all_reduce":
         return dist.all_reduce(tensor, async_op=True), tensor
@@ -585,8 +585,8 @@ def _errors(count, function, *args, **options):
     return [ending.error for ending in on_fresh_gpus(count, function, *args, **options)]
 
 
-def _be_impatient():
-    """Once all ranks are up, take a short wait for a deadlock."""
+def _shorten_timeout():
+    """Once all ranks are up, treat even a short wait as a deadlock."""
     nccl = sys.modules["simulated_gpu.nccl"]
     store, _, count = next(dist.rendezvous("env://"))
     store.set(f"up/{os.environ['RANK']}", "")
@@ -594,7 +594,7 @@ def _be_impatient():
     nccl.TIMEOUT, nccl.GRACE_SECONDS = timedelta(seconds=2), 0.5
 
 
-def _nccl_refuses_what_it_cannot_do():
+def _nccl_rejects_unsupported_calls():
     with raises("No backend type associated with device type cpu"):
         dist.all_reduce(torch.ones(1))
     with raises("recvAnysource"):
@@ -609,11 +609,11 @@ def _nccl_refuses_what_it_cannot_do():
         dist.all_reduce(ones()) if dist.get_rank() else dist.broadcast(ones(), 0)
 
 
-def test_nccl_refuses_what_it_cannot_do():
-    assert _errors(2, _nccl_refuses_what_it_cannot_do, join=join_lazily) == [None] * 2
+def test_nccl_rejects_unsupported_calls():
+    assert _errors(2, _nccl_rejects_unsupported_calls, join=join_lazily) == [None] * 2
 
 
-def test_nccl_refuses_two_ranks_on_one_card():
+def test_nccl_rejects_two_ranks_on_one_gpu():
     assert all("Duplicate GPU" in error for error in _errors(2, join_eagerly, shared=True, join=None))
 
 
@@ -625,7 +625,7 @@ def _cross_sends():
 
 
 def test_crossed_sends_deadlock():
-    errors = _errors(2, _cross_sends, join=_be_impatient)
+    errors = _errors(2, _cross_sends, join=_shorten_timeout)
     assert all("Queued behind it on the same stream: recv" in error for error in errors)
 
 
@@ -636,7 +636,7 @@ def _send_to_nobody():
 
 
 def test_a_deadlock_that_nobody_waits_for_ends_the_process():
-    for ending in on_fresh_gpus(2, _send_to_nobody, join=_be_impatient):
+    for ending in on_fresh_gpus(2, _send_to_nobody, join=_shorten_timeout):
         assert ending.exit_code == 1 and "send of 16 bytes" in ending.output
 
 
@@ -660,7 +660,7 @@ def _join_and(join, function):
 
 def test_pairs_share_a_stream_only_when_eager():
     on_gpus(3, _relay, join=join_lazily)
-    assert "Simulated NCCL" in _errors(3, _join_and, join_eagerly, _relay, join=_be_impatient)[1]
+    assert "Simulated NCCL" in _errors(3, _join_and, join_eagerly, _relay, join=_shorten_timeout)[1]
 
 
 def _make_group_without_rank_2():
@@ -670,5 +670,5 @@ def _make_group_without_rank_2():
 
 def test_new_group_needs_all_ranks_only_when_eager():
     assert _errors(3, _make_group_without_rank_2, join=join_lazily) == [None] * 3
-    errors = _errors(3, _join_and, join_eagerly, _make_group_without_rank_2, join=_be_impatient)
+    errors = _errors(3, _join_and, join_eagerly, _make_group_without_rank_2, join=_shorten_timeout)
     assert "for ranks [2] to make split 1" in errors[0]

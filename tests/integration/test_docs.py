@@ -1,4 +1,4 @@
-"""The manual's code runs, its links lead somewhere, and it names every setting."""
+"""The code in the manual and in the released manual runs, links resolve, and every setting is documented."""
 
 import dataclasses
 import json
@@ -14,6 +14,16 @@ from stagewise.config import Pipeline, load_settings
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RELEASED_BLOCKS = sorted((ROOT / "tests" / "fixtures" / "release" / "manual").glob("*.txt"))
+
+# One job runs all blocks, since starting ranks takes longer than any block.
+RUN_EACH = """
+import contextlib, os, runpy, sys
+kept = []
+for folder, name in map(os.path.split, sys.argv[1:]):
+    with contextlib.chdir(folder):
+        kept.append(runpy.run_path(name, run_name="__main__"))
+"""
 
 
 def blocks(page, language):
@@ -22,14 +32,17 @@ def blocks(page, language):
 
 def test_python_blocks_run_on_two_ranks(tmp_path):
     scripts = {f"{page.stem}_{n}.py": code for page in PAGES for n, code in enumerate(blocks(page, "python"))}
+    scripts = {f"current/{name}": code for name, code in scripts.items()}
+    released = {f"released/{path.stem}.py": path.read_text(encoding="utf-8") for path in RELEASED_BLOCKS}
+    assert len(released) == 10
+    scripts |= {name: code for name, code in released.items() if code not in scripts.values()}
+    # Each manual has its own working directory, so that neither resumes from the other's checkpoints.
+    for folder in ("current", "released"):
+        for part in (tiny_model("llama"), make_tokenizer()):  # a local folder takes precedence over the Hub
+            part.save_pretrained(tmp_path / folder / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
     for name, code in scripts.items():
         (tmp_path / name).write_text(code, encoding="utf-8")
-    for part in (tiny_model("llama"), make_tokenizer()):  # a folder of that name comes before the hub
-        part.save_pretrained(tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
-    # One job for them all, since starting ranks takes longer than any block.
-    (tmp_path / "each.py").write_text(
-        "import runpy, sys\nkept = [runpy.run_path(name, run_name='__main__') for name in sys.argv[1:]]"
-    )
+    (tmp_path / "each.py").write_text(RUN_EACH)
 
     command = [sys.executable, "-m", "stagewise", "run", "--ranks", "2", "each.py", *scripts]
     job = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -37,7 +50,7 @@ def test_python_blocks_run_on_two_ranks(tmp_path):
     assert job.returncode == 0, job.stderr
     losses = [float(loss) for loss in re.findall(r"^step \d+: loss (\S+)", job.stdout, re.MULTILINE)]
     assert losses[2] < losses[0]  # the README's
-    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
+    assert (tmp_path / "current" / "adapter" / "adapter_model.safetensors").exists()
 
 
 @pytest.mark.filterwarnings("error")
@@ -49,7 +62,7 @@ def test_json_blocks_are_valid_configs():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def test_links_resolve(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page
         assert target.exists(), path

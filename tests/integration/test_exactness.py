@@ -1,4 +1,4 @@
-"""No cut, schedule or kind of recomputation changes what a model learns."""
+"""No partition, schedule or activation checkpointing mode changes what a model learns."""
 
 import pytest
 from support.cases import CASES

@@ -49,7 +49,7 @@ def test_alexnet_learns_and_is_scored_on_every_test_image(folder, stages):
         ("test_batch.bin", None, "test_batch.bin' cannot be read"),
         ("data_batch_*.bin", None, "holds no data_batch_"),
     ],
-    ids=["cut short", "empty", "bad label", "no test file", "no training files"],
+    ids=["truncated", "empty", "bad label", "no test file", "no training files"],
 )
 def test_damaged_files_are_named(folder, monkeypatch, name, data, message):
     for path in folder.glob(name):

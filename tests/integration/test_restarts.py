@@ -1,4 +1,4 @@
-"""The restart example, under torchrun itself: killed, then preempted, it still ends with an unbroken run's weights."""
+"""The restart example, under torchrun itself: after a kill and a preemption, it matches an uninterrupted run."""
 
 import os
 import re
@@ -86,4 +86,4 @@ def test_ranks_and_their_children_end_with_a_killed_launcher(tmp_path):
     with started(tmp_path, "run", "--ranks=2", "stubborn.py") as job:
         assert [job.stdout.readline() for _ in range(2)] == ["started\n"] * 2
         job.kill()
-        job.communicate(timeout=60)  # the output ends only when all who hold it have
+        job.communicate(timeout=60)  # the output closes only when every process that holds it has exited

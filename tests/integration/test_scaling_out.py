@@ -72,7 +72,7 @@ def gated_model():
     return Case([Gated() for _ in range(4)])
 
 
-def train_megatrons_way():
+def train_megatron_style():
     case, batches = build(gated_model, 8)
     _grid, engine = self_sharded(case.layers, 2, MODES["non-reentrant"], {"gradient_clipping": 0.1})
     data = iter(batches)
@@ -84,7 +84,7 @@ def train_megatrons_way():
 
 
 def test_layers_that_shard_themselves():
-    on_ranks(4, train_megatrons_way)
+    on_ranks(4, train_megatron_style)
 
 
 def masks_of_dropout(kind, mode):
@@ -131,14 +131,14 @@ def train_head_norm(styles):
         assert_same(got, train_plainly(build(head_norm_model, 0)[0].layers, F.mse_loss, batches, 4)[0], rounding=True)
 
 
-def test_a_replicated_weight_on_sharded_values_is_summed_or_refused():
+def test_a_replicated_weight_on_sharded_values_is_summed_or_rejected():
     on_ranks(2, train_head_norm, {"inner": "partial"})
     assert all(
         "'inner.1." in rank.error and '"partial"' in rank.error for rank in on_fresh_ranks(2, train_head_norm, {})
     )
 
 
-def refusal(styles, arguments):
+def config_error(styles, arguments):
     with pytest.raises(stagewise.ConfigError) as error:
         make_engine(language_model().layers, 2, F.mse_loss, None, {"shards": 2, "tensor_parallel": styles}, **arguments)
     return str(error.value)
@@ -154,8 +154,8 @@ def refusal(styles, arguments):
         (STYLES, {"optimizer": torch.optim.Adafactor}, "whole matrices"),
     ],
 )
-def test_refusals(styles, arguments, text):
-    assert all(text in error for error in on_ranks(4, refusal, styles, arguments))
+def test_invalid_tensor_parallel_settings(styles, arguments, text):
+    assert all(text in error for error in on_ranks(4, config_error, styles, arguments))
 
 
 @pytest.mark.parametrize("case", ["tied_by_spec", "adapters_on_frozen_embedding", "gradient_cut_off_midway"])
@@ -183,13 +183,13 @@ def test_zero_halves_the_optimizer_bytes(config, each):
 
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(st.integers(0, 1000), min_size=1, max_size=30), st.integers(1, 5))
-def test_no_hand_is_ahead_by_more_than_one_parameter(sizes, hands):
-    owners = deal(sizes, hands)
-    loads = [sum(itertools.compress(sizes, [owner == hand for owner in owners])) for hand in range(hands)]
+def test_no_replica_is_ahead_by_more_than_one_parameter(sizes, replicas):
+    owners = deal(sizes, replicas)
+    loads = [sum(itertools.compress(sizes, [owner == rank for owner in owners])) for rank in range(replicas)]
     assert max(loads) - min(loads) <= max(sizes)
 
 
-def test_dealing_finds_the_even_split_that_greed_misses():
+def test_owner_assignment_finds_the_even_split_that_a_greedy_one_misses():
     owners = deal([3, 3, 2, 2, 2], 2)
     assert owners[0] == owners[1] != owners[2] == owners[3] == owners[4]
 
@@ -210,7 +210,7 @@ def order_of_events():
     return events
 
 
-def test_a_bucket_leaves_while_the_backward_pass_goes_on():
+def test_all_reduce_overlaps_the_backward_pass():
     assert on_ranks(2, order_of_events) == [["first layer", "sum", "sum", "first layer", "sum"]] * 2
 
 
@@ -253,7 +253,7 @@ def offset_model():
     return Case([nn.Linear(8, 8), Offset()])
 
 
-def test_an_early_sum_leaves_a_flowing_gradient_alone():
+def test_an_early_all_reduce_leaves_a_gradient_in_use_unchanged():
     check_case(offset_model, 1, replicas=2, micro_batches=1)
 
 

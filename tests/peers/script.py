@@ -66,14 +66,14 @@ def run(job, args):
     parameters = two_groups(model.parameters()) if job.get("groups") else list(model.parameters())
     config = {"train_batch_size": 16, "train_micro_batch_size_per_gpu": 4, "gradient_clipping": 0} | job["config"]
     engine, *_ = deepspeed.initialize(args, model, model_parameters=parameters, training_data=data, config=config)
-    result = {"losses": [], "rates": []}
+    result = {"losses": [], "lrs": []}
     if "load" in job:
         result["epoch"] = engine.load_checkpoint(job["load"], **job.get("options", {}))[1].get("epoch")
     if "skip" in job:
         engine.set_dataiterator(RepeatingLoader(torch.utils.data.DataLoader(data[16 * job["skip"] :], 4)))
     for _ in range(job["steps"]):
         result["losses"].append(engine.train_batch().item())
-        result["rates"].append(engine.get_lr())
+        result["lrs"].append(engine.get_lr())
         if engine.global_steps == job.get("save_at"):
             engine.save_checkpoint(job["save"], client_state={"epoch": 7})
     result["weights"] = {name: value.detach().float() for name, value in model.named_parameters()}

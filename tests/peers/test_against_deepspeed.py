@@ -39,7 +39,7 @@ JOBS["alexnet"] = {"model": "alexnet", "stages": 2, "steps": 12, "config": MOMEN
 def assert_alike(got, want, steps=slice(None), rough=False):
     assert got["steps"] == want["steps"]
     assert got["losses"] == pytest.approx(want["losses"][steps], rel=5e-3 if rough else 1e-5)
-    torch.testing.assert_close(got["rates"], want["rates"][steps], rtol=1e-12, atol=0)
+    torch.testing.assert_close(got["lrs"], want["lrs"][steps], rtol=1e-12, atol=0)
     torch.testing.assert_close(
         got["weights"], want["weights"], rtol=1e-2 if rough else 1e-4, atol=1e-2 if rough else 5e-5
     )
@@ -51,7 +51,7 @@ def both(request):
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_the_same_losses_rates_and_weights(both, name):
+def test_the_same_losses_lrs_and_weights(both, name):
     assert_alike(both[0][name], both[1][name])
 
 
@@ -64,7 +64,7 @@ def resumed(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", SAVED)
-def test_a_run_on_two_stages_goes_on_here_on_three(resumed, name):
+def test_a_run_on_two_stages_resumes_here_on_three(resumed, name):
     assert resumed[1][name]["epoch"] == 7
     assert_alike(resumed[1][name], resumed[0][name], slice(3, None), rough="bf16" in name)
 

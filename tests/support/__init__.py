@@ -1,1 +1,1 @@
-"""What the engine's tests share: real ranks, a plain loop, and the models that both must train alike."""
+"""Shared test helpers: multi-process ranks, a single-process reference loop, and the models to compare them on."""

@@ -1,6 +1,6 @@
 """Ordinary models that a pipeline must train exactly as a plain loop does.
 
-Each has six layers, so that a uniform split cuts at 3 (two stages) or at 2 and 4 (three stages).
+Each has six layers, so the uniform split points are 3 (two stages) or 2 and 4 (three stages).
 As in DeepSpeed, a layer takes one argument: whatever the layer before it returned.
 """
 
@@ -67,7 +67,7 @@ def dense(count, *use):
 
 
 def carrying(pack, unpack, batch=vectors):
-    """A model whose layers hand on pack(hidden) and read it back with unpack."""
+    """A model whose layers return pack(hidden) and read their input with unpack."""
     middle = dense(4, lambda linear, value: pack(torch.tanh(linear(unpack(value)))))
     return Case(
         [Dense(lambda linear, x: pack(linear(x))), *middle, Dense(lambda linear, value: linear(unpack(value)))], batch
@@ -75,7 +75,7 @@ def carrying(pack, unpack, batch=vectors):
 
 
 def masked(dtype):
-    """(hidden, mask) comes from the data, and the mask rides along to the last layer."""
+    """(hidden, mask) comes from the data, and the mask is passed on to the last layer."""
 
     def batch(index):
         x, y = vectors(index)
@@ -340,7 +340,7 @@ def channels_last():
 
 @case
 def large_activations():
-    """Too large to ride in a message's header, in every other micro-batch."""
+    """In every other micro-batch, the activation is too large to fit in the message header."""
     return Case([nn.Embedding(VOCAB, WIDTH), *dense(5)], lambda index: tokens(index, 300 if index % 2 else 3))
 
 

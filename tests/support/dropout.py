@@ -1,4 +1,4 @@
-"""Compare dropout with the plain loop, which cannot know the engine's random streams: it is handed the masks."""
+"""Compare dropout with the plain loop. That loop cannot reproduce the engine's RNG, so it is given the masks."""
 
 import torch
 import torch.nn.functional as F
@@ -30,7 +30,7 @@ def _build():
 
 
 def train_with_dropout(stages, pipeline, replicas=1):
-    """On a rank: the whole state, the masks that each layer drew here, and the last norm."""
+    """On a rank, return the full state dict, each layer's masks on this rank, and the last gradient norm."""
     layers, batches = _build()
     config = {"gradient_clipping": CLIPPING}
     engine = make_engine(layers, stages, F.mse_loss, pipeline, micro_batches=PER_STEP // replicas, config=config)

@@ -1,4 +1,4 @@
-"""Tiny random models of Transformers' families, their micro-batches, and the model's own step in one process."""
+"""Tiny random Transformers models, their micro-batches, and a single-process reference step."""
 
 import tempfile
 
@@ -51,7 +51,7 @@ _SPECIAL = {
 
 
 def tiny_model(family, lora=False, **changes):
-    """Loaded from files with default arguments, as users get it."""
+    """Return a tiny model, loaded from files with default arguments as a user would load it."""
     kind = transformers.CONFIG_MAPPING[family]
     known = kind().to_dict()
     settings = {key: size for keys, size in _SIZES.items() for key in keys.split() if key in known}
@@ -79,7 +79,7 @@ def lora_config(**changes):
 
 
 def padded_batches(count):
-    """Of unequal lengths, padded on either side."""
+    """Return micro-batches of unequal lengths, with left and right padding."""
     generator, batches = torch.Generator().manual_seed(1), []
     for index in range(count):
         length = 7 + 2 * (index % 3)
@@ -93,7 +93,7 @@ def padded_batches(count):
 
 
 def step_plainly(model, batches, optimizer, shifts=True):
-    """The mean over all the micro-batches' tokens, by the model's own loss."""
+    """Take one step with the model's own loss, averaged over the tokens of all micro-batches. Return that loss."""
     counts = [int((batch["labels"][:, shifts:] != -100).sum()) for batch in batches]
     total = 0.0
     for batch, count in zip(batches, counts, strict=True):
@@ -113,7 +113,7 @@ def start(model, pipeline=None, config=None, optimizer=sgd):
 
 
 def check_step(engine, alone, batches, given=None):
-    """The engine gets `given`, if that is another form of the batches."""
+    """Compare one step with the reference. `given` is the engine's input, if it takes the batches in another form."""
     loss = float(engine.train_batch(own_share(engine, given or batches)))
     optimizer = vars(alone).setdefault("optimizer", sgd(alone.parameters()))  # with the earlier steps' momentum
     assert loss == pytest.approx(step_plainly(alone, batches, optimizer), rel=1e-5)

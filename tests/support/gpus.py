@@ -24,7 +24,7 @@ _SIMULATOR = Path(__file__).with_name("simulator")
 _SIMULATED_COUNT, _SIMULATED_MEMORY = 16, 16 * 2**30
 _DEADLOCK_SECONDS = 30  # less than a call's limit, so that the failure names the operation
 _REPEATABLE = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-_OFFLINE = {"HF_HUB_OFFLINE": "1"}  # on a GPU, Transformers downloads kernels unasked
+_OFFLINE = {"HF_HUB_OFFLINE": "1"}  # on a GPU, Transformers downloads kernels by default
 
 
 def _why_no_simulator():
@@ -41,7 +41,7 @@ needs_simulator = pytest.mark.skipif(_why_no_simulator() is not None, reason=_wh
 
 
 def on_gpus(count, function, *args, memory=None, shared=False, join=stagewise.init_distributed, seconds=60):
-    """Each rank's result of `function(*args)`, as from `on_ranks`. Return tensors on the CPU.
+    """Return each rank's result of `function(*args)`, as from `on_ranks`. Return tensors on the CPU.
 
     `memory` is each GPU's capacity in bytes, which only a simulated one can be given. With `shared`, all ranks are on
     one GPU. Each rank calls `join()` once, with its device set and a launcher's variables in its environment.
@@ -51,21 +51,21 @@ def on_gpus(count, function, *args, memory=None, shared=False, join=stagewise.in
 
 
 def on_fresh_gpus(count, function, *args, memory=None, shared=False, join=stagewise.init_distributed, seconds=60):
-    """Each rank's `Ending`, as from `on_fresh_ranks`. With `join=None`, the function has to join the job itself."""
+    """Return each rank's `Ending`, as `on_fresh_ranks` does. With `join=None`, the function must join the job."""
     __tracebackhide__ = True
     return on_fresh_ranks(count, function, *args, seconds=seconds, host=_host(count, memory, shared, join))
 
 
 def join_eagerly():
-    """As torch recommends. NCCL then connects at once, and each new group is a split of this one."""
+    """Initialize with `device_id`, as torch recommends. NCCL connects at once, and new groups split this one."""
     dist.init_process_group("nccl", device_id=torch.device("cuda", torch.cuda.current_device()))
 
 
 def gpu_environment(count, memory=None):
-    """The variables that give a command `count` GPUs: `stagewise(folder, "run", ..., **gpu_environment(2))`."""
+    """Return variables that give a command `count` GPUs: `stagewise(folder, "run", ..., **gpu_environment(2))`."""
     if torch.version.cuda and memory is None and torch.cuda.device_count() >= count:
-        cards = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
-        return _OFFLINE | _REPEATABLE | {"CUDA_VISIBLE_DEVICES": ",".join(cards.split(",")[:count])}
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
+        return _OFFLINE | _REPEATABLE | {"CUDA_VISIBLE_DEVICES": ",".join(gpus.split(",")[:count])}
     if reason := _why_no_simulator():
         pytest.skip(f"needs {count} GPU{'s' * (count > 1)}{' of a given size' * bool(memory)}, and {reason}")
     build_simulator()
@@ -73,7 +73,7 @@ def gpu_environment(count, memory=None):
 
 
 def counters():
-    """On a rank of a test marked `needs_simulator`: synchronisations, launches and copies so far. Subtract two."""
+    """Count this rank's synchronisations, launches and copies so far. The test must be marked `needs_simulator`."""
     import simulated_gpu
 
     return simulated_gpu.counters()
@@ -81,7 +81,7 @@ def counters():
 
 @functools.cache
 def build_simulator():
-    """Compile it, unless an earlier run has, before any rank's time starts to count."""
+    """Compile the simulator, unless it is cached. Call this before any rank's timeout starts."""
     if _why_no_simulator() is None:
         code = "import sys; from simulated_gpu import native; native.load(sys.argv[1])"
         subprocess.run([sys.executable, "-c", code, torch.__path__[0]], env=os.environ | _simulated(1), check=True)
@@ -104,7 +104,7 @@ def _host(count, memory, shared, join):
 
 @functools.cache
 def _server(is_simulated):
-    """One serves all counts and sizes, as these are read only when a rank starts CUDA."""
+    """One fork server serves all GPU counts and sizes, since a rank reads those only when it initializes CUDA."""
     if is_simulated:
         return Server(_simulated(_SIMULATED_COUNT))
     # Otherwise an import that calls `torch.cuda.is_available()` would make CUDA unusable in every fork.

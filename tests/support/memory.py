@@ -1,10 +1,10 @@
-"""A rank's memory, read from the allocator's own record."""
+"""Measure a rank's peak memory from the profiler's allocation events."""
 
 import torch
 
 
 def peak_bytes(engine, data):
-    """Train two steps. Return the most that the rank holds in tensors, its weights included."""
+    """Train two steps. Return the rank's peak tensor memory in bytes, including its weights."""
     weights = sum(tensor.nbytes for tensor in (*engine.module.parameters(), *engine.module.buffers()))
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         for _ in range(2):

@@ -10,7 +10,7 @@ from torch import nn
 
 @dataclass
 class Tied:
-    """Stands for TiedLayerSpec(key, SharedTable, weight, forward_fn=forward_fn)."""
+    """The reference's equivalent of TiedLayerSpec(key, SharedTable, weight, forward_fn=forward_fn)."""
 
     key: str
     weight: nn.Parameter
@@ -27,12 +27,12 @@ class SharedTable(nn.Module):
 
 
 def sgd(parameters):
-    """Unlike Adam, this one moves by the gradient's size, so a wrongly scaled gradient shows."""
+    """Unlike Adam's, SGD's update is proportional to the gradient, so it reveals a wrongly scaled gradient."""
     return torch.optim.SGD(list(parameters) or [{"params": []}], lr=0.1, momentum=0.9, weight_decay=0.01)
 
 
 def whole_model(layers):
-    """For the names and the tensors alone: a function holds its place as an Identity."""
+    """Return a Sequential for its names and tensors only. An Identity replaces each function."""
     modules = (SharedTable(layer.weight) if isinstance(layer, Tied) else layer for layer in layers)
     return nn.Sequential(*(module if isinstance(module, nn.Module) else nn.Identity() for module in modules))
 

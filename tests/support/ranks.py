@@ -1,7 +1,7 @@
 """Run a function on real processes, joined in a real process group over loopback.
 
-Importing torch takes seconds, so ranks are forked from a server that has done it, and are kept for
-the next test. The function and its arguments travel by pickle: define them at the top of a module.
+Importing torch takes seconds, so ranks are forked from a server that has imported it, and are reused by
+later tests. The function and its arguments are pickled, so define them at the top level of a module.
 Every rank has one thread, so that results can be compared bit for bit, and no GPU: see `support.gpus` for those.
 """
 
@@ -15,6 +15,7 @@ import pickle
 import socket
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -28,11 +29,14 @@ import torch
 import torch.distributed as dist
 
 _PRELOADED = ["torch", "torch._dynamo", "pytest", "stagewise"]  # an optimizer imports _dynamo on first use
-_PRELOADED += ["peft", "stagewise.huggingface.module"]
+_PRELOADED += ["torch.distributed.tensor.parallel", "hypothesis.strategies", "stagewise.cli"]
+_PRELOADED += ["peft", "transformers.models.llama.modeling_llama", "stagewise.huggingface.module"]
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
 if sys.platform == "darwin":
     _ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo0"
-_GRACE_SECONDS = 1.0  # after one rank fails, for the others to say what they saw
+_GRACE_SECONDS = 1.0  # after one rank fails, for the others to report their errors
+# Every gloo group has a thread that polls even while idle, so idle ranks and leaked groups slow down all other tests.
+_MAX_IDLE_POOLS, _MAX_LEAKED_THREADS = 5, 48
 
 
 @dataclass
@@ -67,7 +71,7 @@ class Server:
 
 @dataclass(frozen=True)
 class Host:
-    """Where ranks come from. Each calls `join(rank, count, port)`, with the port of a store that is listening."""
+    """A source of ranks. Each rank calls `join(rank, count, port)`, with the port of a running TCP store."""
 
     server: Server
     join: Callable
@@ -81,49 +85,55 @@ _CPU = Host(Server({}), _join_with_gloo)
 
 
 def on_ranks(count, function, *args, seconds=60, host=_CPU):
-    """Each rank's result of `function(*args)`. An exception on any rank, or a hang, fails the test."""
+    """Return each rank's result of `function(*args)`. An exception on any rank, or a hang, fails the test."""
     __tracebackhide__ = True
     job = pickle.dumps((function, args))
     pool = _pools.pop((host, count), None) or _Ranks(host, count, _serve)
     try:
-        answers = pool.ask(job, seconds, grace=_GRACE_SECONDS)
-        if faults := [f"rank {rank}: {fault}" for rank in range(count) if (fault := _fault(answers.get(rank)))]:
-            pytest.fail("\n".join(faults), pytrace=False)
+        replies = pool.request(job, seconds, grace=_GRACE_SECONDS)
+        if failures := [f"rank {rank}: {failure}" for rank in range(count) if (failure := _failure(replies.get(rank)))]:
+            pytest.fail("\n".join(failures), pytrace=False)
+        leaked_threads = pool.clean_up(seconds)
     except BaseException:
         pool.close()
         raise
     _pools[host, count] = pool
-    return [answers[rank].result for rank in range(count)]
+    if leaked_threads > _MAX_LEAKED_THREADS:
+        _pools.pop((host, count)).close()
+    if len(_pools) > _MAX_IDLE_POOLS:
+        _pools.pop(next(iter(_pools))).close()
+    return [replies[rank].result for rank in range(count)]
 
 
 def on_fresh_ranks(count, function, *args, seconds=60, joined=True, host=_CPU):
-    """Each rank's `Ending`, for tests that break the job. A rank that does not exit fails the test.
+    """Run on new processes and return each rank's `Ending`, for tests that break the job.
 
+    A rank that does not exit fails the test.
     With `joined=False` the ranks get no process group and none of a launcher's variables.
     """
     __tracebackhide__ = True
     deadline = time.monotonic() + seconds
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.closing(_Ranks(host, count, _run_once, folder, joined)) as ranks:
-            answers = ranks.ask(pickle.dumps((function, args)), seconds)
+            replies = ranks.request(pickle.dumps((function, args)), seconds)
             for process in ranks.processes:
                 process.join(max(deadline - time.monotonic(), 0))
             codes = [process.exitcode for process in ranks.processes]
         outputs = [log.read_text() if (log := Path(folder, str(rank))).exists() else "" for rank in range(count)]
     if None in codes:
         pytest.fail(f"After {seconds} s the exit codes are {codes}.\n" + "\n".join(outputs), pytrace=False)
-    return [Ending(answers[rank].result, answers[rank].error, codes[rank], outputs[rank]) for rank in range(count)]
+    return [Ending(replies[rank].result, replies[rank].error, codes[rank], outputs[rank]) for rank in range(count)]
 
 
 @dataclass
-class _Answer:
+class _Reply:
     result: Any = None
     error: str | None = None
     trace: str | None = None
 
 
-def _fault(answer):
-    return "hangs, or waits for a rank that failed" if answer is None else answer.trace
+def _failure(reply):
+    return "hangs, or waits for a rank that failed" if reply is None else reply.trace
 
 
 class _Ranks:
@@ -132,39 +142,46 @@ class _Ranks:
         server = socket.create_server(("127.0.0.1", 0))
         port = server.getsockname()[1]
         self._store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=server.detach())
-        self._lines, self.processes = [], []
+        self._pipes, self.processes = [], []
         for rank in range(count):
             ours, theirs = multiprocessing.Pipe()
             process = host.server.fork(main, theirs, host.join, rank, count, port, *args)
             theirs.close()
-            self._lines.append(ours)
+            self._pipes.append(ours)
             self.processes.append(process)
 
-    def ask(self, job, seconds, grace=None):
-        """The answers that came in time, by rank."""
-        for line in self._lines:
-            line.send_bytes(job)
-        answers, waiting, deadline = {}, list(self._lines), time.monotonic() + seconds
+    def request(self, job, seconds, grace=None):
+        """Send a message to every rank. Return the replies that arrive in time, by rank."""
+        for pipe in self._pipes:
+            pipe.send_bytes(job)
+        replies, waiting, deadline = {}, list(self._pipes), time.monotonic() + seconds
         while waiting and (ready := multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))):
-            for line in ready:
-                waiting.remove(line)
+            for pipe in ready:
+                waiting.remove(pipe)
                 try:
-                    answer = pickle.loads(line.recv_bytes())
+                    reply = pickle.loads(pipe.recv_bytes())
                 except (EOFError, ConnectionError):
-                    answer = _Answer(trace="died")
-                answers[self._lines.index(line)] = answer
-                if answer.trace and grace is not None:
+                    reply = _Reply(trace="died")
+                replies[self._pipes.index(pipe)] = reply
+                if reply.trace and grace is not None:
                     deadline = min(deadline, time.monotonic() + grace)
-        return answers
+        return replies
+
+    def clean_up(self, seconds):
+        """Free the last job's engines, now that no rank uses them. Return the most threads that any rank leaked."""
+        replies = self.request(b"", seconds)
+        if failures := [failure for rank in range(len(self.processes)) if (failure := _failure(replies.get(rank)))]:
+            pytest.fail(f"While freeing the engines, a rank {failures[0]}", pytrace=False)
+        return max(reply.result for reply in replies.values())
 
     def close(self):
-        for process, line in zip(self.processes, self._lines, strict=True):
+        for process, pipe in zip(self.processes, self._pipes, strict=True):
             process.kill()
             process.join()
-            line.close()
+            pipe.close()
 
 
-_pools: dict[tuple[Host, int], _Ranks] = {}
+_pools: dict[tuple[Host, int], _Ranks] = {}  # least recently used first
 
 
 def _prepare(join, rank, count, port, joined=True):
@@ -182,34 +199,42 @@ def _prepare(join, rank, count, port, joined=True):
         join(rank, count, port)
 
 
-def _answer(line):
-    """Do one job, and return whether it went well."""
-    job = line.recv_bytes()
-    gc.collect()  # frees the last job's engines, now that all ranks are done with them
+def _run_job(pipe):
+    """Run one job, and return whether it succeeded."""
+    job = pipe.recv_bytes()
     torch.manual_seed(0)
     try:
         function, args = pickle.loads(job)
-        reply, went_well = pickle.dumps(_Answer(function(*args))), True
+        reply, succeeded = pickle.dumps(_Reply(function(*args))), True
     except BaseException as error:
-        reply, went_well = (
-            pickle.dumps(_Answer(None, f"{type(error).__name__}: {error}", traceback.format_exc())),
+        reply, succeeded = (
+            pickle.dumps(_Reply(None, f"{type(error).__name__}: {error}", traceback.format_exc())),
             False,
         )
     sys.stdout.flush()
-    line.send_bytes(reply)
-    return went_well
+    pipe.send_bytes(reply)
+    return succeeded
 
 
-def _serve(line, join, rank, count, port):
+def _serve(pipe, join, rank, count, port):
     _prepare(join, rank, count, port)
+    threads = _thread_count()
     with contextlib.suppress(EOFError):
         while True:
-            _answer(line)
+            _run_job(pipe)
+            pipe.recv_bytes()  # sent by `clean_up`
+            gc.collect()  # an engine's finalizer stops its watchdog and destroys its gloo groups
+            pipe.send_bytes(pickle.dumps(_Reply(_thread_count() - threads)))
 
 
-def _run_once(line, join, rank, count, port, folder, joined):
+def _thread_count():
+    """Count native threads too, where the system lists them."""
+    return len(os.listdir("/proc/self/task")) if sys.platform == "linux" else threading.active_count()
+
+
+def _run_once(pipe, join, rank, count, port, folder, joined):
     with open(Path(folder, str(rank)), "w") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
     _prepare(join, rank, count, port, joined)
-    sys.exit(0 if _answer(line) else 1)
+    sys.exit(0 if _run_job(pipe) else 1)

@@ -1,4 +1,4 @@
-"""A run in which all that a checkpoint holds matters: dropout, Adam, a warm-up and shuffled data."""
+"""A run that depends on every part of a checkpoint: dropout, Adam, a warm-up and shuffled data."""
 
 import torch
 import torch.nn.functional as F

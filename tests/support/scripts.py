@@ -19,7 +19,7 @@ SAVED = {"fp32": ADAM, "groups": ADAM, "bf16": ADAM | BF16, "zero": ADAM | ZERO,
 
 
 def run_jobs(trainer, ranks, jobs):
-    """Each job's result by name, with the weights of all ranks."""
+    """Return each job's result by name, with the weights of all ranks."""
     launcher = ["stagewise", "deepspeed", f"--num_gpus={ranks}", SCRIPT]
     if trainer == "deepspeed":  # whose own launcher cannot start several ranks without GPUs
         launcher = ["torch.distributed.run", f"--nproc-per-node={ranks}", "--standalone", "--local-addr=127.0.0.1"]

@@ -1,4 +1,4 @@
-"""Models for tensor parallelism: one for DTensor to shard, and one that shards itself, Megatron's way."""
+"""Models for tensor parallelism: one for DTensor to shard, and one that shards itself as in Megatron."""
 
 import torch
 import torch.distributed as dist
@@ -69,7 +69,7 @@ class Gated(nn.Module):
 
 
 class _Sum(torch.autograd.Function):
-    """Over the group, either in the forward pass or in the backward pass."""
+    """All-reduce over the group, either in the forward pass or in the backward pass."""
 
     @staticmethod
     def forward(ctx, x, group, now):

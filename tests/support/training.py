@@ -19,7 +19,7 @@ MODES = {
 
 
 class Trained(NamedTuple):
-    """What one rank has after training."""
+    """One rank's results after training."""
 
     losses: list[float]
     held: dict[str, torch.Tensor]
@@ -47,13 +47,13 @@ def check_case(case, stages, pipeline=None, module=None, *, replicas=None, micro
 
 
 def assert_same(got, want, *, rounding=False):
-    """Two dicts of tensors have the same names and, unless `rounding`, the same bits."""
+    """Assert that two dicts of tensors have the same names and, unless `rounding`, the same bits."""
     __tracebackhide__ = True
     torch.testing.assert_close(dict(got), dict(want), rtol=1e-5 if rounding else 0, atol=1e-6 if rounding else 0)
 
 
 def make_engine(layers, stages, loss_fn, pipeline=None, module=None, *, micro_batches=4, config=None, **arguments):
-    """On a rank: an engine with a uniform cut, `sgd` and no clipping. `arguments` go to `initialize`."""
+    """On a rank, build an engine with a uniform partition, `sgd` and no clipping. `arguments` go to `initialize`."""
     layers = [
         stagewise.TiedLayerSpec(layer.key, SharedTable, layer.weight, forward_fn=layer.forward_fn)
         if isinstance(layer, Tied)
@@ -75,18 +75,18 @@ def make_engine(layers, stages, loss_fn, pipeline=None, module=None, *, micro_ba
 
 
 def own_share(engine, batches):
-    """An iterator over this replica's micro-batches."""
+    """Return an iterator over this replica's micro-batches."""
     return iter(batches[engine.grid.get_data_parallel_id() :: engine.grid.get_data_parallel_world_size()])
 
 
 def held_state(engine):
-    """A copy of this rank's tensors, under the whole model's names."""
+    """Return a copy of this rank's tensors, under the whole model's names."""
     state = engine.module.state_dict()
     return {name: tensor.clone() for name, tensor in state.items() if not name.startswith("tied_modules.")}
 
 
 def build(case, count):
-    """The `Case` and `count` micro-batches, the same in every process."""
+    """Return the `Case` and `count` micro-batches, the same in every process."""
     torch.manual_seed(0)
     made = CASES[case]() if isinstance(case, str) else case()
     return made, [made.batch(index) for index in range(count)]
