@@ -1,1 +1,1 @@
-"""Bring micro-batches from the user's data to the ranks that need them."""
+"""Supply micro-batches from the user's data to the ranks that need them."""

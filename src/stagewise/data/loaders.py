@@ -1,4 +1,4 @@
-"""Endless iterators of micro-batches."""
+"""Iterators of micro-batches that restart at the end of each epoch."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -6,14 +6,26 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from stagewise.config import Settings
-from stagewise.data.sources import Epochs, MapSource, source_of
+from stagewise.data.grouping import MapGrouper, grouper_for
+from stagewise.data.rows import Epochs
 from stagewise.utils.rng import RNG
 
 _EPOCH = "stagewise_epoch"
 
 
 class RepeatingLoader:
-    """Starts `loader` again each time it ends, after calling `set_epoch` on it, its sampler and its dataset."""
+    """An iterator that restarts a loader each time it is exhausted.
+
+    Before each new epoch, `set_epoch` is called on the loader, its sampler and its dataset, if they define it. If the
+    loader has `state_dict` and `load_state_dict`, so does this iterator, and checkpoints store its position.
+
+    Args:
+        loader: An iterable of micro-batches that can be iterated more than once, such as a `DataLoader`.
+
+    Example:
+        >>> batches = RepeatingLoader(DataLoader(dataset, batch_size=4))
+        >>> loss = engine.train_batch(batches)
+    """
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader = loader
@@ -34,7 +46,7 @@ class RepeatingLoader:
             return next(self._items)
 
     def __getattr__(self, name: str) -> Any:
-        """A loader that can save its position lends this one its methods."""
+        """Provide `state_dict` and `load_state_dict` only if the wrapped loader has them."""
         if name not in ("state_dict", "load_state_dict"):
             raise AttributeError(f"'RepeatingLoader' object has no attribute {name!r}")
         method = getattr(self.loader, name)
@@ -53,10 +65,10 @@ class RepeatingLoader:
 
 
 class TrainingLoader:
-    """Deals `training_data` to the replicas in whole micro-batches, as cards are dealt.
+    """Distributes `training_data` over the replicas round-robin, in whole micro-batches.
 
-    The epochs make one endless row of micro-batches that does not depend on the number of replicas,
-    and neither do the dataset's own random draws. So the model learns the same with any number.
+    The epochs form one endless sequence of micro-batches. Neither that sequence nor the dataset's own random draws
+    depend on the number of replicas, so the training result does not either.
     """
 
     def __init__(
@@ -71,12 +83,12 @@ class TrainingLoader:
         self.dataset = dataset
         self._collate, self._rng = collate or default_collate, rng
         self._replica, self._replicas = replica, replicas
-        self._source = source_of(dataset, settings, rng)
+        self._grouper = grouper_for(dataset, settings, rng)
         self._peeked: list[tuple[Any, dict[str, Any]]] = []  # a micro-batch, and the position before it
 
     def __len__(self) -> int:
-        """This replica's micro-batches in one epoch."""
-        return -(-self._source.per_epoch() // self._replicas)
+        """Return the number of this replica's micro-batches in one epoch."""
+        return -(-self._grouper.per_epoch() // self._replicas)
 
     def __bool__(self) -> bool:
         return True
@@ -85,7 +97,7 @@ class TrainingLoader:
         return self
 
     def peek(self) -> Any:
-        """The next micro-batch, which stays the next. It is kept, since a stream may be readable only once."""
+        """Return the next micro-batch without consuming it. It is cached, since a stream may be readable only once."""
         position = self.state_dict()
         self._peeked = [(next(self), position)]
         return self._peeked[0][0]
@@ -95,18 +107,18 @@ class TrainingLoader:
             return self._peeked.pop()[0]
         with self._rng.fork_rng():
             for replica in range(self._replicas):
-                self._rng.start("data", self._source.number())
-                samples = self._source.advance(reads=replica == self._replica)
+                self._rng.start("data", self._grouper.number())
+                samples = self._grouper.advance(reads=replica == self._replica)
                 if replica == self._replica:
                     batch = self._collate(samples)
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        """In samples, so that it holds for any number of replicas and any size of micro-batch."""
-        return self._peeked[0][1] if self._peeked else self._source.state_dict()
+        """Return the position in samples, which is valid for any number of replicas and any micro-batch size."""
+        return self._peeked[0][1] if self._peeked else self._grouper.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A stream is read again from its start, up to the position."""
-        if isinstance(self._source, MapSource) or state["samples"] or self.state_dict()["samples"]:
-            self._source.load_state_dict(state, self._rng)
+        """Restore a position. An `IterableDataset` is read again from its start, up to that position."""
+        if isinstance(self._grouper, MapGrouper) or state["samples"] or self.state_dict()["samples"]:
+            self._grouper.load_state_dict(state, self._rng)
             self._peeked = []
