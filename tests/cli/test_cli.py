@@ -12,11 +12,11 @@ import torch
 from support.commands import stagewise, started
 
 from stagewise.cli import main
-from stagewise.cli.arguments import UsageError
 from stagewise.cli.demo import corpus
-from stagewise.cli.demo.comparison import TrainState, show
+from stagewise.cli.demo.comparison import Run, show
 from stagewise.cli.demo.meter import ActivationMeter
 from stagewise.distributed.init import threads_per_rank
+from stagewise.errors import ConfigError
 
 TEXT = "A café's naïve menu,\nwith €5 soup and 寿司.\n" * 4
 RECORD = """
@@ -150,7 +150,7 @@ def test_the_demo_learns_the_same_weights_in_less_memory(tmp_path):
 
 @pytest.mark.parametrize("other", [{"w": torch.tensor([1.0, 1e-30])}, {"w": torch.tensor([1.0, -0.0])}, {}])
 def test_the_demo_fails_if_the_weights_differ(capsys, other):
-    assert show(TrainState([1.0], {"w": torch.tensor([1.0, 0.0])}, 8), TrainState([1.0], other, 4)) == 1
+    assert show(Run([1.0], {"w": torch.tensor([1.0, 0.0])}, 8), Run([1.0], other, 4)) == 1
     assert "DIFFER" in capsys.readouterr().out
 
 
@@ -167,9 +167,10 @@ def test_the_meter_counts_what_a_graph_keeps_alive():
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, mark, line_end):
-    (tmp_path / "text").write_bytes((mark + TEXT.replace("\n", line_end)).encode(encoding))
-    assert corpus.read_text(str(tmp_path / "text")) == TEXT.encode()
+@pytest.mark.parametrize("text", [TEXT, "Съешь ещё этих мягких французских булок.\n" * 4], ids=["Latin", "Cyrillic"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, text, encoding, mark, line_end):
+    (tmp_path / "text").write_bytes((mark + text.replace("\n", line_end)).encode(encoding))
+    assert corpus.read_text(str(tmp_path / "text")) == text.encode()
 
 
 @pytest.mark.parametrize(
@@ -187,7 +188,7 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, mark, line
 def test_unusable_text_is_refused(tmp_path, monkeypatch, data, message):
     monkeypatch.setattr(corpus, "MAX_BYTES", 1000)
     (tmp_path / "text").write_bytes(data)
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(ConfigError, match=message):
         corpus.read_text(str(tmp_path / "text"))
 
 

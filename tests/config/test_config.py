@@ -131,7 +131,7 @@ def test_batch_errors_show_the_numbers(config, message):
         ({"bf16": {"enable": True}}, "Did you mean 'enabled'"),
     ],
 )
-def test_a_mistake_is_named_with_its_mend(keys, message):
+def test_a_mistake_is_named_with_its_fix(keys, message):
     with pytest.raises(ConfigError, match=message):
         load(**keys)
 
@@ -259,6 +259,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
     assert repr(load_file(tmp_path, text.encode(encoding))) == repr(load_settings(FULL, 2))
 
 
+@pytest.mark.parametrize("value", ['"a, b"  # or: a, b', "'a, b'", "\n'''\na, b\n'''"])
+def test_quoted_text_may_hold_syntax(tmp_path, value):
+    text = f"train_batch_size: 8\noptimizer: {{\ntype: {value}\n}}\n"
+    assert load_file(tmp_path, text).optimizer == Choice("a, b", {})
+
+
 def test_hjson(tmp_path):
     text = """
         train_batch_size: 8  # rows
@@ -278,7 +284,10 @@ def test_hjson(tmp_path):
         ("// nothing\n", "is empty"),
         ("[1]", "keys and values"),
         ('{"a": 1\n}, "b": 2}', "line 2: text follows the closing brace"),
-        ("```json\n{}\n```", "Markdown fence"),
+        ("```json\n{}\n```", "line 1: .*where a key name was expected.*```json"),
+        ('{"a": {"on": 1},\n"b": {"on": 1,\n// "on": 0,\n"on": 2},\n"c": {"on": 1}}', "line 4: 'on' is given twice"),
+        ('{\n"fp16": {"enabled": False},\n"a": 1\n}', "line 2: .* has no quotes"),
+        ("a: 1\nb: 2\nc 3\nd: 4\n", "line 3"),
         ("42", "keys and values"),
         ('{\n"a": 1,\n"a": 2\n}', "line 3: 'a' is given twice"),
         ('{\n"a" 1}', "line 2"),

@@ -9,16 +9,8 @@ from stagewise.cli import deepspeed, demo, doctor, export, finetune, plan, run, 
 from stagewise.cli.arguments import Parser, UsageError
 from stagewise.errors import ConfigError, PipelineError
 
-_COMMANDS = {
-    "run": run,
-    "deepspeed": deepspeed,
-    "finetune": finetune,
-    "plan": plan,
-    "verify": verify,
-    "doctor": doctor,
-    "export": export,
-    "demo": demo,
-}
+_MODULES = run, deepspeed, finetune, plan, verify, doctor, export, demo
+_COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -15,7 +15,7 @@ import torch
 
 from stagewise.cli.arguments import UsageError, positive_integer, whole_number
 from stagewise.cli.launch import Template, launch
-from stagewise.cli.run import check_module, check_script
+from stagewise.cli.run import check_module, check_script, command_line
 from stagewise.compat import hosts
 from stagewise.compat.modules import import_path
 
@@ -56,9 +56,7 @@ def _count(text: str) -> int | None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    options.line = options.line[1:] if options.line[:1] == ["--"] else options.line
-    if not options.line or not options.line[0]:
-        raise UsageError("Name what to run, as in 'stagewise deepspeed --num_gpus 2 train.py'.")
+    options.line = command_line(options, "deepspeed --num_gpus 2")
     if options.module and options.no_python:
         raise UsageError("--module needs Python, so it cannot go with --no_python.")
     if not options.no_python:
@@ -126,10 +124,8 @@ def _start_everywhere(options: argparse.Namespace, slots: hosts.Slots) -> int:
     flags += [f"--{name}={value}" for name in ("master_addr", "master_port") if (value := getattr(options, name))]
     variables = [f"{name}={value}" for name, value in hosts.passed_on().items()]
     start = ["env", *variables, sys.executable, "-m", "stagewise", "deepspeed", "--world_info", json.dumps(slots)]
-    setup = [
-        shlex.join(["cd", os.getcwd()]),
-        *([shlex.join([".", options.venv_script])] if options.venv_script else []),
-    ]
+    setup = [shlex.join(["cd", os.getcwd()])]
+    setup += [shlex.join([".", options.venv_script])] if options.venv_script else []
     port = ["-p", str(options.ssh_port)] if options.ssh_port else []
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     jobs: dict[str, subprocess.Popen[bytes]] = {}

@@ -48,16 +48,19 @@ def add_torchrun_options(parser: argparse.ArgumentParser, without: Container[str
 
 
 def execute(options: argparse.Namespace) -> int:
-    line = options.line[1:] if options.line[:1] == ["--"] else options.line
-    if not line or not line[0]:
-        raise UsageError("Name what to run, as in 'stagewise run --ranks 2 train.py'.")
+    line = command_line(options, "run --ranks 2")
     if options.ranks is None:
         raise UsageError("Give --ranks before the script, as in 'stagewise run --ranks 2 train.py'.")
-    if options.module:
-        check_module(line[0])
-    else:
-        check_script(line[0])
+    (check_module if options.module else check_script)(line[0])
     return launch(["-m" if options.module else "--", *line], options.ranks, read_rendezvous(options))
+
+
+def command_line(options: argparse.Namespace, example: str) -> list[str]:
+    """Return the script and its arguments. ``example`` is a valid command to show if there is no script."""
+    line = options.line[1:] if options.line[:1] == ["--"] else options.line
+    if not line or not line[0]:
+        raise UsageError(f"Name what to run, as in 'stagewise {example} train.py'.")
+    return line
 
 
 def read_rendezvous(options: argparse.Namespace) -> dict[str, str]:
@@ -91,7 +94,5 @@ def check_script(name: str) -> None:
 def check_module(name: str) -> None:
     # The outermost package only: to look inside it would run its code in the launcher.
     package = name.partition(".")[0]
-    if not package or not (
-        package in sys.modules or PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package)
-    ):
+    if not (package and (package in sys.modules or PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package))):
         raise UsageError(f"There is no module '{name}' in {Path.cwd()} or among the installed packages.")

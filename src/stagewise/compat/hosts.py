@@ -5,27 +5,20 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from stagewise.config.files import MAX_BYTES, decode, read_bytes
 from stagewise.errors import ConfigError
-from stagewise.utils.text import decode_text, listed
+from stagewise.utils.text import listed
 
 Slots = dict[str, list[int]]  # by host, in the hostfile's order
-MOST_BYTES, MOST_SLOTS = 2**20, 1024
+MOST_SLOTS = 1024
 _HOST = r"\w[\w.:%@-]*"  # never an option of ssh's
+_HOSTFILE_LINE = rf"({_HOST})\s+slots\s*=\s*(\d{{1,9}})(\s+max[-_]slots=\d+)?\s*(#.*)?"
 _PASSED_ON = "NCCL", "GLOO", "PYTHON", "MLFLOW", "MV2", "UCX"
 
 
 def _lines(path: Path) -> Iterator[tuple[str, str]]:
     """Each line that says something, after where it is."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MOST_BYTES + 1)
-        if len(data) > MOST_BYTES:
-            raise ConfigError(f"{path} is over the limit of {MOST_BYTES >> 20} MiB. Is it the right file?")
-        text = decode_text(data)
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeError:
-        raise ConfigError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    text = decode(read_bytes(path, str(path), MAX_BYTES), str(path))
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip() and not line.lstrip().startswith("#"):
             yield f"{path}, line {number}", line.strip()
@@ -34,9 +27,7 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
 def read_hostfile(path: Path) -> Slots:
     slots: Slots = {}
     for where, line in _lines(path):
-        found = re.fullmatch(
-            rf"({_HOST})\s+slots\s*=\s*(\d{{1,9}})(\s+max[-_]slots=\d+)?\s*(#.*)?", line, re.IGNORECASE
-        )
+        found = re.fullmatch(_HOSTFILE_LINE, line, re.IGNORECASE)
         if not found or not 0 < int(found[2]) <= MOST_SLOTS:
             raise ConfigError(f"{where}: {line[:80]!r} must read 'HOST slots=N', with N from 1 to {MOST_SLOTS}.")
         if found[1].lower() in map(str.lower, slots):

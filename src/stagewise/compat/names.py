@@ -64,9 +64,8 @@ def _schedule(name: str, optimizer: Any, *args: Any, **params: Any) -> Any:
 
 def _launch(args: Sequence[str] | None = None) -> None:
     """As a process of its own, since the launcher changes the environment."""
-    os.execv(
-        sys.executable, [sys.executable, "-m", "stagewise", "deepspeed", *(sys.argv[1:] if args is None else args)]
-    )
+    arguments = sys.argv[1:] if args is None else args
+    os.execv(sys.executable, [sys.executable, "-m", "stagewise", "deepspeed", *arguments])
 
 
 def _of(source: Any, names: str) -> dict[str, Callable[..., Any]]:

@@ -23,9 +23,7 @@ def read_batch(config: Section, replicas: int) -> Batch:
     factors.append(f"{replicas} data-parallel replica{'s' if replicas > 1 else ''}")
     product = f"{' × '.join(factors)} = {known}"
     if size and count and total != known:
-        raise ConfigError(
-            f"'{TOTAL}' is {total}, but {product}. Set it to {known}, or drop one of the three keys to have it derived."
-        )
+        raise ConfigError(f"'{TOTAL}' is {total}, but {product}. Set it to {known}, or drop one of the three keys.")
     if total % known:
         below = total - total % known
         sizes = f"{below} or {below + known}" if below else known

@@ -126,10 +126,9 @@ def _read_monitor(section: Section) -> Path | None:
 def _read_pipeline(section: Section) -> Pipeline:
     section.allow_only((*_PIPELINE_KEYS, *_IGNORED_PIPELINE_KEYS), _homes())
     default = Pipeline()
+    interval = section.integer("activation_checkpoint_interval", default.activation_checkpoint_interval)
     pipeline = Pipeline(
-        activation_checkpoint_interval=section.integer(
-            "activation_checkpoint_interval", default.activation_checkpoint_interval
-        ),
+        activation_checkpoint_interval=interval,
         use_reentrant=section.flag("use_reentrant", default.use_reentrant),
         schedule=section.one_of("schedule", default.schedule, SCHEDULES),
         memory_budget=read_budget(section, "memory_budget"),

@@ -1,6 +1,6 @@
-"""Numbers and tables as people read them, and text as they save it."""
+"""Format numbers, lists and tables for messages, and decode text files."""
 
-import codecs
+import json
 from collections.abc import Iterable, Sequence
 
 
@@ -35,17 +35,10 @@ def listed(names: Iterable[str], most: int = 4) -> str:
     return ", ".join(map(repr, ordered[:most])) + (f" and {len(ordered) - most} more" if ordered[most:] else "")
 
 
-def encoding_of(start: bytes) -> str:
-    """From a file's first four bytes."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in start[:2]:  # UTF-16 with no mark, if the first character is ASCII
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return "utf-8-sig"
-
-
 def decode_text(data: bytes) -> str:
-    """With plain line ends. Raises UnicodeDecodeError."""
-    return data.decode(encoding_of(data[:4])).replace("\r\n", "\n").replace("\r", "\n")
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and normalize the line ends.
+
+    Raises:
+        UnicodeDecodeError: If the data is not valid in the detected encoding.
+    """
+    return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")

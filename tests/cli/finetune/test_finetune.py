@@ -16,7 +16,7 @@ from support.families import TEMPLATE, WORDS, make_tokenizer, tiny_model
 
 from stagewise import ConfigError
 from stagewise.cli import main
-from stagewise.cli.finetune.records import is_json_lines, read_records
+from stagewise.cli.finetune.records import has_records, read_records
 from stagewise.cli.finetune.rows import Rows, collate, write_rows
 from stagewise.cli.finetune.suitability import require_suitable
 from stagewise.cli.finetune.templates import Template
@@ -80,7 +80,7 @@ def rows_of(tmp_path, text, length, pack=False, template=TEMPLATE):
     (tmp_path / "data").write_text(text, encoding="utf-8")
     data = tmp_path / "data"
     records = tokenized(data, Template(make_tokenizer(template), None, datetime.now()), length)
-    rows = Rows(tmp_path, range(write_rows(data, records, not is_json_lines(data), 11, length, pack, tmp_path).rows))
+    rows = Rows(tmp_path, range(write_rows(data, records, not has_records(data), 11, length, pack, tmp_path).rows))
     batch, shown = collate(list(rows), pack), []
     for row, ids, labels in zip(rows, batch["input_ids"], batch["labels"], strict=True):
         assert (labels[len(row) :] == -100).all()

@@ -22,7 +22,8 @@ from huggingface_hub import constants
 from stagewise import ConfigError
 from stagewise.cli import main
 from stagewise.cli.finetune import json_files, sources
-from stagewise.cli.finetune.records import Record, is_json_lines, read_records
+from stagewise.cli.finetune.formats import Record
+from stagewise.cli.finetune.records import has_records, read_records
 
 PAIRS = [('Say "café";\nthen stop, please. ', "Café"), ("Two, and two?\t", " 004"), ("Nothing ", "NA")]
 ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
@@ -89,7 +90,7 @@ FILES = {
 def test_every_kind_of_file_gives_the_same_examples(tmp_path, name):
     records = read(tmp_path / name, FILES[name])
     assert [(record.prompt, record.text, record.is_example) for record in records] == [(*pair, True) for pair in PAIRS]
-    assert is_json_lines(tmp_path / name)
+    assert has_records(tmp_path / name)
 
 
 @pytest.mark.parametrize("part", [1, 2, 7, 64])
@@ -154,7 +155,7 @@ def test_rows_with_nothing_to_learn_are_counted(tmp_path):
 )
 def test_prose_is_not_taken_for_a_table(tmp_path, text):
     assert read(tmp_path / "a.txt", text) == [Record(1, text)]
-    assert not is_json_lines(tmp_path / "a.txt")
+    assert not has_records(tmp_path / "a.txt")
 
 
 def call(arguments):
@@ -313,7 +314,7 @@ def test_a_folder_of_texts_is_one_document_without_a_runs_output(tmp_path):
     for name, text in {"a.txt": "one", "b.txt": "two\n", "out/finetune.json": "{}", "out/tokenizer.json": "{}"}.items():
         write(tmp_path / name, text)
     assert texts(tmp_path) == ["one\ntwo\n"]
-    assert not is_json_lines(tmp_path)
+    assert not has_records(tmp_path)
 
 
 @pytest.fixture

@@ -15,9 +15,7 @@ SUMMARY = "Train a small GPT on two stages, with use_reentrant true and false, a
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text", metavar="FILE", help="a text file to learn (default: Python's own documentation)")
-    parser.add_argument(
-        "--steps", type=positive_integer, default=60, metavar="N", help="steps of each run (default: %(default)s)"
-    )
+    parser.add_argument("--steps", type=positive_integer, default=60, metavar="N", help="steps of each run (60)")
 
 
 def execute(options: argparse.Namespace) -> int:

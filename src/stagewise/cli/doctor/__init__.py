@@ -10,12 +10,9 @@ SUMMARY = "Check the devices, the links between them and every schedule, and say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--ranks", type=positive_integer, metavar="N", help="processes on this host (one a GPU, and at least 2 in all)"
-    )
-    parser.add_argument(
-        "--timeout", type=positive_number, default=30.0, metavar="SECONDS", help="after which a check has hung (30)"
-    )
+    add = parser.add_argument
+    add("--ranks", type=positive_integer, metavar="N", help="processes on this host (one per GPU, 2 or more in all)")
+    add("--timeout", type=positive_number, default=30.0, metavar="SECONDS", help="after which a check has hung (30)")
     add_torchrun_options(parser, without={"max-restarts"})
 
 

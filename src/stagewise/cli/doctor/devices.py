@@ -59,9 +59,8 @@ def _peers(gpu: int) -> list[int] | None:
 
 def _software() -> str:
     nccl = ".".join(map(str, torch.cuda.nccl.version()[:3])) if dist.is_nccl_available() else "none"
-    return (
-        f"stagewise {version('stagewise')}, torch {torch.__version__}, CUDA {torch.version.cuda or 'none'}, NCCL {nccl}"
-    )
+    cuda = torch.version.cuda or "none"
+    return f"stagewise {version('stagewise')}, torch {torch.__version__}, CUDA {cuda}, NCCL {nccl}"
 
 
 def choose_backend(devices: Sequence[Device]) -> tuple[str, str]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from stagewise.cli import arguments as kinds
 from stagewise.cli.arguments import UsageError, positive_integer
 from stagewise.cli.finetune import first_format
+from stagewise.cli.finetune.files import TOKENS
 from stagewise.cli.finetune.records import read_records
 from stagewise.cli.finetune.sources import files_of
 from stagewise.cli.launch import launch
@@ -22,12 +23,7 @@ SUMMARY = "Fine-tune a causal language model on text, examples or chats."
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub name or a folder")
-    add(
-        "data",
-        type=Path,
-        metavar="DATA",
-        help="a file of plain text, JSON, JSON Lines, CSV, TSV or Parquet; or a folder or hub name of a data set",
-    )
+    add("data", type=Path, metavar="DATA", help="a text, JSON, JSONL, CSV, TSV or Parquet file, folder or hub name")
     add("--stages", type=positive_integer, required=True, metavar="N")
     add("--out", type=Path, required=True, metavar="DIR", help="for the result; the same command resumes from it")
     add("--replicas", type=positive_integer, default=1, metavar="N", help="copies of the pipeline (1)")
@@ -55,7 +51,7 @@ def execute(options: argparse.Namespace) -> int:
         raise UsageError(f"--batch must be a multiple of --micro-batch × --replicas, which is {rows}.")
     if not first_format.holds_run(options.out):  # whose data was read by older rules
         _check_data(options.data)
-    from stagewise.cli.finetune.job import TOKENS, prepare
+    from stagewise.cli.finetune.job import prepare
 
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:

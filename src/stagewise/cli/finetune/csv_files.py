@@ -17,6 +17,7 @@ from stagewise.cli.finetune.formats import COLUMNS, NEEDED, format_of
 from stagewise.utils.text import counted, listed
 
 _DELIMITERS = ",\t;|"
+_MAY_BE_EMPTY = "prompt", "instruction"
 _MOST_TITLES = 20  # lines above the header
 _QUOTING = "Put a cell that holds the delimiter, a line break or a quote in double quotes, and double the quotes in it"
 
@@ -119,9 +120,7 @@ def read_csv(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
         if len(cells) < len(names) or len(filled if names[1:] else cells) > len(names):
             sizes = f"{counted(len(cells), 'cell')}, but the header has {len(names)}"
             raise BadLine(path, line, f"this row of the CSV or TSV table has {sizes}. {_QUOTING}")
-        row = {
-            name: cell for name, cell in zip(names, cells, strict=False) if cell or name in ("prompt", "instruction")
-        }
+        row = {name: cell for name, cell in zip(names, cells, strict=False) if cell or name in _MAY_BE_EMPTY}
         if format_of(row):
             yield line, row
         else:

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Generator, Iterator
@@ -10,8 +11,8 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 from stagewise.errors import ConfigError
-from stagewise.utils.text import encoding_of
 
+RECORD, CHECKPOINTS, TOKENS, HELD_BACK = "finetune.json", "checkpoints", ".tokens", "validation.jsonl"
 MOST_RECORD = 2**24  # characters
 JSON_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 ARROW_SUFFIXES = ".parquet", ".arrow"
@@ -44,7 +45,7 @@ def read_text(path: Path, size: int, by_line: bool = False) -> Generator[str, No
     """The text in parts of at most `size` characters, with plain line ends."""
     line = 1
     with open_bytes(path) as file:
-        encoding = encoding_of(file.read(4))
+        encoding = json.detect_encoding(file.read(4))
         file.seek(0)
         with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
             try:

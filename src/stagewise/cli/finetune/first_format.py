@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from stagewise.checkpointer.directory import CheckpointDirectory
+from stagewise.cli.finetune.files import CHECKPOINTS, JSON_SUFFIXES, RECORD
 from stagewise.cli.finetune.replies import common_length
 from stagewise.cli.finetune.rows import LEARNED, STARTS, Tokenized
 from stagewise.cli.finetune.templates import Template
-from stagewise.utils.text import encoding_of
 
 _PIECE, _MOST_LINE = 2**16, 2**24
 _OTHER_REPLY = "\ue000"
@@ -28,10 +28,8 @@ _MOST_DAYS = 3650
 
 def holds_run(out: Path) -> bool:
     """Whether the folder has such a run to resume. Its data need not pass the present checks."""
-    record = out / "finetune.json"
-    if not (record.is_file() and CheckpointDirectory(out / "checkpoints").tags()):
-        return False
-    return bool(json.loads(record.read_text()).get("format", 1) == 1)
+    can_resume = (out / RECORD).is_file() and CheckpointDirectory(out / CHECKPOINTS).tags()
+    return bool(can_resume and json.loads((out / RECORD).read_text()).get("format", 1) == 1)
 
 
 def likely_dates(tokenizer: Any, held_back: Path, times: list[datetime]) -> list[datetime]:
@@ -49,14 +47,14 @@ def likely_dates(tokenizer: Any, held_back: Path, times: list[datetime]) -> list
     return list({tuple(map(day.strftime, formats)): day for day in shown[:5] + near}.values())
 
 
-def is_json_lines(path: Path) -> bool:
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+def has_records(path: Path) -> bool:
+    if path.suffix.lower() in JSON_SUFFIXES:
         return True
     return re.match(r'\s*\{\s*"', next(filter(_holds_data, _lines(path)), "")) is not None
 
 
 def tokenized(path: Path, template: Template) -> Iterator[Tokenized]:
-    if not is_json_lines(path):
+    if not has_records(path):
         for number, piece in enumerate(_pieces(path)):
             tokens = _encode(template, piece, [(0, len(piece))], add_special=not number)
             tokens[: int(not number)] |= STARTS
@@ -75,7 +73,7 @@ def _holds_data(line: str) -> bool:
 
 def _lines(path: Path) -> Iterator[str]:
     with open(path, "rb") as start:
-        encoding = encoding_of(start.read(4))
+        encoding = json.detect_encoding(start.read(4))
     with open(path, encoding=encoding) as file:
         yield from iter(lambda: file.readline(_MOST_LINE), "")
 

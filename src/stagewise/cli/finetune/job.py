@@ -16,18 +16,18 @@ from transformers.utils.hub import cached_file
 
 from stagewise.checkpointer.directory import CheckpointDirectory
 from stagewise.checkpointer.manifest import Checkpoint
+from stagewise.cli.arguments import require_extra
 from stagewise.cli.finetune import first_format
-from stagewise.cli.finetune.records import is_json_lines
+from stagewise.cli.finetune.files import CHECKPOINTS, HELD_BACK, RECORD, TOKENS
+from stagewise.cli.finetune.records import has_records
 from stagewise.cli.finetune.rows import DatasetStats, Rows, describe, write_rows
 from stagewise.cli.finetune.suitability import require_suitable
 from stagewise.cli.finetune.templates import Template
 from stagewise.cli.finetune.tokens import tokenized
 from stagewise.errors import ConfigError
 from stagewise.huggingface.loading import build_empty, explained, find_adapter
-from stagewise.utils.extras import require_extra
 from stagewise.utils.text import counted, listed
 
-RECORD, CHECKPOINTS, TOKENS, HELD_BACK = "finetune.json", "checkpoints", ".tokens", "validation.jsonl"
 _RESULTS = "config.json", "generation_config.json", "adapter_config.json", "model.safetensors*", "model-*-of-*"
 _WRITTEN = *_RESULTS, CHECKPOINTS, HELD_BACK, "tokenizer*", "chat_template.jinja", "vocab.*", "merges.txt"
 _HELD_BACK_SHARE, _MOST_HELD_BACK = 0.05, 32
@@ -66,31 +66,29 @@ class Job:
 
 def prepare(options: Any) -> Job:
     """Writes the rows and the tokenizer into the output folder."""
-    out = Path(options.out)
+    out, data = Path(options.out), options.data
     name = str(Path(options.model).resolve()) if Path(options.model).is_dir() else options.model
     before = _run_to_resume(out)
     is_old = first_format.holds_run(out)
-    if is_old and not Path(options.data).is_file():
+    if is_old and not Path(data).is_file():
         raise _another_run(out, "text")
-    is_json = (first_format.is_json_lines if is_old else is_json_lines)(options.data)
+    is_records = (first_format.has_records if is_old else has_records)(data)
     base, adapter = find_adapter(name, {})
     if adapter is not None:
         _require_same_rank(adapter, options.lora)
     lora = None if adapter else options.lora
     model = build_empty(base, "float32", {})
-    config, pack = model.config.get_text_config(), options.pack and is_json
+    config, pack = model.config.get_text_config(), options.pack and is_records
     require_suitable(model, options.stages, pack, lora)
     longest = getattr(config, "max_position_embeddings", None) or math.inf
-    if (length := int(options.length or min(_LENGTHS[is_json], longest))) > longest or length < 2:
+    if (length := int(options.length or min(_LENGTHS[is_records], longest))) > longest or length < 2:
         raise ConfigError(f"--length must be from 2 to {longest} for this model.")
     tokenizer, stop_ids = _tokenizer(name, base), (generation_config(name) or model.generation_config).eos_token_id
 
     def write(date: datetime) -> DatasetStats:
         template = Template(tokenizer, stop_ids, date)
-        records = (
-            first_format.tokenized(options.data, template) if is_old else tokenized(options.data, template, length)
-        )
-        return write_rows(options.data, records, not is_json, config.vocab_size, length, pack, out / TOKENS)
+        records = first_format.tokenized(data, template) if is_old else tokenized(data, template, length)
+        return write_rows(data, records, not is_records, config.vocab_size, length, pack, out / TOKENS)
 
     (out / TOKENS).mkdir(parents=True, exist_ok=True)
     if is_old:
@@ -98,15 +96,15 @@ def prepare(options: Any) -> Job:
         date, stats = _write_as_before(out, before, tokenizer, write)
     else:
         stats = write(date := datetime.fromisoformat(before["date"]) if before else datetime.now())
-    print(f"{options.data}: {stats.tokens:,} tokens in {counted(stats.rows, 'row')} of up to {length}.", flush=True)
+    print(f"{data}: {stats.tokens:,} tokens in {counted(stats.rows, 'row')} of up to {length}.", flush=True)
     if stats.cut_off or stats.dropped:
         print(f"Cut off at --length: {stats.cut_off:,}. Left out, with nothing to learn: {stats.dropped:,}.")
     if not stats.rows:
-        raise ConfigError(f"{options.data} leaves nothing to learn in rows of --length {length}.")
+        raise ConfigError(f"{data} leaves nothing to learn in rows of --length {length}.")
     held = options.validation
     held = min(math.ceil(_HELD_BACK_SHARE * stats.rows), _MOST_HELD_BACK) if held is None else held
     if stats.rows <= held:
-        raise ConfigError(f"{options.data} gives too few rows to hold {held} back. Lower --length or --validation.")
+        raise ConfigError(f"{data} gives too few rows to hold {held} back. Lower --length or --validation.")
     at_once = options.micro_batch * options.replicas
     if (batch := options.batch or before.get("batch") or max(8, 2 * options.stages) * at_once) % at_once:
         raise ConfigError(f"{out} holds a run with --batch {batch}, which --micro-batch × --replicas must divide.")
@@ -152,8 +150,7 @@ def _require_same_rank(adapter: str, lora: int | None) -> None:
         rank = getattr(peft.PeftConfig.from_pretrained(adapter), "r", None)
     if lora not in (None, rank):
         raise ConfigError(
-            f"{adapter!r} already has an adapter, and not of rank {lora}. Leave --lora out to go on training it, or "
-            "name its base model."
+            f"{adapter!r} has an adapter that is not of rank {lora}. Omit --lora, or name its base model."
         )
 
 
@@ -188,11 +185,9 @@ def _write_as_before(
     if "date" in before:
         dates = [datetime.fromisoformat(before["date"])]
     else:
-        saved = (
-            Checkpoint(out / CHECKPOINTS / CheckpointDirectory(out / CHECKPOINTS).tags()[-1]).content["saved_at"] / 1e9
-        )
-        times = [datetime.fromtimestamp(time) for time in (saved, (out / RECORD).stat().st_mtime)]
-        dates = first_format.likely_dates(tokenizer, out / HELD_BACK, times)
+        oldest = Checkpoint(out / CHECKPOINTS / CheckpointDirectory(out / CHECKPOINTS).tags()[-1])
+        times = map(datetime.fromtimestamp, (oldest.content["saved_at"] / 1e9, (out / RECORD).stat().st_mtime))
+        dates = first_format.likely_dates(tokenizer, out / HELD_BACK, list(times))
     for date in dates:
         try:
             stats = write(date)

@@ -50,9 +50,8 @@ def _message(message: dict[str, Any]) -> dict[str, Any]:
     if is_sharegpt:
         message["role"], message["content"] = message.pop("from"), message.pop("value")
     if "role" not in message or not message.keys() & {"content", "tool_calls", "function_call"}:
-        raise ValueError(
-            f"a message needs 'role' and 'content', or 'from' and 'value', but one has {listed(message) or 'nothing'}"
-        )
+        found = listed(message) or "nothing"
+        raise ValueError(f"a message needs 'role' and 'content', or 'from' and 'value', but one has {found}")
     speaker = unicodedata.normalize("NFKC", text_of(message["role"], "role")).strip().rstrip(".:").lower()
     if speaker not in _ROLES:
         if is_sharegpt:
@@ -80,12 +79,11 @@ def _message(message: dict[str, Any]) -> dict[str, Any]:
 def _content(value: Any) -> str:
     if not isinstance(value, list):
         return text_of(value, "content")
-    return "".join(
-        part if isinstance(part, str) else _part(fields_of(part, "each part of 'content'")) for part in value
-    )
+    return "".join(map(_part, value))
 
 
-def _part(part: dict[str, Any]) -> str:
+def _part(value: Any) -> str:
+    part = {"text": value} if isinstance(value, str) else fields_of(value, "each part of 'content'")
     if (kind := part.get("type", "text" if "text" in part else " ".join(part))) not in _TEXT_PARTS:
         raise ValueError(f"a message has a part of the type {kind!r}, but only text can be learned. Remove that part")
     if any(part.get(key, 1) != 1 for key in _WEIGHTS):

@@ -14,12 +14,10 @@ from stagewise.cli.finetune.plain_text import pieces
 from stagewise.cli.finetune.sources import files_of
 from stagewise.errors import ConfigError
 
-__all__ = ["BadLine", "Record", "is_json_lines", "read_records"]
-
 _Reader = Callable[[Path], Iterator[tuple[int, Any]]]
 
 
-def is_json_lines(source: Path) -> bool:
+def has_records(source: Path) -> bool:
     """Whether the data is made of records, in any kind of file, and is not one plain text."""
     return _reader_of(files_of(source)[0]) is not None
 

@@ -12,7 +12,7 @@ import itertools
 import re
 from typing import Any, NamedTuple
 
-from stagewise.cli.finetune.records import Record
+from stagewise.cli.finetune.formats import Record
 from stagewise.cli.finetune.templates import Message, Template
 
 _KEY = "81357924"  # markers have only characters that no filter changes
@@ -128,9 +128,8 @@ class Chat:
         if (common := common_length(tail, closing)) == len(closing):
             return common
         specials = self._template.any_special
-        common = next(
-            (each.start() for each in specials.finditer(closing) if each.start() < common < each.end()), common
-        )
+        spanning = (each.start() for each in specials.finditer(closing) if each.start() < common < each.end())
+        common = next(spanning, common)
         found = None if self._ends_with_special(tail[:common]) else specials.match(tail, common)
         return found.end() if found else common
 
@@ -156,9 +155,8 @@ class Chat:
 
     def _prompt(self, messages: list[Message]) -> tuple[str, str]:
         """The generation prompt after these messages, and as much of it as an earlier reply has."""
-        closed, asked = (
-            self._render(messages, add_generation_prompt=each).rpartition(_KEY)[2] for each in (False, True)
-        )
+        closed = self._render(messages).rpartition(_KEY)[2]
+        asked = self._render(messages, add_generation_prompt=True).rpartition(_KEY)[2]
         later = [{"role": "assistant", "content": _marker(0)}, {"role": "user", "content": "?"}]
         header = self._render(messages + later).partition(_marker(0))[0].rpartition(_KEY)[2]
         start, end = common_length(asked, closed), common_length(asked, header)

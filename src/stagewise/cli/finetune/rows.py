@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stagewise.cli.finetune.records import BadLine
+from stagewise.cli.finetune.files import BadLine
 from stagewise.huggingface.batches import IGNORED_LABEL
 
 # A token is stored with two flags.

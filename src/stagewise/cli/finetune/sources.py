@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stagewise.cli.finetune.files import ARROW_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES, suffix_of
+from stagewise.cli.finetune.files import ARROW_SUFFIXES, JSON_SUFFIXES, RECORD, TABLE_SUFFIXES, suffix_of
 from stagewise.errors import ConfigError
 from stagewise.utils.text import listed
 
@@ -73,7 +73,7 @@ def _split_of(name: Path) -> str | None:
 
 def _data_files(folder: Path) -> list[Path]:
     # A run's own output may lie in the folder.
-    outputs = {Path(name).parent for name in glob.glob("*/**/finetune.json", root_dir=folder, recursive=True)}
+    outputs = {Path(name).parent for name in glob.glob(f"*/**/{RECORD}", root_dir=folder, recursive=True)}
     names = map(Path, sorted(glob.glob("**/*.*", root_dir=folder, recursive=True)))
     return [
         name

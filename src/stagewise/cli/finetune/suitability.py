@@ -33,18 +33,15 @@ def require_suitable(model: Any, stages: int, pack: bool, lora: int | None) -> N
         try:
             peft.get_peft_model(model, usual_lora(lora))
         except ValueError as error:
-            raise ConfigError(
-                f"PEFT cannot adapt all of {name}'s linear layers. Leave --lora out, or choose them in a script of "
-                f"your own. It says: {error}"
-            ) from None
+            fix = "Omit --lora, or choose the layers in your own script"
+            raise ConfigError(f"PEFT cannot adapt all of {name}'s linear layers. {fix}. Cause: {error}") from None
 
 
 def _keeps_examples_apart(model: Any, structure: Structure) -> bool:
     """Each block must be given a mask that does so, and must mix tokens by attention alone."""
     takes_positions = "position_ids" in inspect.signature(model.forward).parameters
-    if not takes_positions or any(
-        isinstance(part, nn.Conv1d) for part in model.get_submodule(structure.blocks).modules()
-    ):
+    blocks = model.get_submodule(structure.blocks)
+    if not takes_positions or any(isinstance(part, nn.Conv1d) for part in blocks.modules()):
         return False
     positions, length = torch.tensor([_POSITIONS]), len(_POSITIONS)
     batch = read_batch({"input_ids": positions + 1, "position_ids": positions}, length)

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from stagewise.cli.finetune.records import BadLine, Record, is_json_lines, read_records
+from stagewise.cli.finetune.files import BadLine
+from stagewise.cli.finetune.formats import Record
+from stagewise.cli.finetune.records import has_records, read_records
 from stagewise.cli.finetune.replies import Chat, DroppedCalls
 from stagewise.cli.finetune.rows import ID, LEARNED, STARTS, Tokenized
 from stagewise.cli.finetune.templates import Template
@@ -19,16 +21,15 @@ _WINDOW, _OVERLAP = 2**16, 2**10
 
 def tokenized(data: Path, template: Template, length: int) -> Iterator[Tokenized]:
     """Each record's tokens. Prints what the chat template has left out, once all are read."""
-    is_stream, dropped_roles = not is_json_lines(data), set[str]()
+    is_stream, dropped_roles = not has_records(data), set[str]()
     first_with_calls = with_calls = 0
     for record in read_records(data):
         if record.messages is None:
             yield Tokenized(record.line, _of_text(record, template, is_stream, length), record.is_example, record.file)
             continue
+        path = record.file or data
         if not template.tokenizer.chat_template:
-            raise BadLine(
-                record.file or data, record.line, "the tokenizer has no chat template. Use 'prompt' and 'completion'"
-            )
+            raise BadLine(path, record.line, "the tokenizer has no chat template. Use 'prompt' and 'completion'")
         chat = Chat(record, template)
         try:
             text, learned = chat.marked()
@@ -36,7 +37,7 @@ def tokenized(data: Path, template: Template, length: int) -> Iterator[Tokenized
             first_with_calls, with_calls = first_with_calls or record.line, with_calls + 1
             continue
         except Exception as error:
-            raise BadLine(record.file or data, record.line, f"the chat template fails: {error}") from None
+            raise BadLine(path, record.line, f"the chat template fails: {error}") from None
         dropped_roles |= chat.dropped_roles
         tokens = _encode(template.tokenizer, text, learned, False, length)  # a template writes its own special tokens
         tokens[:1] |= STARTS
@@ -49,9 +50,7 @@ def tokenized(data: Path, template: Template, length: int) -> Iterator[Tokenized
     if dropped_roles:
         print(f"Warning: the chat template drops messages with the role {listed(dropped_roles)}. The model sees none.")
     if not (template.stop_ids or is_stream):
-        print(
-            "Warning: the model has no stop token, so it cannot learn where a text ends. Set the tokenizer's eos_token."
-        )
+        print("Warning: the model has no stop token, so it cannot learn to stop. Set the tokenizer's eos_token.")
 
 
 def _of_text(record: Record, template: Template, is_stream: bool, length: int) -> np.ndarray:
@@ -80,9 +79,7 @@ def _encode(
         window = text[context : edge + _OVERLAP]
         found = tokenizer(window, add_special_tokens=add_special, return_offsets_mapping=True, verbose=False)
         if "offset_mapping" not in found:
-            raise ConfigError(
-                "This tokenizer cannot say where its tokens lie in the text. Use one with a tokenizer.json."
-            )
+            raise ConfigError("This tokenizer does not return token offsets. Use one with a tokenizer.json.")
         ids, spans = np.array(found["input_ids"], np.uint32), np.array(found["offset_mapping"], int).reshape(-1, 2)
         own = np.flatnonzero([each is not None for each in found.sequence_ids()])
         first, last = (own[0], own[-1] + 1) if len(own) else (len(ids), len(ids))

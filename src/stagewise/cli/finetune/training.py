@@ -13,7 +13,8 @@ import torch
 from tqdm import tqdm
 
 from stagewise.api import from_pretrained
-from stagewise.cli.finetune.job import CHECKPOINTS, HELD_BACK, RECORD, TOKENS, Job, generation_config
+from stagewise.cli.finetune.files import CHECKPOINTS, HELD_BACK, RECORD, TOKENS
+from stagewise.cli.finetune.job import Job, generation_config
 from stagewise.cli.finetune.rows import Rows, collate, hardest_row
 from stagewise.engine.engine import PipelineEngine
 from stagewise.engine.initialize import initialize
@@ -72,10 +73,8 @@ class Training:
             )
         self._validate()
         has_work, at_start, idle = engine.global_steps < job.steps, self._updates(), 0
-        quiet = {} if sys.stderr.isatty() else {"mininterval": 30}
-        with tqdm(
-            total=job.steps, initial=engine.global_steps, unit="step", disable=bool(engine.global_rank), **quiet
-        ) as bar:
+        quiet, hidden = {} if sys.stderr.isatty() else {"mininterval": 30}, engine.global_rank != 0
+        with tqdm(total=job.steps, initial=engine.global_steps, unit="step", disable=hidden, **quiet) as bar:
             while engine.global_steps < job.steps:
                 for group in engine.optimizer.param_groups:
                     group.update(lr=self._rate(engine.global_steps), weight_decay=job.weight_decay)
@@ -94,9 +93,7 @@ class Training:
         if self._updates() == (at_start if has_work else 0):
             raise self._no_update("This run")
         if engine.skipped_steps:
-            self._say(
-                f"Warning: {engine.skipped_steps} of {job.steps} steps were skipped for gradients that were not finite."
-            )
+            self._say(f"Warning: {engine.skipped_steps} of {job.steps} steps were skipped for non-finite gradients.")
         engine.save_pretrained(self._out)
         # PEFT writes none, but it names the stop tokens that the adapter has learned.
         if job.is_adapter and engine.global_rank == 0 and (settings := generation_config(job.model)):

@@ -47,10 +47,9 @@ def execute(options: argparse.Namespace) -> int:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):  # this process joins no job
         os.environ.pop(name, None)
-    subject = ModelProfiler(
-        PlanOptions(**{field.name: getattr(options, field.name) for field in dataclasses.fields(PlanOptions)})
-    )
-    shown = preview(subject, _title(options, subject.dtype), options.stages, count, options.memory)
+    given = {field.name: getattr(options, field.name) for field in dataclasses.fields(PlanOptions)}
+    profiler = ModelProfiler(PlanOptions(**given))
+    shown = preview(profiler, _title(options, profiler.dtype), options.stages, count, options.memory)
     print(shown, flush=True)
     for path, render in ((options.html, render_page), (options.svg, lambda shown: Charts(shown).timeline())):
         try:

@@ -140,13 +140,10 @@ def _row(bars: Sequence[_Bar], time: Scale, y: float, height: float) -> Iterator
     for bar in bars:
         left, right = time(max(bar.start, time.low)), time(min(bar.end, time.high))
         width, (colour, upper, lower) = right - left - 0.8 * (right - left > 3), _LOOKS[bar.kind]
-        paths[bar.kind].append(
-            f"M{left:.2f} {y + upper * height:.1f}h{width:.2f}v{(lower - upper) * height:.1f}H{left:.2f}z"
-        )
+        top, extent = y + upper * height, (lower - upper) * height
+        paths[bar.kind].append(f"M{left:.2f} {top:.1f}h{width:.2f}v{extent:.1f}H{left:.2f}z")
         if width >= _LEGIBLE * max(len(bar.label), 1.4) / 2 and lower - upper == 1:
             ink = "white" if colour == _BLUE else svg.INK
             labels.append(svg.text(bar.label, left + width / 2, y + height / 2 + 3.5, "middle", font_size=10, fill=ink))
-    yield from (
-        element("path", d="".join(own), fill=_LOOKS[kind][0], data_kind=kind) for kind, own in paths.items() if own
-    )
+    yield from (element("path", d="".join(d), fill=_LOOKS[kind][0], data_kind=kind) for kind, d in paths.items() if d)
     yield from labels

@@ -32,25 +32,19 @@ def _section(title: str, note: str, markup: str) -> str:
 
 def render_page(shown: Preview) -> str:
     charts, (header, *rows) = Charts(shown), shown.rows()
-    table = [element("tr", *(_words("td", cell) for cell in row)) for row in rows]
+    table = [element("tr", *(_words("th", cell) for cell in header))]
+    table += [element("tr", *(_words("td", cell) for cell in row)) for row in rows]
     budget = f" The budget, dashed where it is in range, is {format_bytes(shown.budget)}." if shown.budget else ""
     body = [_words("h1", shown.title), _words("p", f"{shown.headline()}."), _words("p", shown.method)]
     body.append(_section("Timeline", "One simulated step. Numbers are micro-batches.", charts.timeline()))
     if share := charts.magnified_share():
         note = f"The middle {share:.0%} of the step."
         body.append(_section("Timeline, magnified", note, charts.timeline(0.5 - share / 2, 0.5 + share / 2)))
-    body += [
-        _section("Memory", f"Weights, gradients, optimizer state, activations and messages.{budget}", charts.memory()),
-        _section(
-            "Step time against budget",
-            "The fastest plan found within each budget. The first point is the least that fits.",
-            charts.trade_off(curve(shown)),
-        ),
-        _section(
-            "Stages",
-            "The bubble is the share of a step in which a stage waits. (3 of 8) counts micro-batches.",
-            element("table", element("tr", *(_words("th", cell) for cell in header)), *table),
-        ),
-    ]
+    note = f"Weights, gradients, optimizer state, activations and messages.{budget}"
+    body.append(_section("Memory", note, charts.memory()))
+    note = "The fastest plan found within each budget. The first point is the least that fits."
+    body.append(_section("Step time against budget", note, charts.trade_off(curve(shown))))
+    note = "The bubble is the share of a step in which a stage waits. (3 of 8) counts micro-batches."
+    body.append(_section("Stages", note, element("table", *table)))
     head = element("head", _HEAD, _words("title", shown.title))
     return f"<!doctype html>\n{element('html', head, element('body', *body), lang='en')}\n"

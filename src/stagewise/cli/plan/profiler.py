@@ -19,7 +19,6 @@ from stagewise.plan.profile import OptimizerCost, Profile
 from stagewise.profiling.counting import CountedCalibration, Counting
 from stagewise.profiling.machines import measure_optimizer
 from stagewise.profiling.profiler import Example, Profiler
-from stagewise.utils.extras import require_extra
 
 _MEMORY_BANDWIDTH = 2e12
 _LINK_LATENCY = 2e-5
@@ -82,7 +81,6 @@ class ModelProfiler:
 
     def _language_model(self) -> tuple[PipelineModule, str]:
         options = self._options
-        require_extra("transformers", *["peft"] * bool(options.lora))
         from stagewise.huggingface.loading import StoredWeights, build_empty, usual_lora
         from stagewise.huggingface.module import LanguageModel
 
@@ -104,9 +102,8 @@ class ModelProfiler:
             calibration = CountedCalibration(self._counting) if self._counting else None
             try:
                 with self._counting or contextlib.nullcontext():
-                    found = Profiler(self.definition, None, StepOptions(slices), True, calibration).run(self._example)[
-                        0
-                    ]
+                    profiler = Profiler(self.definition, None, StepOptions(slices), True, calibration)
+                    found = profiler.run(self._example)[0]
             except PipelineError as error:
                 hint = "\nCounting runs the layers on meaningless values. Try --method measure."
                 raise PipelineError(f"{error}{hint * bool(self._counting)}") from error

@@ -2,7 +2,7 @@
 
 import html
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 INK, FAINT = "#1a1a1a", "#d9d9d9"
@@ -10,11 +10,8 @@ INK, FAINT = "#1a1a1a", "#d9d9d9"
 
 def element(tag: str, *children: str, **attributes: object) -> str:
     """`children` are markup."""
-    values = {
-        name.replace("_", "-"): f"{value:.1f}" if isinstance(value, float) else value
-        for name, value in attributes.items()
-    }
-    written = "".join(f' {name}="{html.escape(str(value))}"' for name, value in values.items())
+    values = {name: f"{value:.1f}" if isinstance(value, float) else str(value) for name, value in attributes.items()}
+    written = "".join(f' {name.replace("_", "-")}="{html.escape(value)}"' for name, value in values.items())
     return f"<{tag}{written}>{''.join(children)}</{tag}>"
 
 
@@ -45,11 +42,8 @@ class Scale(NamedTuple):
 
     def ticks(self, most: int, units: dict[str, float]) -> list[tuple[float, str]]:
         """Round values in the largest unit that suits, as (pixel, label)."""
-        name, unit = max(
-            ((name, size) for name, size in units.items() if size <= self.high / 2),
-            key=lambda pair: pair[1],
-            default=next(iter(units.items())),
-        )
+        fitting = (name for name, size in units.items() if size <= self.high / 2)
+        unit = units[name := max(fitting, key=units.__getitem__, default=next(iter(units)))]
         rough = (self.high - self.low) / unit / most or 1.0
         power = 10 ** math.floor(math.log10(rough))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
@@ -69,9 +63,7 @@ def axis_below(ticks: Iterable[tuple[float, str]], y: float) -> list[str]:
     return [part for x, label in ticks for part in (line([(x, y), (x, y + 4)]), text(label, x, y + 17, "middle"))]
 
 
-def axis_beside(ticks: Iterable[tuple[float, str]], across: Scale) -> list[str]:
-    rules = [
-        (line([(across.start, y), (across.end, y)], FAINT), text(label, across.start - 6, y + 4, "end"))
-        for y, label in ticks
-    ]
-    return [part for pair in rules for part in pair]
+def axis_beside(ticks: Iterable[tuple[float, str]], across: Scale) -> Iterator[str]:
+    for y, label in ticks:
+        yield line([(across.start, y), (across.end, y)], FAINT)
+        yield text(label, across.start - 6, y + 4, "end")

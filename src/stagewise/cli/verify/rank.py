@@ -85,7 +85,7 @@ def _micro_batches(example: Any, count: int) -> list[Any]:
     return [map_tensors(functools.partial(turned, turn), example) for turn in range(count)]
 
 
-def _through_pipeline(module: PipelineModule, batches: Sequence[Any]) -> _Notes:
+def _run_pipeline(module: PipelineModule, batches: Sequence[Any]) -> _Notes:
     notes, count = _Notes(), len(batches)
     module.checkpointable_layers = module.pipeline_definition.layer_names  # a budget may have any layer recomputed
     config = {"train_batch_size": count, "gradient_accumulation_steps": count, "gradient_clipping": 0}
@@ -110,11 +110,10 @@ def _through_pipeline(module: PipelineModule, batches: Sequence[Any]) -> _Notes:
     return notes
 
 
-def _through_plain_loop(
-    module: PipelineModule, batches: Sequence[Any], keys: Sequence[Key]
-) -> tuple[_Notes, list[Layer]]:
+def _run_plain_loop(module: PipelineModule, batches: Sequence[Any], keys: Sequence[Key]) -> tuple[_Notes, list[Layer]]:
     """Of the engine it uses only the random streams, so that dropout draws the same."""
-    notes, layer_list, device = _Notes(), module.pipeline_definition.layer_list, module.mpu().comm.device
+    definition = module.pipeline_definition
+    notes, layer_list, device = _Notes(), definition.layer_list, module.mpu().comm.device
     if layer_list is None:
         raise PipelineError("The layers are already placed.")
     layers, loss_layer = layer_list.build(range(len(layer_list.entries))), layer_list.loss()
@@ -124,11 +123,9 @@ def _through_plain_loop(
             layer.module.to(device).train(layer.module.training or not module.training)
     counts = []
     for number, item in enumerate(batches):
-        value, labels = map_tensors(
-            lambda tensor: tensor.to(device, copy=True), module.pipeline_definition.parse_batch(item)
-        )
+        value, labels = map_tensors(lambda tensor: tensor.to(device, copy=True), definition.parse_batch(item))
         for layer in layers:
-            module.pipeline_definition.rng.start_branch(module.pipeline_definition.rng.number(0, number), layer.index)
+            definition.rng.start_branch(definition.rng.number(0, number), layer.index)
             value = layer.function(value, labels) if layer is loss_layer else layer.function(value)
             notes.output(layer, number, value)
         counts.append(float(value.count) if isinstance(value, Mean) else 1.0)
@@ -161,33 +158,23 @@ def _differences(got: _Notes, want: _Notes) -> Iterator[tuple[_Place, str]]:
 def verify(text: str) -> tuple[bool, str]:
     init_distributed()
     stages, target = dist.get_world_size(), call_target(text)
-    module, batches = (
-        target.pipeline(stages, partition_method="uniform"),
-        _micro_batches(target.example, 2 * stages + 2),
-    )
+    module = target.pipeline(stages, partition_method="uniform")
+    batches = _micro_batches(target.example, 2 * stages + 2)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*computed other values when it was recomputed")
-        got = _through_pipeline(module, batches)
+        got = _run_pipeline(module, batches)
     index = module.finalize_stage(None).parameter_index
     keys = [entry.key for entry in (*index.parameters, *index.buffers)]
-    want, layers = _through_plain_loop(call_target(text).pipeline(stages, partition_method="auto"), batches, keys)
-    found = [
-        (_Place(*place), how)
-        for own in module.mpu().comm.all_gather_json(list(_differences(got, want)))
-        for place, how in own
-    ]
+    want, layers = _run_plain_loop(call_target(text).pipeline(stages, partition_method="auto"), batches, keys)
+    gathered = module.mpu().comm.all_gather_json(list(_differences(got, want)))
+    found = [(_Place(*place), how) for own in gathered for place, how in own]
     if not found:
-        what = f"{counted(len(module.pipeline_definition.layer_names), 'layer')} on {counted(stages, 'stage')}, all recomputed"
-        return (
-            True,
-            f"Sound: {what}, give a plain loop's outputs, gradients and buffers over {len(batches)} micro-batches.",
-        )
+        what = f"{counted(len(module.pipeline_definition.layer_names), 'layer')} on {counted(stages, 'stage')}"
+        result = f"a plain loop's outputs, gradients and buffers over {len(batches)} micro-batches"
+        return True, f"Sound: {what}, all recomputed, give {result}."
     place, how = min(found)
-    title = layers[min(place.layer, len(layers) - 1)].title
-    return (
-        False,
-        f"Unsound: {title} is the first to differ from a plain loop. Its {place.what} differs {how}.\n{_ADVICE}",
-    )
+    culprit = f"{layers[min(place.layer, len(layers) - 1)].title} is the first to differ from a plain loop"
+    return False, f"Unsound: {culprit}. Its {place.what} differs {how}.\n{_ADVICE}"
 
 
 if __name__ == "__main__":
