@@ -36,7 +36,7 @@ def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
             has_run = True
             return call(*tensors)
         with reporting_to(None):
-            return forward_state.revisit(call, *tensors)
+            return forward_state.run(call, *tensors)
 
     return torch.utils.checkpoint.checkpoint(once_or_again, *inputs.tensors, use_reentrant=False)
 

@@ -108,7 +108,7 @@ class Part(nn.Module):
         return self._context()  # type: ignore[return-value]
 
 
-class Front(Part):
+class Embedding(Part):
     def forward(self, batch: Batch) -> StageInput:
         found, scalars = [], Scalars()
 
@@ -137,7 +137,7 @@ class Block(Part):
         return carried._replace(hidden=result if isinstance(result, Tensor) else result[0], records=records)
 
 
-class Tail(Part):
+class Head(Part):
     def forward(self, carried: StageInput, options: StepOptions = DEFAULT_OPTIONS) -> LossOutput:
         labels, context = carried.batch.labels, self.context
         if not context.has_own_loss:

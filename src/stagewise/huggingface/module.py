@@ -10,7 +10,7 @@ from stagewise.errors import ConfigError
 from stagewise.huggingface import library
 from stagewise.huggingface.companions import sources_of
 from stagewise.huggingface.definition import LanguageModelDefinition, PartList, own_loss, unwrapped
-from stagewise.huggingface.layers import Block, Front, SplitContext, Tail
+from stagewise.huggingface.layers import Block, Embedding, Head, SplitContext
 from stagewise.huggingface.sharding import styles_of
 from stagewise.huggingface.structure import analyze
 from stagewise.huggingface.weights import StoredWeights
@@ -41,9 +41,9 @@ class LanguageModel(SplitModule):
                 f"{type(inner).__name__} cannot be split: it runs {structure.depth} of its blocks, not all."
             )
         parts = [
-            Front(make_view(inner, structure.blocks, structure.front), context),
+            Embedding(make_view(inner, structure.blocks, structure.front), context),
             *(Block(block, context, number) for number, (_, block) in enumerate(blocks)),
-            Tail(make_view(inner, structure.blocks, structure.tail), context),
+            Head(make_view(inner, structure.blocks, structure.tail), context),
         ]
         topology = arguments.get("topology")
         if topology is not None and topology.get_dim("model") > 1 and arguments.get("tensor_parallel") is None:

@@ -4,7 +4,7 @@ Transformers looks at the attention mask and the positions to choose a mask, and
 for the device. That code runs again on every stage, so the first stage sends its answers along.
 """
 
-import sys
+import inspect
 from collections import Counter
 from typing import Any
 
@@ -33,7 +33,8 @@ class ScalarCache(TorchFunctionMode):
             return to_device(func(*args, **kwargs | {"device": "cpu"}), torch.device(kwargs["device"] or "cpu"))
         if not (self.is_active and func in _READS):
             return func(*args, **kwargs)
-        caller = sys._getframe(1)
+        # Not stored in a local variable, which would put the current frame in a reference cycle.
+        caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
         place = f"{caller.f_code.co_qualname}:{caller.f_lineno}"
         self._visits[place] += 1
         if (key := f"{place}:{self._visits[place]}") not in self._known:

@@ -5,7 +5,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,7 +51,7 @@ class Step:
 class _MicroBatchState:
     """A micro-batch between its forward and the last of its backward work."""
 
-    run: ChunkContext
+    context: ChunkContext
     graph_inputs: GraphInputs = field(default_factory=GraphInputs)
     graph_outputs: GraphOutputs | None = None
     loss: tuple[Tensor, Tensor] | None = None
@@ -67,7 +67,7 @@ class _PreparedProgram(NamedTuple):
     """A program with all that can be worked out before it runs."""
 
     program: Program
-    lines: list[tuple[Action, Message | None, int]]  # with its message and the stage at the other end, if it has one
+    actions: list[tuple[Action, Message | None, int]]  # with its message and the stage at the other end, if it has one
     sources: Counter[int]
     deferring: set[tuple[int, int]]
     last_micro_batch: int
@@ -75,23 +75,23 @@ class _PreparedProgram(NamedTuple):
 
     @classmethod
     def of(cls, program: Program, layout: Layout) -> "_PreparedProgram":
-        lines: list[tuple[Action, Message | None, int]] = []
+        actions: list[tuple[Action, Message | None, int]] = []
         for action in program:
-            if action.kind not in SENDS | RECEIVES:
-                lines.append((action, None, -1))
-            else:
-                message = message_of(action)
-                lines.append(
-                    (action, message, layout.stage_of[message.source if action.kind in RECEIVES else message.target])
-                )
-        sources = Counter(peer for action, _, peer in lines if action.kind in RECEIVES)
+            message = message_of(action) if action.kind in SENDS | RECEIVES else None
+            peer = layout.stage_of[message.source if action.kind in RECEIVES else message.target] if message else -1
+            actions.append((action, message, peer))
+        sources = Counter(peer for action, _, peer in actions if action.kind in RECEIVES)
         last = max((action.micro_batch for action in program), default=0)
         in_flight, overlapping = Counter[int](), set()
         for kind, chunk, _, blocks in program:
             in_flight[chunk] += (kind is Kind.FORWARD) - (kind is Kind.BACKWARD)
             if blocks or in_flight[chunk] > 1:
                 overlapping.add(chunk)
-        return cls(program, lines, sources, with_kind(program, Kind.WEIGHTS), last, overlapping)
+        return cls(program, actions, sources, with_kind(program, Kind.WEIGHTS), last, overlapping)
+
+
+def _dense(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.to_dense() if gradient.is_sparse else awaited(gradient)
 
 
 class Executor:
@@ -100,19 +100,13 @@ class Executor:
         self.p2p = P2P(stage.grid)
         self._grid, self._layout, self._chunks, self._loss, self._runner = stage.grid, layout, chunks, loss, runner
         self._state: PassState | None = None  # of the action that is running
-        self._computations = {
-            Kind.FORWARD: self._forward_and_report,
-            Kind.RECOMPUTE: self._recompute,
-            Kind.BACKWARD: self._backward,
-            Kind.WEIGHTS: self._weights,
-        }
         runner.check_layers(stage.module)
         self._last = layout.chunks - 1
-        self._layers = {
-            index: (*chunk.layers, *([loss] if loss and index == self._last else [])) for index, chunk in chunks.items()
-        }
-        self._scripts = [_PreparedProgram.of((), layout)] * 2  # the last evaluation's and the last step's
-        self._flights: dict[tuple[int, int], _MicroBatchState] = {}
+        self._layers = {index: tuple(chunk.layers) for index, chunk in chunks.items()}
+        if loss and self._last in chunks:
+            self._layers[self._last] += (loss,)
+        self._prepared = [_PreparedProgram.of((), layout)] * 2  # the last evaluation's and the last step's
+        self._in_flight: dict[tuple[int, int], _MicroBatchState] = {}
         self._deferring: set[tuple[int, int]] = set()
         self._histories: dict[int, BufferHistory] = {}
         self._is_profiled = False
@@ -120,20 +114,20 @@ class Executor:
 
     def run(self, program: Program, step: Step, bundle: int = 1) -> None:
         begin, p2p, is_training = self._grid.comm.begin, self.p2p, step.training
-        if self._scripts[is_training].program is not program:
-            self._scripts[is_training] = _PreparedProgram.of(program, self._layout)
-        script = self._scripts[is_training]
+        if self._prepared[is_training].program is not program:
+            self._prepared[is_training] = _PreparedProgram.of(program, self._layout)
+        prepared = self._prepared[is_training]
         self._runner.start_step(is_training)
-        self._deferring, self._is_profiled = script.deferring, is_profiling()
+        self._deferring, self._is_profiled = prepared.deferring, is_profiling()
         if is_training:
             self._histories = {chunk: BufferHistory(layers) for chunk, layers in self._layers.items()}
-        p2p.expect(script.sources, bundle)
+        p2p.expect(prepared.sources, bundle)
         try:
-            for action, message, peer in script.lines:
+            for action, message, peer in prepared.actions:
                 begin(action)
                 if message is None:
                     p2p.catch_up()
-                    if step.completing and action.micro_batch == script.last_micro_batch:
+                    if step.completing and action.micro_batch == prepared.last_micro_batch:
                         self._complete(action, step, step.completing)
                     else:
                         self._compute(action, step)
@@ -146,7 +140,7 @@ class Executor:
                 self._runner.expect(writes.unchanged(), writes.problem)
             self._runner.end_step()
         finally:
-            self._flights.clear()
+            self._in_flight.clear()
             self._histories, self._weight_writes = {}, []
 
     def _complete(self, action: Action, step: Step, completing: Callable[[int], Any]) -> None:
@@ -155,16 +149,16 @@ class Executor:
             self._compute(action, step)
 
     def _compute(self, action: Action, step: Step) -> None:
-        flight = self._flights.get((action.chunk, action.micro_batch))
-        self._state = flight.run.state if flight else None
+        micro_batch = self._in_flight.get((action.chunk, action.micro_batch))
+        self._state = micro_batch.context.state if micro_batch else None
         if self._state is not None:
             self._state.layers = ()
         try:
             if self._is_profiled:
                 with torch.profiler.record_function(f"stagewise: {action}"):
-                    self._computations[action.kind](action, step)
+                    self._HANDLERS[action.kind](self, action, step)
             else:
-                self._computations[action.kind](action, step)
+                self._HANDLERS[action.kind](self, action, step)
         except Exception as error:
             comm = self._grid.comm
             where = title_of((self._state and self._state.layers) or self._chunks[action.chunk].layers)
@@ -174,50 +168,45 @@ class Executor:
                 f"{action.micro_batch}: {what}"
             ) from error
 
-    def _forward_and_report(self, action: Action, step: Step) -> None:
-        with reporting_to(step.metrics):
-            if self._runner.is_checking and self._histories and action.micro_batch == 0:
-                self._forward_and_check(action, step)
-            else:
-                self._forward(action, step)
-
     def _forward_and_check(self, action: Action, step: Step) -> None:
-        runner, chunk = self._runner, action.chunk
-        layers = [layer for layer in self._layers[chunk] if not runner.properties((layer,)).is_builtin]
+        """Run a forward pass. In a checking step, also look for side effects of the first micro-batch."""
+        runner, chunk, layers = self._runner, action.chunk, []
+        if runner.is_checking and self._histories and action.micro_batch == 0:
+            layers = [layer for layer in self._layers[chunk] if not runner.properties((layer,)).is_builtin]
         side_outputs = SideOutputs(layers, runner.loss_fn) if layers and chunk != self._last else None
-        self._forward(action, step)
+        with reporting_to(step.metrics):
+            self._forward(action, step)
         if side_outputs is not None and (problem := side_outputs.problem()):
             runner.warn_once(problem)
-        if layers and chunk in self._scripts[True].overlapping:
+        if layers and chunk in self._prepared[True].overlapping:
             self._weight_writes.append(WeightWrites(layers, runner.device))
 
     def _forward(self, action: Action, step: Step) -> None:
-        _, chunk, number, blocks = action
+        _, chunk, index, blocks = action
         graph_inputs = GraphInputs()
         aliased: list[tuple[Tensor, int]] = []
         if chunk == 0:
-            inputs, labels = step.batches[number].inputs, step.batches[number].labels
+            inputs, labels = step.batches[index].inputs, step.batches[index].labels
             moved = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs.tensors]
             if self._runner.device.type != "cpu":
                 moved = [to_device(tensor, self._runner.device) for tensor in moved]
             value = inputs.build(graph_inputs.admit(moved, [tensor.requires_grad for tensor in inputs.tensors]))
             del moved
         else:
-            flat, metadata = self.p2p.take(Message(chunk - 1, number, False))
+            flat, metadata = self.p2p.take(Message(chunk - 1, index, False))
             value, labels = flat.build(graph_inputs.admit(flat.tensors, metadata.requires_grad))
-            aliased = [(flat.tensors[index], version(flat.tensors[index])) for index in metadata.aliased]
+            aliased = [(flat.tensors[at], version(flat.tensors[at])) for at in metadata.aliased]
             del flat
         if step.has_own_labels:
-            labels = step.batches[number].labels if chunk == self._last else None
+            labels = step.batches[index].labels if chunk == self._last else None
 
-        place = number * self._grid.data_parallel_size + self._grid.data_parallel_id
+        place = index * self._grid.data_parallel_size + self._grid.data_parallel_id
         self._state = state = PassState(self._runner.rng.number(*step.key, place), step.options)
-        context = ChunkContext(self._runner, state, labels, blocks, (chunk, number) in self._deferring)
-        flight = _MicroBatchState(context, graph_inputs)
-        history = self._histories.get(chunk)
+        context = ChunkContext(self._runner, state, labels, blocks, (chunk, index) in self._deferring)
+        micro_batch, history = _MicroBatchState(context, graph_inputs), self._histories.get(chunk)
         if history:
             history.before_forward()
-        value = self._chunks[chunk](value, flight.run)
+        value = self._chunks[chunk](value, context)
         if aliased and any(version(tensor) != before for tensor, before in aliased):
             state.layers = ()
             raise PipelineError(
@@ -226,17 +215,17 @@ class Executor:
             )
         if chunk == self._last:
             loss = self._loss
-            flight.loss = step.conclude(
-                value, lambda: flight.run.run([loss], value, flight.run.labels) if loss else value
+            micro_batch.loss = step.conclude(
+                value, lambda: context.run([loss], value, context.labels) if loss else value
             )
         else:
-            flight.graph_outputs = self._hand_on(Message(chunk, number, False), value, labels)
-        flight.run.end_forward()
+            micro_batch.graph_outputs = self._send_output(Message(chunk, index, False), value, labels)
+        context.end_forward()
         if history:
-            flight.buffers = history.after_forward()
-            self._flights[chunk, number] = flight
+            micro_batch.buffers = history.after_forward()
+            self._in_flight[chunk, index] = micro_batch
 
-    def _hand_on(self, message: Message, value: Any, labels: Any) -> GraphOutputs:
+    def _send_output(self, message: Message, value: Any, labels: Any) -> GraphOutputs:
         flat = flatten((value, labels), to_send=True)
         try:
             self.p2p.put(message, flat)
@@ -254,26 +243,23 @@ class Executor:
         return GraphOutputs(outputs, lets_go=sum(tensor.nbytes for tensor in outputs) > HEADER_BYTES)
 
     def _backward(self, action: Action, step: Step) -> None:
-        _, chunk, number, _ = action
-        flight = self._flights.pop((chunk, number))
+        _, chunk, index, _ = action
+        micro_batch = self._in_flight.pop((chunk, index))
         start: Callable[[], None]
-        if flight.graph_outputs is not None:
-            flight.graph_outputs.gradients += self._take_gradients(Message(chunk, number, True))
-            start = flight.graph_outputs.propagate
+        if micro_batch.graph_outputs is not None:
+            micro_batch.graph_outputs.gradients += self._take_gradients(Message(chunk, index, True))
+            start = micro_batch.graph_outputs.propagate
         else:
-            loss = flight.loss or ()
+            loss = micro_batch.loss or ()
             start = functools.partial(propagate, loss[:1], loss[1:])
-        around = step.around_backward(flight.roots()) if step.around_backward else contextlib.nullcontext()
-        with around, self._histories[chunk].as_of(flight.buffers):
-            flight.run.go_backward(self._layers[chunk], start)
-        if flight.run.deferred is not None:
-            self._flights[chunk, number] = _MicroBatchState(flight.run, buffers=flight.buffers)
+        around = step.around_backward(micro_batch.roots()) if step.around_backward else contextlib.nullcontext()
+        with around, self._histories[chunk].as_of(micro_batch.buffers):
+            micro_batch.context.go_backward(self._layers[chunk], start)
+        if micro_batch.context.deferred is not None:
+            self._in_flight[chunk, index] = _MicroBatchState(micro_batch.context, buffers=micro_batch.buffers)
         if chunk > 0:
-            dense = (
-                None if gradient is None else gradient.to_dense() if gradient.is_sparse else awaited(gradient)
-                for gradient in flight.graph_inputs.gradients
-            )
-            self.p2p.put(Message(chunk - 1, number, True), flatten(tuple(dense)))
+            dense = map(_dense, micro_batch.graph_inputs.gradients)
+            self.p2p.put(Message(chunk - 1, index, True), flatten(tuple(dense)))
 
     def _take_gradients(self, message: Message) -> Sequence[Tensor | None]:
         """A message is one allocation, so the last of several gradients to be used would keep all the others."""
@@ -281,9 +267,17 @@ class Executor:
         return flat.build(list(map(faithful_copy, flat.tensors)) if flat.tensors[1:] else flat.tensors)
 
     def _recompute(self, action: Action, _step: Step) -> None:
-        self._flights[action.chunk, action.micro_batch].run.recompute_last_block()
+        self._in_flight[action.chunk, action.micro_batch].run.recompute_last_block()
 
     def _weights(self, action: Action, _step: Step) -> None:
-        flight = self._flights.pop((action.chunk, action.micro_batch))
-        with self._histories[action.chunk].as_of(flight.buffers):
-            flight.run.compute_weight_gradients()
+        micro_batch = self._in_flight.pop((action.chunk, action.micro_batch))
+        with self._histories[action.chunk].as_of(micro_batch.buffers):
+            micro_batch.context.compute_weight_gradients()
+
+    # Plain functions, because bound methods stored on the instance would form a reference cycle.
+    _HANDLERS: ClassVar[dict[Kind, Callable[["Executor", Action, Step], None]]] = {
+        Kind.FORWARD: _forward_and_check,
+        Kind.RECOMPUTE: _recompute,
+        Kind.BACKWARD: _backward,
+        Kind.WEIGHTS: _weights,
+    }

@@ -50,7 +50,7 @@ class PassState:
     def note(self, layers: Layers, _gradients: object = None) -> None:
         self.layers = layers
 
-    def refuse_inner_gradient(self) -> None:
+    def check_not_in_forward(self) -> None:
         if self.in_forward:
             raise PipelineError(
                 "it takes a gradient through an earlier block, which reentrant checkpointing cannot give. "
@@ -83,9 +83,8 @@ class Runner:
         self._warned: set[str] | None = set() if checks and grid.data_parallel_id == self._shard == 0 else None
 
     def check_layers(self, module: nn.Module) -> None:
-        if self.device.type == "cuda" and any(
-            isinstance(part, nn.RNNBase) and part.dropout for part in module.modules()
-        ):
+        has_dropout = (part.dropout for part in module.modules() if isinstance(part, nn.RNNBase))
+        if self.device.type == "cuda" and any(has_dropout):
             self.warn_once(_SLOW_RNN_DROPOUT)
 
     def start_step(self, training: bool) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stagewise.errors import PipelineError
-from stagewise.runtime.activations.replay import ForwardState, Replay
+from stagewise.runtime.activations.replay import BlockFn, ForwardState, Replay
 from stagewise.runtime.boundary import GraphInputs, aliases, mark, merge, propagate, select
 from stagewise.utils import torch_private
 from stagewise.utils.strides import faithful_copy
@@ -61,22 +61,18 @@ class _Reenter(torch.autograd.Function):
 
 
 def through_user_function(
-    function: Callable[..., Any],
-    call: Callable[[Any], Any],
-    own_way: Callable[[Any], Any],
-    inputs: Flat,
-    forward_state: ForwardState,
+    function: Callable[..., Any], call: BlockFn, fallback: BlockFn, inputs: Flat, forward_state: ForwardState
 ) -> Any:
     """Checkpoint with `function(block, *tensors)`, and see to it that the block learns even so.
 
-    If the function runs the block with no graph, the block is run `own_way`, non-reentrantly. That
+    If the function runs the block with no graph, the block is run `fallback`, non-reentrantly. That
     graph is used if the function then returns outputs that need no gradient, and is let go otherwise.
     """
     structure = Flat(inputs.structure, [], inputs.others)
     first: list[Flat] = []
     has_run = False
 
-    def run(mode: Callable[[Any], Any], tensors: Sequence[Tensor]) -> Flat:
+    def run(mode: BlockFn, tensors: Sequence[Tensor]) -> Flat:
         # Copies, since the function keeps these very tensors for the second pass.
         copies = aliases(tensors, faithful_copy)
         versions = [torch_private.version(copy) for copy in copies]
@@ -91,12 +87,12 @@ def through_user_function(
     def block(*tensors: Tensor) -> Any:
         nonlocal has_run
         if has_run:
-            outputs = forward_state.revisit(run, call, tensors)
+            outputs = forward_state.run(run, call, tensors)
             results = outputs.tensors
         else:
             has_run, with_graph = True, torch.is_grad_enabled()
             with torch.enable_grad():
-                outputs = run(call if with_graph else own_way, tensors)
+                outputs = run(call if with_graph else fallback, tensors)
             first.append(outputs)
             results = outputs.tensors if with_graph else [tensor.detach() for tensor in outputs.tensors]
         return results[0] if outputs.structure == 0 else tuple(results)

@@ -17,6 +17,7 @@ from stagewise.utils.tree import Flat
 
 # Copies that are still true to their originals, which stay alive here so that their ids stay theirs.
 SharedCopies = dict[int, tuple[Tensor, int, Tensor]]
+BlockFn = Callable[[Any], Any]  # runs a block on its input
 
 
 class ForwardState:
@@ -26,7 +27,7 @@ class ForwardState:
         self._state = LayerState(parts) if any(parts) else None
         self._autocast = _autocast_state()
 
-    def revisit(self, function: Callable[..., Any], *args: Any) -> Any:
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
         present = _autocast_state()
         with torch.enable_grad():
             if self._state is None and self._autocast == present:
@@ -47,7 +48,7 @@ def _autocast_state() -> list[torch.dtype | None]:
     return [torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in _DEVICES]
 
 
-class KeptInputs:
+class SavedInputs:
     """A block's inputs as they were before it ran.
 
     Whether a block that may write into an input does so is known only afterwards, so each is copied
@@ -63,7 +64,7 @@ class KeptInputs:
         self._written: list[int] = []
         self._tensors = [_copy(tensor, shared) for tensor in inputs.tensors] if may_write else list(inputs.tensors)
 
-    def settle(self, inputs: Flat, outputs: Flat, shared: SharedCopies) -> bool:
+    def finalize(self, inputs: Flat, outputs: Flat, shared: SharedCopies) -> bool:
         """Return whether a second pass can be true to the first. Copies cannot repeat a write through an alias."""
         handed_on, kept, still_shared = list(map(_memory, outputs.tensors)), self._tensors, {}
         for index, tensor in enumerate(inputs.tensors):
@@ -83,16 +84,13 @@ class KeptInputs:
         self._versions = list(map(torch_private.version, kept))
         return not self._written or overlapping(inputs.tensors).isdisjoint(self._written)
 
-    def again(self, graph_inputs: GraphInputs | None) -> Any:
+    def restore(self, graph_inputs: GraphInputs | None) -> Any:
         """The inputs in fresh containers. Their gradients go to `graph_inputs`; without one, none will be asked for."""
         tensors = self._tensors
         if list(map(torch_private.version, tensors)) != self._versions:
             raise PipelineError("an input of this block was changed in place after the block ran, by other code")
-        if (
-            graph_inputs is not None
-            or self._written
-            or [tensor.requires_grad for tensor in tensors] != self._requires_grad
-        ):
+        requires_grad = [tensor.requires_grad for tensor in tensors]
+        if graph_inputs is not None or self._written or requires_grad != self._requires_grad:
             fresh = [faithful_copy(each) if at in self._written else each.detach() for at, each in enumerate(tensors)]
             tensors = (graph_inputs or GraphInputs()).admit(fresh, self._requires_grad)
         return Flat(self._structure, tensors, self._others).build()
@@ -108,16 +106,13 @@ def _memory(tensor: Tensor) -> int | None:
 
 
 class Replay(NamedTuple):
-    call: Callable[[Any], Any]
-    inputs: KeptInputs
+    call: BlockFn
+    inputs: SavedInputs
     forward_state: ForwardState
     check: "DeterminismCheck | None"
 
     def __call__(self, graph_inputs: GraphInputs | None = None) -> Any:
-        return self.forward_state.revisit(self._run, graph_inputs)
-
-    def _run(self, graph_inputs: GraphInputs | None) -> Any:
-        return self.call(self.inputs.again(graph_inputs))
+        return self.forward_state.run(lambda: self.call(self.inputs.restore(graph_inputs)))
 
 
 class DeterminismCheck:
