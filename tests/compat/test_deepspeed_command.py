@@ -142,7 +142,7 @@ def test_other_processes_have_no_such_module():
 
 
 def test_two_hosts_over_ssh(tmp_path):
-    """The stand-in for ssh runs its command here, in a shell that has none of this one's variables."""
+    """The fake ssh runs its command here, in a shell that has none of this one's variables."""
     (tmp_path / "ssh").write_text(f'#!/bin/sh\necho "$1" >> {tmp_path}/hosts.log\ncd /\nexec env -i sh -c "$2"\n')
     (tmp_path / "ssh").chmod(0o755)
     (tmp_path / "hostfile").write_text("one slots=2\ntwo slots=2\nthree slots=4\n")

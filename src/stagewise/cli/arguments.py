@@ -1,4 +1,4 @@
-"""What the commands share in reading their arguments."""
+"""Argument types and the parser that the commands share."""
 
 import argparse
 import contextlib
@@ -16,7 +16,7 @@ class UsageError(Exception):
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        # With abbreviations, a script's own option could be refused as an ambiguous form of ours.
+        # With abbreviations, a script's own option could be rejected as an ambiguous form of ours.
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:

@@ -20,7 +20,7 @@ from stagewise.compat import hosts
 from stagewise.compat.modules import import_path
 
 SUMMARY = "Run a DeepSpeed pipeline script as it is."
-_USUAL_HOSTFILE = Path("/job/hostfile")
+_DEFAULT_HOSTFILE = Path("/job/hostfile")
 _NO_EFFECT = "--no_ssh_check", "--save_pid", "--bind_cores_to_rank", "-q", "--quiet"
 _NO_EFFECT_WITH_VALUE = "--bind_core_list", "--log_level", "--enable_each_rank_log", "--launcher_args"
 _STOP_SECONDS = 40  # the agent gives its ranks 30
@@ -29,7 +29,7 @@ _STOP_SECONDS = 40  # the agent gives its ranks 30
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTION ...] SCRIPT [ARGUMENT ...]"
     add = parser.add_argument
-    add("-H", "--hostfile", type=Path, help=f"lines of 'HOST slots=N' ({_USUAL_HOSTFILE}, if there is one)")
+    add("-H", "--hostfile", type=Path, help=f"lines of 'HOST slots=N' ({_DEFAULT_HOSTFILE}, if there is one)")
     add("-i", "--include", default="", metavar="HOST[:SLOT,...][@...]")
     add("-e", "--exclude", default="", metavar="HOST[:SLOT,...][@...]")
     add("--num_nodes", type=_count, metavar="N", help="use the first N hosts")
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(*_NO_EFFECT, action="store_true", dest="ignored", help="no effect")
     add(*_NO_EFFECT_WITH_VALUE, dest="ignored", metavar="X", help="no effect")
     add("--world_info", type=json.loads, help=argparse.SUPPRESS)  # from the launcher that started this one
-    add("line", nargs=argparse.REMAINDER, metavar="SCRIPT", help="all that follows it goes to it as is")
+    add("line", nargs=argparse.REMAINDER, metavar="SCRIPT", help="later arguments are passed to it")
 
 
 def _count(text: str) -> int | None:
@@ -64,19 +64,19 @@ def execute(options: argparse.Namespace) -> int:
     if options.ignored:
         print("stagewise: DeepSpeed's flags for logs, cores and its own launchers have no effect.", file=sys.stderr)
     if options.world_info:
-        threading.Thread(target=_stop_with_input, daemon=True).start()
-        return _start_here(options, options.world_info, options.node_rank, pins_devices=True)
+        threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
+        return _start_locally(options, options.world_info, options.node_rank, pins_devices=True)
 
-    hostfile = options.hostfile or _USUAL_HOSTFILE
-    if not hostfile.exists() and options.hostfile not in (None, _USUAL_HOSTFILE):
+    hostfile = options.hostfile or _DEFAULT_HOSTFILE
+    if not hostfile.exists() and options.hostfile not in (None, _DEFAULT_HOSTFILE):
         print(f"stagewise: there is no hostfile '{hostfile}', so only this host is used.", file=sys.stderr)
     slots = _slots(options, hosts.read_hostfile(hostfile) if hostfile.exists() else None)
     if options.no_ssh and (options.node_rank is None or options.node_rank >= len(slots)):
         raise UsageError(f"--no_ssh needs this host's --node_rank, from 0 to {len(slots) - 1}.")
     if options.no_ssh or not (len(slots) > 1 or options.force_multi):
         pins_devices = bool(hostfile.exists() or options.include or options.exclude)
-        return _start_here(options, slots, options.node_rank if options.no_ssh else 0, pins_devices)
-    return _start_everywhere(options, slots)
+        return _start_locally(options, slots, options.node_rank if options.no_ssh else 0, pins_devices)
+    return _start_over_ssh(options, slots)
 
 
 def _slots(options: argparse.Namespace, listed: hosts.Slots | None) -> hosts.Slots:
@@ -95,7 +95,7 @@ def _slots(options: argparse.Namespace, listed: hosts.Slots | None) -> hosts.Slo
     return {host: list(range(options.num_gpus)) if options.num_gpus else slots[host] for host in chosen}
 
 
-def _start_here(options: argparse.Namespace, slots: hosts.Slots, node: int, pins_devices: bool) -> int:
+def _start_locally(options: argparse.Namespace, slots: hosts.Slots, node: int, pins_devices: bool) -> int:
     own = list(slots.values())[node]
     rendezvous = {"master-port": str(options.master_port)} if options.master_port else {}
     if len(slots) > 1:
@@ -112,14 +112,14 @@ def _start_here(options: argparse.Namespace, slots: hosts.Slots, node: int, pins
         return launch(["-m" if options.module else "--", target, *line], len(own), rendezvous)
 
 
-def _stop_with_input() -> None:
-    """ssh passes no signal on, but the input ends when the launcher at its other end closes it or dies."""
+def _stop_when_stdin_closes() -> None:
+    """Stop when stdin closes. ssh forwards no signals, but stdin closes when the remote launcher exits."""
     while os.read(0, 1):
         pass
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _start_everywhere(options: argparse.Namespace, slots: hosts.Slots) -> int:
+def _start_over_ssh(options: argparse.Namespace, slots: hosts.Slots) -> int:
     flags = [f"--{name}" for name in ("module", "no_python", "no_local_rank") if getattr(options, name)]
     flags += [f"--{name}={value}" for name in ("master_addr", "master_port") if (value := getattr(options, name))]
     variables = [f"{name}={value}" for name, value in hosts.passed_on().items()]

@@ -43,5 +43,5 @@ def _write_file(checkpoint: Checkpoint, out: Path) -> str:
     tensors, rest = weights_of(checkpoint)
     write_whole(out, tensors)
     if rest:
-        print(f"Left out, since they were not saved or are no dense tensors: {listed(rest)}.")
+        print(f"Left out, since they were not saved or are not dense tensors: {listed(rest)}.")
     return f"{counted(len(tensors), 'tensor')} ({format_bytes(sum(tensor.bytes for tensor in tensors.values()))})"

@@ -54,7 +54,7 @@ def launch(
     if options.get("nnodes", "1") == "1" and not options.keys() & {"rdzv-endpoint", "master-addr", "master-port"}:
         options = _on_one_host() | options
     if options.get("nnodes", "1") == "1" and sys.platform == "linux":
-        # Gloo would look up the host's name, which on laptops and in containers often leads nowhere.
+        # Gloo would look up the host's name, which on laptops and in containers often does not resolve.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     options.setdefault("master-port", "29500")
     if "TORCH_LOGS" not in os.environ:
@@ -75,14 +75,14 @@ def launch(
             on_error(f"stopped by {error.sigval.name}.")
             return 128 + error.sigval
         except (RendezvousError, DistError) as error:
-            on_error(f"the hosts did not meet, or lost each other: {error!r}")
+            on_error(f"the rendezvous failed, or the hosts lost their connection: {error!r}")
             return 1
     return 0
 
 
 @contextlib.contextmanager
 def _alive(path: Path) -> Iterator[Path]:
-    """The lock that the ranks' guards wait for."""
+    """Hold the lock that the ranks' guard processes wait on."""
     with open(path, "w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)

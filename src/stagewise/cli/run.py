@@ -19,11 +19,11 @@ _TORCHRUN_OPTIONS = {
     "node-rank": "this host's number, from 0",
     "master-addr": "the address of host 0",
     "master-port": "a free port on host 0",
-    "rdzv-endpoint": "HOST:PORT at which the hosts meet, in place of the last three",
+    "rdzv-endpoint": "HOST:PORT of the rendezvous, in place of the last three",
     "rdzv-backend": "c10d by default with an endpoint and no --node-rank, else static",
     "rdzv-id": "the job's name at the endpoint",
     "rdzv-conf": "further rendezvous settings, as KEY=VALUE,...",
-    "local-addr": "this host's address, if its name does not lead to it",
+    "local-addr": "this host's address, if its name does not resolve to it",
     "max-restarts": "how often to start the ranks again after a failure",
 }
 
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     torchrun.add_argument("--standalone", action="store_true", help="one host, which is the default")
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as 'python -m' does")
     # One remainder for the script and its arguments: as two positionals, argparse would drop a "--" between them.
-    parser.add_argument("line", nargs=argparse.REMAINDER, metavar="SCRIPT", help="all that follows it goes to it as is")
+    parser.add_argument("line", nargs=argparse.REMAINDER, metavar="SCRIPT", help="later arguments are passed to it")
 
 
 def add_torchrun_options(parser: argparse.ArgumentParser, without: Container[str] = ()) -> argparse._ArgumentGroup:
@@ -64,7 +64,7 @@ def command_line(options: argparse.Namespace, example: str) -> list[str]:
 
 
 def read_rendezvous(options: argparse.Namespace) -> dict[str, str]:
-    """Refuse what would leave the hosts waiting for each other for minutes."""
+    """Return torchrun's options. Reject combinations that would leave the hosts waiting for minutes."""
     given = {name: value for name in _TORCHRUN_OPTIONS if (value := getattr(options, name, None)) is not None}
     for name in given.keys() & {"node-rank", "master-port", "max-restarts"}:
         if not given[name].isdecimal():

@@ -1,4 +1,4 @@
-"""`file.py:function`: how the commands are given a user's own model."""
+"""Load a user's model from a `file.py:function` argument."""
 
 import runpy
 import sys
@@ -45,7 +45,7 @@ def locate(text: str) -> tuple[Path, str]:
 
 
 def call_target(text: str) -> Target:
-    """The file is run afresh, from one seed, so that each call gives the same model and shares nothing with it."""
+    """Run the file from a fixed seed, so that each call returns an identical but independent model."""
     path, name = locate(text)
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.insert(0, folder)

@@ -1,1 +1,1 @@
-"""Stand in for DeepSpeed: its import paths, and the hosts that its command line names."""
+"""DeepSpeed compatibility: its import paths, and the hostfiles of its launcher."""

@@ -1,11 +1,11 @@
-"""DeepSpeed's device-neutral calls, on CUDA if there is a GPU and on the CPU otherwise."""
+"""DeepSpeed's accelerator API. It uses CUDA if a GPU is available, and the CPU otherwise."""
 
 from typing import Any
 
 import torch
 
 _COUNTERS = "memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"
-_CHORES = "synchronize", "empty_cache", "reset_peak_memory_stats"
+_CUDA_ONLY_CALLS = "synchronize", "empty_cache", "reset_peak_memory_stats"
 
 
 class Accelerator:
@@ -47,7 +47,7 @@ class Accelerator:
         (torch.cuda.manual_seed_all if self._is_gpu else torch.manual_seed)(seed)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in (*_COUNTERS, *_CHORES):
+        if name not in (*_COUNTERS, *_CUDA_ONLY_CALLS):
             raise AttributeError(f"get_accelerator().{name} is a DeepSpeed name that stagewise does not offer.")
         return getattr(torch.cuda, name) if self._is_gpu else lambda *_: 0 if name in _COUNTERS else None
 

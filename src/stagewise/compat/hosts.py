@@ -1,4 +1,4 @@
-"""Which slots on which hosts a DeepSpeed command line asks for, and the variables that go to them."""
+"""Parse DeepSpeed's hostfile, its host filters, and the environment variables to forward to other hosts."""
 
 import os
 import re
@@ -11,13 +11,13 @@ from stagewise.utils.text import listed
 
 Slots = dict[str, list[int]]  # by host, in the hostfile's order
 MOST_SLOTS = 1024
-_HOST = r"\w[\w.:%@-]*"  # never an option of ssh's
+_HOST = r"\w[\w.:%@-]*"  # cannot be mistaken for an ssh option
 _HOSTFILE_LINE = rf"({_HOST})\s+slots\s*=\s*(\d{{1,9}})(\s+max[-_]slots=\d+)?\s*(#.*)?"
-_PASSED_ON = "NCCL", "GLOO", "PYTHON", "MLFLOW", "MV2", "UCX"
+_FORWARDED_PREFIXES = "NCCL", "GLOO", "PYTHON", "MLFLOW", "MV2", "UCX"
 
 
 def _lines(path: Path) -> Iterator[tuple[str, str]]:
-    """Each line that says something, after where it is."""
+    """Yield the location and text of each line that is neither blank nor a comment."""
     text = decode(read_bytes(path, str(path), MAX_BYTES), str(path))
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip() and not line.lstrip().startswith("#"):
@@ -39,7 +39,7 @@ def read_hostfile(path: Path) -> Slots:
 
 
 def filtered(slots: Slots, text: str, keeps: bool) -> Slots:
-    """`text` is as in "one@two:0,2"."""
+    """Apply an --include or --exclude filter such as "one@two:0,2"."""
     flag, hosts = "--include" if keeps else "--exclude", {host.lower(): host for host in slots}
     named: dict[str, set[int]] = {}
     for part in text.split("@"):
@@ -57,7 +57,7 @@ def filtered(slots: Slots, text: str, keeps: bool) -> Slots:
 
 
 def passed_on() -> dict[str, str]:
-    variables = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED_PREFIXES)}
     for folder in (Path.home(), Path()):
         path = folder / os.environ.get("DS_ENV_FILE", ".deepspeed_env")
         for where, line in _lines(path) if path.is_file() else ():

@@ -1,4 +1,4 @@
-"""Make `import deepspeed` give stagewise, in the processes that `stagewise deepspeed` starts and in no others."""
+"""Resolve `import deepspeed` to stagewise, only in processes that `stagewise deepspeed` starts."""
 
 import contextlib
 import importlib.abc
@@ -15,7 +15,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def import_path() -> Iterator[str]:
-    """A PYTHONPATH for the ranks. Unlike a hook, it also reaches their workers, and Python under a shell script."""
+    """Yield a PYTHONPATH for the ranks. Unlike an import hook, it also reaches workers and shell scripts."""
     with tempfile.TemporaryDirectory(prefix="stagewise-") as folder:
         Path(folder, "deepspeed.py").write_text(f"from {__name__} import install\n\ninstall()\n")
         yield os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
@@ -34,7 +34,7 @@ def install() -> None:
             setattr(sys.modules[parent], child, module)
 
 
-def _lacking(name: str) -> str:
+def _unsupported(name: str) -> str:
     return f"{name} is a DeepSpeed name that stagewise does not offer. See 'Moving from DeepSpeed' in its manual."
 
 
@@ -49,11 +49,11 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if name in self._names:
             return self.spec_of(name)
         if name.startswith("deepspeed."):
-            raise ImportError(_lacking(name))  # `from ... import` would replace a ModuleNotFoundError's message
+            raise ImportError(_unsupported(name))  # `from ... import` would replace a ModuleNotFoundError's message
         return None
 
     def exec_module(self, module: ModuleType) -> None:
         def missing(name: str) -> Any:
-            raise AttributeError(_lacking(f"{module.__name__}.{name}"))
+            raise AttributeError(_unsupported(f"{module.__name__}.{name}"))
 
         vars(module).update(self._names[module.__name__], __getattr__=missing)

@@ -1,4 +1,4 @@
-"""Each of DeepSpeed's modules that is offered, and what its names stand for."""
+"""The supported DeepSpeed modules, and the object behind each of their names."""
 
 import functools
 import logging
@@ -24,7 +24,7 @@ barrier broadcast broadcast_object_list destroy_process_group gather get_global_
 is_available is_initialized isend monitored_barrier new_group recv reduce reduce_scatter reduce_scatter_tensor scatter
 send
 """
-_SCHEDULES = {  # with their arguments in order
+_SCHEDULERS = {  # with their arguments in order
     "WarmupLR": "warmup_min_lr warmup_max_lr warmup_num_steps warmup_type",
     "WarmupDecayLR": "total_num_steps warmup_min_lr warmup_max_lr warmup_num_steps warmup_type",
     "WarmupCosineLR": "total_num_steps warmup_min_ratio warmup_num_steps cos_min_ratio warmup_type",
@@ -57,35 +57,35 @@ def set_random_seed(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def _schedule(name: str, optimizer: Any, *args: Any, **params: Any) -> Any:
-    keys = [*_SCHEDULES[name].split(), "last_batch_iteration"][: len(args)]
+def _build_scheduler(name: str, optimizer: Any, *args: Any, **params: Any) -> Any:
+    keys = [*_SCHEDULERS[name].split(), "last_batch_iteration"][: len(args)]
     return build_scheduler(Choice(name, dict(**dict(zip(keys, args, strict=True)), **params)), optimizer)
 
 
 def _launch(args: Sequence[str] | None = None) -> None:
-    """As a process of its own, since the launcher changes the environment."""
+    """Replace this process with the launcher, which changes the environment."""
     arguments = sys.argv[1:] if args is None else args
     os.execv(sys.executable, [sys.executable, "-m", "stagewise", "deepspeed", *arguments])
 
 
-def _of(source: Any, names: str) -> dict[str, Callable[..., Any]]:
+def _pick(source: Any, names: str) -> dict[str, Callable[..., Any]]:
     return {name: getattr(source, name) for name in names.split()}
 
 
-_LAYERS = _of(stagewise, "PipelineModule LayerSpec TiedLayerSpec")
-_TOPOLOGY = _of(
+_LAYERS = _pick(stagewise, "PipelineModule LayerSpec TiedLayerSpec")
+_TOPOLOGY = _pick(
     stagewise, "ProcessTopology PipeDataParallelTopology PipeModelDataParallelTopology PipelineParallelGrid"
 )
-_COMM = _of(dist, _COLLECTIVES) | {
+_COMM = _pick(dist, _COLLECTIVES) | {
     "init_distributed": stagewise.init_distributed,
     "get_world_group": lambda: dist.group.WORLD,
     "get_local_rank": lambda: int(os.environ.get("LOCAL_RANK", 0)),
 }
-_CHECKPOINTING = _of(checkpointing, " ".join(checkpointing.__all__))
+_CHECKPOINTING = _pick(checkpointing, " ".join(checkpointing.__all__))
 _LOGGING = {"logger": logger, "log_dist": log_dist}
 _ENGINE = {"DeepSpeedEngine": stagewise.PipelineEngine}
 
-_BELOW: dict[str, dict[str, Any]] = {
+_SUBMODULES: dict[str, dict[str, Any]] = {
     "accelerator": {"get_accelerator": get_accelerator},
     "checkpointing": _CHECKPOINTING,
     "comm": _COMM,
@@ -100,19 +100,19 @@ _BELOW: dict[str, dict[str, Any]] = {
     "runtime": {},
     "runtime.activation_checkpointing": {},
     "runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
-    "runtime.dataloader": _of(stagewise, "RepeatingLoader"),
+    "runtime.dataloader": _pick(stagewise, "RepeatingLoader"),
     "runtime.engine": _ENGINE,
-    "runtime.lr_schedules": {name: functools.partial(_schedule, name) for name in _SCHEDULES},
-    "runtime.pipe": _LAYERS | _of(stagewise, "ProcessTopology"),
-    "runtime.pipe.engine": _of(stagewise, "PipelineEngine PipelineError"),
-    "runtime.pipe.module": _LAYERS | _of(stagewise, "PipelineError"),
+    "runtime.lr_schedules": {name: functools.partial(_build_scheduler, name) for name in _SCHEDULERS},
+    "runtime.pipe": _LAYERS | _pick(stagewise, "ProcessTopology"),
+    "runtime.pipe.engine": _pick(stagewise, "PipelineEngine PipelineError"),
+    "runtime.pipe.module": _LAYERS | _pick(stagewise, "PipelineError"),
     "runtime.pipe.topology": _TOPOLOGY,
     "runtime.utils": {"set_random_seed": set_random_seed},
-    "utils": _of(stagewise, "RepeatingLoader") | _LOGGING,
+    "utils": _pick(stagewise, "RepeatingLoader") | _LOGGING,
     "utils.logging": _LOGGING,
 }
-_TOP = _of(stagewise, "initialize init_distributed add_config_arguments PipelineEngine PipelineModule")
+_TOP = _pick(stagewise, "initialize init_distributed add_config_arguments PipelineEngine PipelineModule")
 NAMES: dict[str, dict[str, Any]] = {
     "deepspeed": {**_TOP, **_ENGINE, **_LOGGING, "get_accelerator": get_accelerator, "__version__": "0.20.3"},
-    **{f"deepspeed.{path}": names for path, names in _BELOW.items()},
+    **{f"deepspeed.{path}": names for path, names in _SUBMODULES.items()},
 }

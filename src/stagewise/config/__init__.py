@@ -1,4 +1,4 @@
-"""A dict or a file with DeepSpeed's keys goes in; typed, frozen settings come out."""
+"""Parse a dict or a file with DeepSpeed's keys into typed, frozen settings."""
 
 from stagewise.config.load import load_settings
 from stagewise.config.precision import Precision

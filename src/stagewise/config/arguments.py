@@ -1,7 +1,7 @@
 """Check a config's ``params`` against the torch class that will receive them.
 
-torch checks ranges but not kinds: ``nesterov="no"`` is true to it, ``lr=True``
-is 1, and a rate of ``"1e-3"`` fails with no word of which key is at fault.
+torch checks ranges but not types: ``nesterov="no"`` is true to it, ``lr=True``
+is 1, and ``lr="1e-3"`` fails without naming the key.
 """
 
 import inspect
@@ -33,7 +33,7 @@ def checked_arguments(kind: Callable[..., Any], params: Section, own_keys: Colle
 
 
 def construct(kind: Callable[..., Built], first: object, arguments: dict[str, Any], params: Section) -> Built:
-    """Call ``kind``, and report what it refuses as a mistake in the config."""
+    """Call ``kind``, and re-raise its validation errors as ``ConfigError``."""
     try:
         return kind(first, **arguments)
     except (ValueError, TypeError, KeyError, IndexError, RuntimeError, ZeroDivisionError) as error:
@@ -46,7 +46,7 @@ def _checked(value: Any, path: str, parameter: inspect.Parameter) -> Any:
     # Annotations come as text or as objects, depending on the torch module.
     kinds = set(re.findall(r"\w+", f"{parameter.annotation} {type(parameter.default).__name__}"))
     if isinstance(value, torch.Tensor):
-        return value.clone()  # Schedulers write into a tensor rate, and this one is the user's.
+        return value.clone()  # Schedulers write into a tensor learning rate, and this one belongs to the user.
     if "Callable" in kinds:
         if not all(map(callable, value if isinstance(value, list | tuple) else [value])):
             raise wrong_value(path, value, "a function, which only a Python dict can hold")
@@ -56,7 +56,7 @@ def _checked(value: Any, path: str, parameter: inspect.Parameter) -> Any:
     elif kinds & {"tuple", "Tuple"}:
         if not isinstance(value, list | tuple) or len(value) != 2:
             raise wrong_value(path, value, "a pair of numbers")
-        # torch refuses betas of [0, 0.99] for the mix of int and float.
+        # torch rejects betas of [0, 0.99] for the mix of int and float.
         return tuple(_number(item, f"{path}[{i}]", kinds, parameter.default[i]) for i, item in enumerate(value))
     elif kinds & {"float", "int"}:
         if isinstance(value, list | tuple) and kinds & {"list", "List", "Iterable", "Sequence"}:

@@ -1,4 +1,4 @@
-"""DeepSpeed's three batch keys: any two fix the third, and one size alone means one micro-batch."""
+"""Resolve DeepSpeed's three batch keys. Any two determine the third, and one size alone means one micro-batch."""
 
 from stagewise.config.section import Section
 from stagewise.config.settings import Batch

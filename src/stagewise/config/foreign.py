@@ -1,7 +1,6 @@
-"""DeepSpeed's keys that stagewise does not act on.
+"""Check the DeepSpeed keys that stagewise does not implement.
 
-Ignoring a key is honest only if the model learns the same without it. The rest
-are refused by name when they are switched on, and pass when they are off.
+A key is ignored only if training gives the same result without it. Any other raises an error when it is enabled.
 """
 
 from collections.abc import Mapping
@@ -70,35 +69,35 @@ FOREIGN_KEYS = (
 )
 
 
-def refuse_missing_features(config: Section) -> None:
+def check_unsupported_features(config: Section) -> None:
     for key, feature in _SWITCHES:
-        if _is_on(config, key):
-            _refuse(key, feature, "Switch it off or remove it.")
-    _refuse_compression(config.section("compression_training"))
-    # These have no flag: to fill the section in is to switch it on.
+        if _is_enabled(config, key):
+            _unsupported(key, feature, "Switch it off or remove it.")
+    _check_compression(config.section("compression_training"))
+    # These have no flag: a non-empty section enables the feature.
     for key in ("sparse_attention", "weight_quantization"):
         if config.values.get(key) is not False:
             section = config.section(key)
             if section.flag("enabled", bool(section.values)):
-                _refuse(key, key.replace("_", " "), "Remove the section.")
+                _unsupported(key, key.replace("_", " "), "Remove the section.")
     if config.one_of("gradient_allreduce_op", "mean", ("mean", "sum")) == "sum":
-        _refuse("gradient_allreduce_op", "summing gradients over replicas", "Remove it, and scale the loss instead.")
+        _unsupported("gradient_allreduce_op", "summing gradients over replicas", "Remove it and scale the loss.")
     if config.flag("deterministic_mode", False):
-        _refuse("deterministic_mode", "choosing kernels", "Call torch.use_deterministic_algorithms(True) instead.")
+        _unsupported("deterministic_mode", "choosing kernels", "Call torch.use_deterministic_algorithms(True).")
     if not config.flag("managed_gradient_accumulation", True):
-        _refuse("managed_gradient_accumulation", "accumulation by the caller", "Remove it.")
+        _unsupported("managed_gradient_accumulation", "accumulation by the caller", "Remove it.")
     if config.integer("sequence_parallel_size", 1) > 1:
-        _refuse("sequence_parallel_size", "sequence parallelism", "Remove it.")
+        _unsupported("sequence_parallel_size", "sequence parallelism", "Remove it.")
     if config.section("tensor_parallel").integer("autotp_size", 0) > 1:
-        _refuse("tensor_parallel.autotp_size", "automatic tensor parallelism", "Remove it.")
+        _unsupported("tensor_parallel.autotp_size", "automatic tensor parallelism", "Remove it.")
 
 
-def unwritten_logs(config: Section) -> list[str]:
-    """Return a warning for each monitor that is on: training is the same, but someone expects its files."""
-    return [f"'{key}' is enabled, but stagewise writes no such logs." for key in _MONITORS if _is_on(config, key)]
+def unsupported_monitor_warnings(config: Section) -> list[str]:
+    """Return a warning for each enabled monitor. Training is unaffected, but the user expects its logs."""
+    return [f"'{key}' is enabled, but stagewise writes no such logs." for key in _MONITORS if _is_enabled(config, key)]
 
 
-def _is_on(config: Section, key: str) -> bool:
+def _is_enabled(config: Section, key: str) -> bool:
     if not isinstance(config.values.get(key), Mapping):
         return config.flag(key, False)
     section = config.section(key)
@@ -109,14 +108,14 @@ def _is_on(config: Section, key: str) -> bool:
     return section.flag("enabled", False)
 
 
-def _refuse_compression(section: Section) -> None:
+def _check_compression(section: Section) -> None:
     """Each technique has its own flag, at a depth that varies."""
     if section.flag("enabled", False):
-        _refuse(section.path("enabled"), "compression", "Switch it off or remove it.")
+        _unsupported(section.path("enabled"), "compression", "Switch it off or remove it.")
     for key, value in section.values.items():
         if isinstance(value, Mapping):
-            _refuse_compression(section.section(key))
+            _check_compression(section.section(key))
 
 
-def _refuse(path: str, feature: str, fix: str) -> NoReturn:
+def _unsupported(path: str, feature: str, fix: str) -> NoReturn:
     raise ConfigError(f"'{path}' asks for {feature}, which stagewise does not support. {fix}")

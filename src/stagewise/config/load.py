@@ -1,4 +1,4 @@
-"""Check a whole config and turn it into settings."""
+"""Validate a config and convert it to settings."""
 
 import math
 import os
@@ -10,7 +10,7 @@ from typing import Any
 
 from stagewise.config.batch import BATCH_KEYS, read_batch
 from stagewise.config.files import read_file
-from stagewise.config.foreign import FOREIGN_KEYS, refuse_missing_features, unwritten_logs
+from stagewise.config.foreign import FOREIGN_KEYS, check_unsupported_features, unsupported_monitor_warnings
 from stagewise.config.precision import PRECISION_KEYS, read_precision
 from stagewise.config.section import Section, as_float, nearest, wrong_value
 from stagewise.config.settings import SCHEDULES, Choice, Pipeline, Settings
@@ -40,7 +40,15 @@ _COMMON_OPTIMIZER_PARAMS = ("lr", "betas", "eps", "weight_decay", "momentum")
 
 
 def load_settings(config: Mapping[str, Any] | str | os.PathLike[str], replicas: int) -> Settings:
-    """Read a dict, or a JSON or Hjson file, for a job with this many data-parallel replicas."""
+    """Validate a config and return its settings.
+
+    Args:
+        config: A dict, or the path of a JSON or Hjson file.
+        replicas: Number of data-parallel replicas in the job.
+
+    Raises:
+        ConfigError: If the file cannot be read, or a setting is invalid or unsupported.
+    """
     if isinstance(config, str | os.PathLike):
         config = read_file(config)
     if not isinstance(config, Mapping):
@@ -50,9 +58,9 @@ def load_settings(config: Mapping[str, Any] | str | os.PathLike[str], replicas: 
     top = Section(config)
 
     # Warn first: a misspelt key is often the cause of the error that follows.
-    for message in (*_unknown_keys(top), *unwritten_logs(top)):
+    for message in (*_unknown_keys(top), *unsupported_monitor_warnings(top)):
         warnings.warn(message, stacklevel=2)
-    refuse_missing_features(top)
+    check_unsupported_features(top)
     return Settings(
         pipeline=_read_pipeline(top.section("pipeline")),
         optimizer=_read_choice(top.section("optimizer"), ignored=("legacy_fusion",)),
@@ -69,8 +77,8 @@ def load_settings(config: Mapping[str, Any] | str | os.PathLike[str], replicas: 
     )
 
 
-def _homes() -> dict[str, str]:
-    """Say where each key belongs, for those found somewhere else."""
+def _key_locations() -> dict[str, str]:
+    """Map each key to the section that it belongs in, for errors about misplaced keys."""
     return {
         **dict.fromkeys((*_TOP_KEYS, *FOREIGN_KEYS), "at the top level"),
         **{key: f"in the 'pipeline' section, as 'pipeline.{key}'" for key in _PIPELINE_KEYS},
@@ -79,29 +87,29 @@ def _homes() -> dict[str, str]:
 
 
 def _unknown_keys(top: Section) -> list[str]:
-    """These only warn, since scripts keep their own settings in the same dict."""
-    known, homes = (*_TOP_KEYS, *FOREIGN_KEYS), _homes()
+    """Return a warning for each unknown key. They are not errors, since scripts keep their own settings here."""
+    known, locations = (*_TOP_KEYS, *FOREIGN_KEYS), _key_locations()
     messages = []
     for key in top.values:
         if key in known:
             continue
         name = str(key).rpartition(".")[2]
-        near = nearest(name, homes, cutoff=0.75)
+        near = nearest(name, locations, cutoff=0.75)
         if near is None:
             hint = ""
         elif near in known:
             hint = f" Did you mean '{near}'?"
         elif near == name:
-            hint = f" It belongs {homes[near]}."
+            hint = f" It belongs {locations[near]}."
         else:
-            hint = f" Did you mean '{near}'? That belongs {homes[near]}."
+            hint = f" Did you mean '{near}'? That belongs {locations[near]}."
         messages.append(f"The config key {key!r} is not known at the top level, and is ignored.{hint}")
     return messages
 
 
 def _read_clipping(top: Section) -> float:
     value = top.values.get("gradient_clipping", Settings.gradient_clipping)
-    # Unlike elsewhere, None is refused: whoever writes it expects no clipping, and the default clips.
+    # Unlike elsewhere, None is an error: whoever writes it expects no clipping, and the default clips.
     if not as_float(value) >= 0:
         raise top.wrong("gradient_clipping", "the largest gradient norm, such as 1.0, or 0 for no clipping")
     return as_float(value)
@@ -124,7 +132,7 @@ def _read_monitor(section: Section) -> Path | None:
 
 
 def _read_pipeline(section: Section) -> Pipeline:
-    section.allow_only((*_PIPELINE_KEYS, *_IGNORED_PIPELINE_KEYS), _homes())
+    section.allow_only((*_PIPELINE_KEYS, *_IGNORED_PIPELINE_KEYS), _key_locations())
     default = Pipeline()
     interval = section.integer("activation_checkpoint_interval", default.activation_checkpoint_interval)
     pipeline = Pipeline(
@@ -155,7 +163,7 @@ def _read_choice(section: Section, ignored: tuple[str, ...] = ()) -> Choice | No
     if not section.values:
         return None
     inside = dict.fromkeys(_COMMON_OPTIMIZER_PARAMS, f"inside '{section.path('params')}'")
-    section.allow_only(("type", "params", *ignored), _homes() | inside)
+    section.allow_only(("type", "params", *ignored), _key_locations() | inside)
     section.require("type")
     params = section.section("params")
     return Choice(section.text("type", ""), _copy_param(params.values, params.name))

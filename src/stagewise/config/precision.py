@@ -1,4 +1,4 @@
-"""The sections that choose number formats: `fp16`, `bf16`, `torch_autocast` and `data_types`."""
+"""Read the mixed-precision sections: `fp16`, `bf16`, `torch_autocast` and `data_types`."""
 
 from dataclasses import dataclass
 
@@ -49,32 +49,32 @@ class Precision:
 
 
 def read_precision(top: Section) -> Precision:
-    fp16 = _switch(top, "fp16", ("auto_cast", *_SCALING_KEYS, *_WITHOUT_MASTERS))
+    fp16 = _enabled_section(top, "fp16", ("auto_cast", *_SCALING_KEYS, *_WITHOUT_MASTERS))
     bf16_keys = "auto_cast", "immediate_grad_update", "check_grad_overflow", *_WITHOUT_MASTERS
-    bf16 = _switch(top, "bf16", bf16_keys) or _switch(top, "bfloat16", bf16_keys)
-    autocast = _switch(top, "torch_autocast", ("dtype", "lower_precision_safe_modules"))
+    bf16 = _enabled_section(top, "bf16", bf16_keys) or _enabled_section(top, "bfloat16", bf16_keys)
+    autocast = _enabled_section(top, "torch_autocast", ("dtype", "lower_precision_safe_modules"))
     if fp16 and bf16:
         raise ConfigError("'fp16' and 'bf16' are both enabled. Keep one.")
     half = fp16 or bf16
     for key in _WITHOUT_MASTERS:
         if half is not None and half.flag(key, False):
             raise ConfigError(f"'{half.path(key)}' is true, but stagewise always updates in fp32. Remove it.")
-    usual = torch.get_autocast_dtype("cuda" if torch.cuda.is_available() else "cpu")
-    computing = (_dtype(autocast, "dtype") or usual) if autocast else None
-    if computing is torch.float32:
+    default_dtype = torch.get_autocast_dtype("cuda" if torch.cuda.is_available() else "cpu")
+    autocast_dtype = (_dtype(autocast, "dtype") or default_dtype) if autocast else None
+    if autocast_dtype is torch.float32:
         raise top.section("torch_autocast").wrong("dtype", '"bfloat16" or "float16"')
-    as_grad_scaler = LossScaling(window=2000, hysteresis=1) if computing is torch.float16 else None
+    as_grad_scaler = LossScaling(window=2000, hysteresis=1) if autocast_dtype is torch.float16 else None
     return Precision(
         weights=torch.float16 if fp16 else torch.bfloat16 if bf16 else None,
         buffers=_dtype(top.section("data_types"), "buffer_dtype") if half else None,
-        autocast=computing,
+        autocast=autocast_dtype,
         auto_cast=half.flag("auto_cast", None) if half else None,
         scaling=_read_scaling(fp16) if fp16 else as_grad_scaler,
     )
 
 
-def _switch(top: Section, key: str, known: tuple[str, ...]) -> Section | None:
-    """The section, if it is enabled."""
+def _enabled_section(top: Section, key: str, known: tuple[str, ...]) -> Section | None:
+    """Return the section if it is enabled, and None otherwise."""
     value = top.values.get(key)
     section = Section({"enabled": value}, key) if isinstance(value, bool) else top.section(key)
     if key == "fp16":  # DeepSpeed reads "auto" there as the default

@@ -2,7 +2,7 @@
 
 Python would take ``"false"`` for true and ``True`` for 1, and a job would then
 run for days on a setting that nobody chose. So every value passes through here,
-and every refusal gives the full key, the value and the mend.
+and every error gives the full key, the value and a suggested fix.
 """
 
 import difflib
@@ -27,7 +27,7 @@ def nearest(name: object, known: Iterable[str], cutoff: float = 0.7) -> str | No
 
 
 def suggest(name: object, known: Collection[str]) -> str:
-    """Return a sentence that offers the near name, or all names if none is near."""
+    """Return a sentence that suggests the closest name, or lists all names if none is close."""
     if near := nearest(name, known):
         return f"Did you mean '{near}'?"
     return f"Choose from: {', '.join(known)}."
@@ -86,7 +86,7 @@ class Section:
                 raise ConfigError(f"'{self.path(key)}' is missing, and has no default. Add it.")
 
     def allow_only(self, known: Collection[str], elsewhere: Mapping[str, str] | None = None) -> None:
-        """Refuse unknown keys. ``elsewhere`` maps other sections' keys to where they belong."""
+        """Raise an error for unknown keys. ``elsewhere`` maps other sections' keys to where they belong."""
         for key in self.values:
             if key in known:
                 continue

@@ -1,4 +1,4 @@
-"""What a config comes to once it is checked. The defaults live here and nowhere else."""
+"""The validated settings, and their defaults."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -25,7 +25,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Choice:
-    """An optimizer or a rate schedule by name. Its builder checks the name and the parameters."""
+    """An optimizer or an LR scheduler, by name. Its builder checks the name and the parameters."""
 
     type: str
     params: Mapping[str, Any] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Pipeline:
     use_reentrant: bool = True
     schedule: str = "auto"
     memory_budget: int | Literal["auto"] | None = None
-    """The most bytes that a rank may hold in tensors."""
+    """Maximum number of bytes that a rank may hold in tensors."""
     plan: Any = None
     """A plan, or the path of a saved one."""
     labels: Literal["first_stage", "last_stage"] = "first_stage"
@@ -49,7 +49,7 @@ class Pipeline:
     """Whether ``training_data`` is shuffled."""
     shuffle_seed: int | None = None
     timeout: float = 300
-    """Seconds without a sign of life from a rank before the job fails."""
+    """Seconds without a heartbeat from a rank before the job fails."""
     stall_timeout: float = 1800
     """Seconds in which no rank finishes an action before the job fails."""
 
@@ -58,7 +58,7 @@ class Pipeline:
 class Settings:
     batch: Batch
     gradient_clipping: float = 1.0
-    """The largest norm of the whole model's gradient. 0 disables clipping."""
+    """Maximum global gradient norm. 0 disables clipping."""
     clipping_is_default: bool = True
     optimizer: Choice | None = None
     scheduler: Choice | None = None
@@ -68,7 +68,7 @@ class Settings:
     precision: Precision = field(default_factory=Precision)
     zero_stage: int = 0
     monitors: Mapping[str, Path] = field(default_factory=dict)
-    """Where each enabled one writes, by the name of its section."""
+    """The output directory of each enabled monitor, keyed by its section name."""
     wall_clock_breakdown: bool = False
     reduce_bucket_bytes: int = 25 * 2**20
 

@@ -1,4 +1,4 @@
-"""Amounts of memory, as people write them."""
+"""Parse memory sizes such as "20GiB"."""
 
 import re
 from fractions import Fraction
@@ -10,7 +10,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(i?)b|b|bytes)?", re.
 
 
 def parse_size(text: str) -> int | None:
-    """GiB counts in 1024s and GB in 1000s. A bare "G" could be either, and is not read."""
+    """Return the size in bytes, or None. GiB is binary and GB is decimal. A bare "G" is ambiguous and rejected."""
     if not (match := _SIZE.fullmatch(text.strip())):
         return None
     number, prefix, binary = match.groups()

@@ -1,4 +1,4 @@
-"""The `zero_optimization` section, of which stage 1 is all that suits a pipeline."""
+"""Read the `zero_optimization` section. Only ZeRO stages 0 and 1 are compatible with a pipeline."""
 
 from stagewise.config.section import Section, nearest
 from stagewise.errors import ConfigError

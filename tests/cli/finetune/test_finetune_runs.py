@@ -39,7 +39,7 @@ def train(job):
         warnings.simplefilter("always", RuntimeWarning)
         try:
             training = Training(job)
-            training.write_held_back()
+            training.write_validation_rows()
             training.run()
         except ConfigError as error:
             print(f"error: {error}")

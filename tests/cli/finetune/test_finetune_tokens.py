@@ -1,4 +1,4 @@
-"""Which tokens `stagewise finetune` learns. The tokenizer has one for each byte, so the cuts show exactly."""
+"""Which tokens `stagewise finetune` learns. The tokenizer has one for each byte, so token boundaries are exact."""
 
 import itertools
 import json

@@ -22,11 +22,11 @@ def execute(options: argparse.Namespace) -> int:
     text = python_documentation() if options.text is None else read_text(options.text)
     source = options.text or "Python's documentation"
     print(f"Training a byte-level GPT twice on {format_bytes(len(text))} of {source}.", flush=True)
-    # Equal bits need deterministic kernels, which a GPU does not use by default.
+    # Bitwise equal results need deterministic kernels, which a GPU does not use by default.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory(prefix="stagewise-") as folder:
         # The ranks get a copy, since the original may be a pipe, which can be read only once.
         copy = Path(folder, "text")
         copy.write_bytes(text)
-        # -P: a file in the working directory must not stand in for a module.
+        # -P: a file in the working directory must not shadow a module.
         return launch(["-P", "-m", "stagewise.cli.demo.training", str(copy), str(options.steps)], ranks=2)

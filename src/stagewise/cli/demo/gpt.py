@@ -25,7 +25,7 @@ class Block(nn.Module):
 
 
 class EmbeddingAndBlock(nn.Module):
-    """Its input is token ids, which need no gradient: the layer that the reentrant mode leaves unchecked."""
+    """The first layer. Reentrant checkpointing skips it, because its input (token ids) requires no gradient."""
 
     def __init__(self) -> None:
         super().__init__()

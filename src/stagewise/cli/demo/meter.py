@@ -1,7 +1,7 @@
 """Measure the tensor memory that a stage holds for its backward passes.
 
 The CPU's allocator keeps no statistics, and saved-tensor hooks would miss the inputs that
-checkpointing keeps. So every new storage is noted, and those still alive are added up.
+checkpointing keeps. So the meter tracks every new storage and sums those that are still alive.
 """
 
 import weakref
@@ -15,7 +15,7 @@ from stagewise.utils.tree import flatten
 
 
 class ActivationMeter(TorchDispatchMode):
-    """Counts storages made while it is entered, so not the weights or an earlier step's optimizer state."""
+    """Count the storages allocated while active. This excludes weights and earlier optimizer state."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class ActivationMeter(TorchDispatchMode):
         return result
 
     def take_reading(self, value: Any) -> Any:
-        """A layer that changes nothing. As a stage's last, it sees what each forward pass leaves behind."""
+        """An identity layer. Placed last in a stage, it measures what each forward pass keeps alive."""
         gradients = _storages(parameter.grad for parameter in self.parameters if parameter.grad is not None)
         self.most_bytes = max(self.most_bytes, sum(storage.nbytes() for storage in set(self._made) - gradients))
         return value

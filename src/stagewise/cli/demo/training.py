@@ -1,4 +1,4 @@
-"""What each of the demo's two ranks runs: `python -m stagewise.cli.demo.training TEXT STEPS`."""
+"""The program that each demo rank runs: `python -m stagewise.cli.demo.training TEXT STEPS`."""
 
 import contextlib
 import signal
@@ -27,7 +27,7 @@ def micro_batches(text: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def train(text: Tensor, steps: int, use_reentrant: bool) -> Run | None:
-    """Rank 0, which is stage 0, gets the result."""
+    """Train once, and return the result on rank 0, which is stage 0."""
     torch.manual_seed(SEED)
     meter = ActivationMeter()
     first_stage = [*gpt.FIRST_STAGE, meter.take_reading]
@@ -41,8 +41,8 @@ def train(text: Tensor, steps: int, use_reentrant: bool) -> Run | None:
         "optimizer": {"type": "Adam", "params": {"lr": 5e-3}},
         "pipeline": {"activation_checkpoint_interval": 1, "use_reentrant": use_reentrant},
     }
-    speaks = model.stage_id == 0
-    if speaks:
+    is_first_stage = model.stage_id == 0
+    if is_first_stage:
         print()
     engine, *_ = stagewise.initialize(model=model, config=config)
 
@@ -50,10 +50,10 @@ def train(text: Tensor, steps: int, use_reentrant: bool) -> Run | None:
     title = f"use_reentrant: {str(use_reentrant).lower()}"
     # A log file keeps every redrawing of the bar.
     pause = 0.1 if sys.stderr.isatty() else 2.0
-    with tqdm(range(steps), desc=title, unit="step", disable=not speaks, mininterval=pause) as bar:
+    with tqdm(range(steps), desc=title, unit="step", disable=not is_first_stage, mininterval=pause) as bar:
         for step in bar:
             # The meter slows every operation, and all steps are alike, so it watches one.
-            with meter if speaks and step == steps - 1 else contextlib.nullcontext():
+            with meter if is_first_stage and step == steps - 1 else contextlib.nullcontext():
                 loss = engine.train_batch(data)
             losses.append(float(loss))
             bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
@@ -64,7 +64,7 @@ def train(text: Tensor, steps: int, use_reentrant: bool) -> Run | None:
 
 def main(path: str, steps: int) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback here
-    # The reentrant run's warning is part of the show, and must not tear the bar.
+    # The reentrant run's warning is expected, and must not break the progress bar.
     warnings.showwarning = lambda message, *_, **__: tqdm.write(f"warning: {message}", file=sys.stderr)
     text = torch.frombuffer(bytearray(Path(path).read_bytes()), dtype=torch.uint8)
     reentrant, non_reentrant = train(text, steps, True), train(text, steps, False)

@@ -38,7 +38,7 @@ def for_gloo(is_one_host: bool) -> list[str]:
 
 
 def for_link(ends: Sequence[Device], backend: str) -> list[str]:
-    """For traffic among these devices, the likeliest remedy first."""
+    """Return advice for communication among these devices, with the likeliest fix first."""
     is_one_host = len({end.host for end in ends}) == 1
     if backend == "gloo":
         return for_gloo(is_one_host)

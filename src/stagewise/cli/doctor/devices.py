@@ -1,4 +1,4 @@
-"""What each rank runs on."""
+"""Open and describe each rank's device."""
 
 import contextlib
 import os
@@ -34,7 +34,7 @@ class Device(NamedTuple):
 
 
 def open_device(rank: int, local_rank: int) -> Device:
-    """Take the device that training would, and run a kernel on it."""
+    """Select the device that training would use, and run a kernel on it."""
     variables = sorted(f"{name}={value}" for name, value in os.environ.items() if name.startswith(_PREFIXES))
     shared = format_bytes(shutil.disk_usage("/dev/shm").free) if os.path.isdir("/dev/shm") else "none"
     device = Device(rank, socket.gethostname(), _software(), variables, shared)
@@ -51,7 +51,7 @@ def open_device(rank: int, local_rank: int) -> Device:
 
 
 def _peers(gpu: int) -> list[int] | None:
-    with contextlib.suppress(Exception):  # training does not ask, so no answer is no fault
+    with contextlib.suppress(Exception):  # training does not query this, so a failure is not an error
         others = (other for other in range(torch.cuda.device_count()) if other != gpu)
         return [other for other in others if torch.cuda.can_device_access_peer(gpu, other)]
     return None
@@ -64,7 +64,7 @@ def _software() -> str:
 
 
 def choose_backend(devices: Sequence[Device]) -> tuple[str, str]:
-    """The backend that training would use, and why it is not NCCL."""
+    """Return the backend that training would use, and the reason if it is not NCCL."""
     uuids = [device.uuid for device in devices]
     if None in uuids:
         return "gloo", f"rank {uuids.index(None)} sees no GPU" if any(uuids) else "torch sees no GPU"

@@ -1,6 +1,6 @@
-"""The file through which a host's ranks tell the supervisor what they are doing, one JSON object a line.
+"""The JSON Lines file through which a host's ranks report to the supervisor.
 
-A rank names each check before it starts, since a rank that hangs or crashes can say nothing afterwards.
+A rank logs each check before it starts, since a rank that hangs or crashes cannot report afterwards.
 """
 
 import json
@@ -32,7 +32,7 @@ class EventLog:
             file.write(json.dumps({"kind": kind, "pid": os.getpid(), **fields}).encode() + b"\n")
 
     def read(self) -> list[dict[str, Any]]:
-        """The events since the last call."""
+        """Return the events written since the last call."""
         *lines, _unfinished = self.path.read_bytes()[self._offset :].split(b"\n")
         self._offset += sum(len(line) + 1 for line in lines)
         return [json.loads(line) for line in lines]

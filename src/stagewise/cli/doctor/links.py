@@ -19,7 +19,7 @@ class Measurement(NamedTuple):
 
 
 def rounds(ranks: int) -> list[list[tuple[int, int]]]:
-    """Every pair once, in rounds of disjoint pairs, as in a round-robin tournament."""
+    """Return every pair of ranks once, in rounds of disjoint pairs, as in a round-robin tournament."""
     seats = list(range(ranks + ranks % 2))
     result = []
     for _ in seats[1:]:
@@ -30,7 +30,7 @@ def rounds(ranks: int) -> list[list[tuple[int, int]]]:
 
 
 def measure(peer: int, group: dist.ProcessGroup | None, device: torch.device) -> Measurement:
-    """Both ends call this. It uses single sends and receives, as a pipeline does."""
+    """Measure a link. Both ranks call this. It uses unbatched sends and receives, as a pipeline does."""
     rank, wrong = dist.get_rank(), 0
     for size in _SIZES:
         for sender in sorted((rank, peer)):

@@ -23,7 +23,7 @@ from stagewise.plan.schedules import SCHEDULES
 from stagewise.utils.text import counted
 
 _DEVICE_ERROR = re.compile(r"CUDA error|CUBLAS_STATUS|out of memory")
-_LONGEST_LIFETIME = 1e6  # faulthandler refuses a time that overflows
+_LONGEST_LIFETIME = 1e6  # faulthandler rejects a time that overflows
 
 
 class Checks:
@@ -134,7 +134,7 @@ class Checks:
         return advice.for_link([self._devices[rank] for rank in ranks], self._backend)
 
     def _gather(self, value: Any) -> list[Any]:
-        """Every rank's value, as JSON over gloo, which must work where NCCL does not."""
+        """All-gather a value as JSON over gloo, which must work even when NCCL does not."""
         self._wait_for_others()
         text = json.dumps(value).encode()
         longest = torch.tensor([len(text)])

@@ -21,7 +21,7 @@ from stagewise.cli.doctor.events import Check, EventLog, Failure
 from stagewise.cli.launch import launch
 from stagewise.utils.text import counted
 
-_START_SECONDS = 60.0  # beyond the timeout, for the hosts to meet and the ranks to import torch
+_START_SECONDS = 60.0  # beyond the timeout, for the rendezvous and for the ranks to import torch
 _CRASH_SECONDS = 2.0  # the launcher reports a crash later than the peers that it makes raise
 _STOP_SECONDS = 3.0
 _POLL_SECONDS = 0.05
@@ -51,7 +51,7 @@ def _run_launcher(
         tempfile.tempdir = str(log.path.parent)  # a launcher that is killed cannot remove its logs
         ranks = ranks or max(torch.cuda.device_count(), fewest_ranks)
         log.write("launch", ranks=ranks)
-        # -P: a file in the working directory must not stand in for a module.
+        # -P: a file in the working directory must not shadow a module.
         line = ["-P", "-m", "stagewise.cli.doctor.rank", str(log.path), str(lifetime)]
         launch(line, ranks, rendezvous, on_error=lambda text: log.write("crash", text=text))
     except Exception as error:
@@ -111,7 +111,7 @@ class _Job:
                 self._passed = event["text"]
 
     def _open_checks(self) -> tuple[list[str], list[str]]:
-        """The titles and the advice of the checks that hold the job up."""
+        """Return the titles and the advice of the checks that block the job."""
         checks = [check for _, check in sorted(self._checks.items())]
         checks = [check for check in checks if not check.is_waiting] or checks
         lines = (line for check in checks for line in check.advice)
@@ -131,7 +131,7 @@ class _Job:
         return Failure(f"{'; '.join(titles)} hung for {seconds:g} s.", [*lines, advice.SLOW])
 
     def _wait(self, seconds: float) -> bool:
-        """Whether the launcher exits within this time."""
+        """Return whether the launcher exits within this time."""
         deadline = time.monotonic() + seconds
         while not self._has_exited and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS / 2)
@@ -139,7 +139,7 @@ class _Job:
         return self._has_exited
 
     def stop(self) -> None:
-        """No wait here is without a limit: a process that is stuck in the driver can outlive even SIGKILL."""
+        """Stop the job. Every wait has a timeout, since a process stuck in the driver can survive SIGKILL."""
         if self._has_exited:
             return
         os.kill(self._launcher, signal.SIGTERM)  # which it passes on to the ranks

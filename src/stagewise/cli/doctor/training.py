@@ -14,8 +14,8 @@ import stagewise
 # In float64, devices agree with the CPU to about 1e-15 whatever their TF32 setting, and a lost gradient shows.
 TOLERANCE = 1e-10
 _DTYPE = torch.float64
-_ROWS, _WIDTH = 32, 64  # too large to ride in a message's header
-_STEPS, _RATE = 2, 0.1
+_ROWS, _WIDTH = 32, 64  # too large to be inlined in a message header
+_STEPS, _LR = 2, 0.1
 
 
 class _Block(nn.Module):
@@ -31,7 +31,7 @@ class _Block(nn.Module):
 class Comparison:
     """A pipeline with one stage on each rank, and a copy of its model on the CPU.
 
-    The schedules of one placement take turns on it, since each new pipeline would create its NCCL communicators anew.
+    The schedules of one placement share it, since each new pipeline would create its NCCL communicators anew.
     """
 
     def __init__(self, placement: str) -> None:
@@ -44,12 +44,12 @@ class Comparison:
         self._engine: stagewise.PipelineEngine | None = None
 
     def train(self, schedule: str) -> float | None:
-        """Rank 0 gets the largest difference in any loss or weight."""
+        """Train with the schedule, and return on rank 0 the largest difference in any loss or weight."""
         config = {
             "train_micro_batch_size_per_gpu": _ROWS,
             "gradient_accumulation_steps": len(self._batches),
             "gradient_clipping": 0,
-            "optimizer": {"type": "SGD", "params": {"lr": _RATE}},
+            "optimizer": {"type": "SGD", "params": {"lr": _LR}},
             "pipeline": {"schedule": schedule, "activation_checkpoint_interval": 1, "use_reentrant": False},
         }
         with contextlib.redirect_stdout(io.StringIO()):  # the summary
@@ -75,5 +75,5 @@ def _plain_step(model: nn.Module, batches: Sequence[tuple[Tensor, ...]]) -> floa
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.grad is not None:
-                parameter.sub_(_RATE * parameter.grad)
+                parameter.sub_(_LR * parameter.grad)
     return loss.item()

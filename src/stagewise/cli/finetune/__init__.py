@@ -32,14 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     duration.add_argument("--epochs", type=kinds.positive_number, metavar="X", help="passes over the data (1)")
     add("--lora", type=positive_integer, metavar="RANK", help="train adapters on all linear layers, and nothing else")
     add("--memory", type=kinds.size, metavar="SIZE", help="the budget of each rank (90%% of what is free)")
-    add("--lr", "--learning-rate", type=kinds.positive_number, metavar="X", help="peak rate (5e-5; with --lora 3e-4)")
+    add("--lr", "--learning-rate", type=kinds.positive_number, metavar="X", help="peak LR (5e-5; with --lora 3e-4)")
     add("--warmup", type=kinds.whole_number, metavar="STEPS", help="(5%% of the steps, at most 100)")
     add("--weight-decay", type=kinds.number, default=0.0, metavar="X", help="(0)")
-    add("--batch", "--batch-size", type=positive_integer, metavar="ROWS", help="of a step (8 micro-batches a replica)")
+    add("--batch", "--batch-size", type=positive_integer, metavar="ROWS", help="per step (8 micro-batches a replica)")
     add("--micro-batch", type=positive_integer, default=1, metavar="ROWS", help="(1)")
-    add("--length", type=positive_integer, metavar="TOKENS", help="of a row (512 for text, 2048 for records)")
+    add("--length", type=positive_integer, metavar="TOKENS", help="row length (512 for text, 2048 for records)")
     add("--pack", action="store_true", help="put several records into a row, in place of padding")
-    add("--validation", type=kinds.whole_number, metavar="ROWS", help="to hold back (5%%, at most 32)")
+    add("--validation", type=kinds.whole_number, metavar="ROWS", help="validation rows (5%%, at most 32)")
     add("--save-every", type=positive_integer, metavar="STEPS", help="(a quarter of the steps, at most 200)")
     add("--dtype", type=kinds.dtype_name, help="(bfloat16 on a GPU that has it, else float32)")
     add("--seed", type=kinds.whole_number, default=0, metavar="N", help="(0)")
@@ -49,13 +49,13 @@ def execute(options: argparse.Namespace) -> int:
     kinds.require_extra("transformers", *["peft"] * bool(options.lora))
     if options.batch and options.batch % (rows := options.micro_batch * options.replicas):
         raise UsageError(f"--batch must be a multiple of --micro-batch × --replicas, which is {rows}.")
-    if not first_format.holds_run(options.out):  # whose data was read by older rules
+    if not first_format.holds_run(options.out):  # such a run read its data by older rules
         _check_data(options.data)
     from stagewise.cli.finetune.job import prepare
 
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
-        with _alone_in(options.out, options.out / TOKENS):
+        with _locked(options.out, options.out / TOKENS):
             prepare(options)
             program = ["-P", "-m", "stagewise.cli.finetune.training", str(options.out)]
             return launch(program, options.stages * options.replicas)
@@ -64,7 +64,7 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _check_data(data: Path) -> None:
-    """Reads all of it, so that a bad line is found before anything slow."""
+    """Read all the data, so that an invalid line is reported before any slow step."""
     if data.exists() and not (data.is_file() or data.is_dir()):
         raise UsageError(f"'{data}' must be a file or a folder, since it is read more than once.")
     if (files := files_of(data)) != [data]:
@@ -74,8 +74,8 @@ def _check_data(data: Path) -> None:
 
 
 @contextlib.contextmanager
-def _alone_in(folder: Path, scratch: Path) -> Iterator[None]:
-    """A second command would rewrite the tokens under a running one."""
+def _locked(folder: Path, scratch: Path) -> Iterator[None]:
+    """Lock the output folder, since a second command would overwrite the tokens of a running one."""
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as cleanup:

@@ -24,7 +24,7 @@ def is_arrow(path: Path) -> bool:
 
 
 def read_arrow(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each row's cells by their columns, with its number."""
+    """Yield each row's number and its cells, keyed by column."""
     try:
         import pyarrow
     except ImportError:
@@ -65,7 +65,7 @@ def _batches(path: Path, file: Any) -> Iterator[Any]:
 
 
 def _plain(value: Any, kind: Any) -> Any:
-    """As it was in JSON. A column gives each object the others' keys, as nulls, which a template would print."""
+    """Restore the JSON form. Arrow fills an object's missing keys with nulls, which a template would print."""
     if value is None:
         return None
     if getattr(kind, "extension_name", None) == "arrow.json":

@@ -48,7 +48,7 @@ def _candidates(start: str, delimiters: str) -> Iterator[_Header]:
 
 
 def _header(start: str, delimiters: str) -> _Header | None:
-    """The line that names the most known columns, or else the first that has several cells."""
+    """Return the line that names the most known columns, or else the first that has several cells."""
     rows = list(_candidates(start, delimiters))
 
     def is_header(row: _Header) -> bool:
@@ -63,7 +63,7 @@ def _header(start: str, delimiters: str) -> _Header | None:
 
 
 def looks_like_table(start: str) -> bool:
-    """For a file whose name does not tell. Prose has commas too, so the header must consist of names."""
+    """Detect a table without a known suffix. Prose has commas too, so the header must consist of names."""
     header = _header(start, _DELIMITERS.removesuffix("|"))
     if header is None or not all(re.fullmatch(r"(\w[\w.:-]*( \w+){0,2})?", name) for name in header.names):
         return False
@@ -77,7 +77,7 @@ def looks_like_table(start: str) -> bool:
         return False
     rows = csv.reader(io.StringIO(body), delimiter=header.delimiter)
     widths = [len(row) for row in itertools.islice(filter(None, rows), _MOST_TITLES)]
-    widths = widths[:-1] if widths[2:] else widths  # the last may be cut off
+    widths = widths[:-1] if widths[2:] else widths  # the last may be truncated
     return len(set(widths)) == 1 and widths[0] >= len(header.names)
 
 
@@ -99,7 +99,7 @@ def _rows(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
 
 
 def read_csv(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row's cells by their columns, with the line on which it starts."""
+    """Yield each row's first line number and its cells, keyed by column."""
     header = _header(start_of(path), "\t" + _DELIMITERS if suffix_of(path) == ".tsv" else _DELIMITERS)
     if header is None:
         if any(part.strip() for part in read_text(path, 2**16)):

@@ -1,4 +1,4 @@
-"""Open a data file, compressed or not, and name the line of any mistake in it."""
+"""Open data files, compressed or not, and report errors with their line. Also names the output files."""
 
 import contextlib
 import gzip
@@ -26,7 +26,7 @@ class BadLine(ConfigError):
 
 
 def suffix_of(path: Path) -> str:
-    """In lower case, and without that of gzip."""
+    """Return the suffix in lower case, ignoring a gzip suffix."""
     return Path(re.sub(r"\.(gz|gzip)$", "", path.name.lower())).suffix
 
 
@@ -42,7 +42,7 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
 
 
 def read_text(path: Path, size: int, by_line: bool = False) -> Generator[str, None, None]:
-    """The text in parts of at most `size` characters, with plain line ends."""
+    """Yield the text in parts of at most `size` characters, with normalized line ends."""
     line = 1
     with open_bytes(path) as file:
         encoding = json.detect_encoding(file.read(4))
@@ -60,6 +60,6 @@ def read_text(path: Path, size: int, by_line: bool = False) -> Generator[str, No
 
 
 def start_of(path: Path) -> str:
-    """Enough of the text to tell its format."""
+    """Return enough of the text to detect its format."""
     with contextlib.closing(read_text(path, 2**18)) as parts:
         return next(parts, "")

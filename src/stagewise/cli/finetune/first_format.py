@@ -1,8 +1,8 @@
-"""Resume a folder whose finetune.json has format 1, or no format number.
+"""Resume a run whose finetune.json has format 1, or no format number.
 
-Its run goes on with the tokens that it began with: other ones could give other rows, so that held-back rows would be
-trained on, and a change of the data could not be told. This file therefore reads and tokenizes as that run did, with
-its flaws, and must not be improved.
+The run must continue with its original tokens. Different tokens could give different rows, so validation rows would be
+trained on and a change of the data could not be detected. This file therefore reads and tokenizes exactly as that run
+did, flaws included, and must not be improved.
 """
 
 import functools
@@ -27,19 +27,19 @@ _MOST_DAYS = 3650
 
 
 def holds_run(out: Path) -> bool:
-    """Whether the folder has such a run to resume. Its data need not pass the present checks."""
+    """Return whether the folder has such a run to resume. Its data need not pass the current checks."""
     can_resume = (out / RECORD).is_file() and CheckpointDirectory(out / CHECKPOINTS).tags()
     return bool(can_resume and json.loads((out / RECORD).read_text()).get("format", 1) == 1)
 
 
-def likely_dates(tokenizer: Any, held_back: Path, times: list[datetime]) -> list[datetime]:
-    """The run did not record the date that its template printed. It is in the held-back rows, or near these times."""
+def likely_dates(tokenizer: Any, validation_file: Path, times: list[datetime]) -> list[datetime]:
+    """Guess the date that the chat template printed, from the validation rows or from these times."""
     sources = tokenizer.chat_template or ""
     source = "".join(sources.values()) if isinstance(sources, dict) else sources
     if "strftime_now" not in source:
         return times[:1]
     formats = re.findall(r"""strftime_now\(\s*["'](.*?)["']""", source) or ["%x"]
-    rows = held_back.read_text().splitlines()[:32] if held_back.exists() else []
+    rows = validation_file.read_text().splitlines()[:32] if validation_file.exists() else []
     text = "".join(tokenizer.decode(json.loads(row)["input_ids"]) for row in rows).replace(" ", "")
     days = (times[0] + timedelta(days) for days in sorted(range(-_MOST_DAYS, _MOST_DAYS), key=abs))
     shown = [day for day in days if any(day.strftime(each).replace(" ", "") in text for each in formats)]
@@ -132,8 +132,8 @@ def _reply(
     if text.startswith(through) and through.startswith(before):
         return len(before), len(through)
     other = [*messages[:number], {"role": "assistant", "content": _OTHER_REPLY}, *messages[number + 1 :]]
-    head, _, tail = render(other).partition(_OTHER_REPLY)
-    start = common_length(text, head)
-    rest = text[len(text) - common_length(text[start:][::-1], tail[::-1]) :]
+    prefix, _, suffix = render(other).partition(_OTHER_REPLY)
+    start = common_length(text, prefix)
+    rest = text[len(text) - common_length(text[start:][::-1], suffix[::-1]) :]
     ending = next((mark for mark in marks if rest.lstrip().startswith(mark)), None)
     return start, len(text) - len(rest.lstrip()[len(ending) :] if ending else rest)

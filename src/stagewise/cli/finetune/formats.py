@@ -1,4 +1,4 @@
-"""Say what is to be learned from a record's fields, whatever kind of file they came from."""
+"""Convert a record's fields to a prompt, text or chat, independently of the file format."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -22,17 +22,17 @@ class Record(NamedTuple):
     messages: list[dict[str, Any]] | None = None
     tools: Any = None  # for the chat template
     first_learned: int = 0  # of the messages
-    is_example: bool = False  # and so is cut off, where a document is continued in the next row
-    file: Path | None = None  # that the line is in, if the data is a folder or a hub name
+    is_example: bool = False  # an example is truncated, whereas a document continues in the next row
+    file: Path | None = None  # the source file, if the data is a folder or a hub name
 
 
 def format_of(names: Collection[str]) -> tuple[str, ...]:
-    """The fields that make a record of these, or none."""
+    """Return the required fields of the first format that these names match, or an empty tuple."""
     return next((needed for needed in _FORMATS if all(name in names for name in needed)), ())
 
 
 def record_of(line: int, value: Any) -> Record:
-    """Raises ValueError, with the cause."""
+    """Build a record from a decoded value. Raises ValueError if the value is invalid."""
     fields = fields_of(value, "each record")
     if fields.get("text") == "" and format_of(fields.keys() - {"text"}):
         del fields["text"]

@@ -1,4 +1,4 @@
-"""Everything that can be done, and can go wrong, before any rank starts or any weight is read."""
+"""Validate the options and tokenize the data, before any rank starts or any weight is read."""
 
 import contextlib
 import dataclasses
@@ -60,12 +60,12 @@ class Job:
     seed: int
     rows: int
     data_digest: str
-    date: str  # what the chat template takes for the present
+    date: str  # the current time as seen by the chat template
     format: int
 
 
 def prepare(options: Any) -> Job:
-    """Writes the rows and the tokenizer into the output folder."""
+    """Write the rows and the tokenizer into the output folder."""
     out, data = Path(options.out), options.data
     name = str(Path(options.model).resolve()) if Path(options.model).is_dir() else options.model
     before = _run_to_resume(out)
@@ -93,12 +93,12 @@ def prepare(options: Any) -> Job:
     (out / TOKENS).mkdir(parents=True, exist_ok=True)
     if is_old:
         _require_same_run(out, before, {"length": length, "pack": pack, "model": name})
-        date, stats = _write_as_before(out, before, tokenizer, write)
+        date, stats = _write_format_1(out, before, tokenizer, write)
     else:
         stats = write(date := datetime.fromisoformat(before["date"]) if before else datetime.now())
     print(f"{data}: {stats.tokens:,} tokens in {counted(stats.rows, 'row')} of up to {length}.", flush=True)
-    if stats.cut_off or stats.dropped:
-        print(f"Cut off at --length: {stats.cut_off:,}. Left out, with nothing to learn: {stats.dropped:,}.")
+    if stats.truncated or stats.dropped:
+        print(f"Cut off at --length: {stats.truncated:,}. Left out, with nothing to learn: {stats.dropped:,}.")
     if not stats.rows:
         raise ConfigError(f"{data} leaves nothing to learn in rows of --length {length}.")
     held = options.validation
@@ -142,7 +142,7 @@ def prepare(options: Any) -> Job:
 
 
 def _require_same_rank(adapter: str, lora: int | None) -> None:
-    """The adapter goes on training, so --lora may only repeat its rank."""
+    """Training continues on the existing adapter, so --lora must match its rank."""
     require_extra("peft")
     import peft
 
@@ -155,7 +155,7 @@ def _require_same_rank(adapter: str, lora: int | None) -> None:
 
 
 def _tokenizer(name: str, base: str) -> Any:
-    """An adapter's folder need not have one."""
+    """Load the tokenizer, from the base model if the adapter's folder has none."""
     has_own = name == base or any(_has(name, file) for file in ("tokenizer_config.json", "tokenizer.json"))
     with explained(source := name if has_own else base):
         tokenizer = transformers.AutoTokenizer.from_pretrained(source)
@@ -171,17 +171,17 @@ def _has(name: str, file: str) -> bool:
 
 
 def generation_config(name: str) -> Any:
-    """An adapter's own, or else its base model's. None if there is no such file."""
+    """Return the adapter's generation config, else its base model's, else None."""
     for source in dict.fromkeys((name, find_adapter(name, {})[0])):
         with contextlib.suppress(OSError):
             return transformers.GenerationConfig.from_pretrained(source)
     return None
 
 
-def _write_as_before(
+def _write_format_1(
     out: Path, before: dict[str, Any], tokenizer: Any, write: Callable[[datetime], DatasetStats]
 ) -> tuple[datetime, DatasetStats]:
-    """For a run of the first format."""
+    """Write the rows of a format 1 run, and check that they match its digest."""
     if "date" in before:
         dates = [datetime.fromisoformat(before["date"])]
     else:
@@ -205,7 +205,7 @@ def _write_as_before(
 
 
 def _run_to_resume(out: Path) -> dict[str, Any]:
-    """Its record, or nothing if the folder is free for a new run."""
+    """Return the saved options of the run to resume, or an empty dict if the folder is free for a new run."""
     is_ours = (out / RECORD).exists()
     if is_ours and CheckpointDirectory(out / CHECKPOINTS).tags():
         return json.loads((out / RECORD).read_text())
@@ -227,7 +227,7 @@ def _another_run(out: Path, title: str) -> ConfigError:
 
 
 def _changes(before: dict[str, Any], job: Job) -> list[str]:
-    """They take effect, also where an option was merely left out this time."""
+    """List the changed options. They take effect even if an option was only omitted this time."""
     return [
         f"--{key.replace('_', '-')} from {before[key] if before[key] is not None else 'its default'} to "
         f"{now if now is not None else 'its default'}"

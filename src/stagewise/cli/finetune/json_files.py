@@ -18,23 +18,23 @@ _START = re.compile(rf'{_GAP}(?:\[{_GAP})?\{{\s*"')
 _LONGEST_TOKEN = 16  # a mistake this near the window's end may be a literal or an escape that goes on
 
 
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError("a key is given twice")
     return found
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_once_each)
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 
 def looks_like_json(start: str) -> bool:
-    """Also under a title, which is then refused, where the records would otherwise be learned as prose."""
+    """Detect JSON, even under a title. The title then raises an error, instead of training on JSON as prose."""
     is_record = [bool(_START.match(line)) for line in start.split("\n", 20)[:20] if line.strip()]
     return bool(_START.match(start)) or (sum(is_record) > 1 and all(is_record[2:]))
 
 
 def decoded(value: Any, key: str) -> Any:
-    """A value that may come as JSON in a string, as it must in a table's cell."""
+    """Decode a value that may be JSON in a string, as in a table cell."""
     try:
         return _DECODER.decode(value) if isinstance(value, str) else value
     except json.JSONDecodeError as error:
@@ -59,7 +59,7 @@ class _Window:
         self._parts, self.text, self.at, self.line = read_text(path, _PART), "", 0, 1
 
     def grow(self) -> bool:
-        """Doubles what is unread, so that a long record is decoded only a few times. False at the file's end."""
+        """Double the unread text, so that a long record is decoded only a few times. Return False at the end."""
         more = "".join(next(self._parts, "") for _ in range(1 + (len(self.text) - self.at) // _PART))
         if more:
             self.text, self.at = self.text[self.at :] + more, 0
@@ -70,7 +70,7 @@ class _Window:
         self.at = place
 
     def next_character(self) -> str:
-        """After any white space, commas and comments. Empty at the file's end."""
+        """Return the next character after white space, commas and comments, or "" at the end of the file."""
         while True:
             if gap := _BETWEEN.match(self.text, self.at):
                 self.move_to(gap.end())
@@ -89,10 +89,10 @@ class _Window:
             try:
                 value, end = _DECODER.raw_decode(self.text, self.at)
             except json.JSONDecodeError as error:
-                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self.text) - _LONGEST_TOKEN
-                if may_go_on and len(self.text) - self.at >= MOST_RECORD:
+                may_continue = error.msg.startswith("Unterminated") or error.pos > len(self.text) - _LONGEST_TOKEN
+                if may_continue and len(self.text) - self.at >= MOST_RECORD:
                     raise ValueError(f"this record is over the limit of {MOST_RECORD:,} characters") from None
-                if may_go_on and self.grow():
+                if may_continue and self.grow():
                     continue
                 later = self.text.count("\n", self.at, error.pos)
                 place = f"on line {self.line + later}" if later else f"character {error.pos - self.at + 1}"
@@ -104,7 +104,7 @@ class _Window:
 
 
 def read_json(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each record, with the line on which it starts."""
+    """Yield each record with the line on which it starts."""
     window, opened_on = _Window(path), 0
     while character := window.next_character():
         line = window.line
@@ -118,4 +118,4 @@ def read_json(path: Path) -> Iterator[tuple[int, Any]]:
             raise BadLine(path, line, str(error)) from None
         yield line, value
     if opened_on:
-        raise BadLine(path, opened_on, "the JSON array that opens here is never closed. The file may be cut off")
+        raise BadLine(path, opened_on, "the JSON array that opens here is never closed. The file may be truncated")

@@ -1,4 +1,4 @@
-"""Bring the chats of OpenAI's and ShareGPT's formats into the one form that chat templates take."""
+"""Convert OpenAI and ShareGPT chats to the format that chat templates take."""
 
 import unicodedata
 import warnings
@@ -19,7 +19,7 @@ _TEXT_PARTS = "text", "input_text", "output_text"
 
 
 def fields_of(value: Any, what: str) -> dict[str, Any]:
-    """With keys in lower case, and no nulls."""
+    """Return an object's fields, with lower-case keys and without nulls."""
     if not isinstance(value, dict):
         raise ValueError(f"{what} must be an object in braces, but is a {type(value).__name__}")
     fields: dict[str, Any] = {}

@@ -1,7 +1,7 @@
-"""Cut a plain text into pieces, since a tokenizer takes hundreds of bytes for each character that it is given.
+"""Split plain text into pieces, since a tokenizer uses hundreds of bytes of memory per input character.
 
-A run resumes only if its tokens are the same, and some tokenizers put a space before each piece. So the cuts at line
-starts must never move. Other cuts are added only where those are too far apart.
+A run resumes only if its tokens are unchanged, and some tokenizers put a space before each piece. So the split points
+at line starts must never move. Others are added only where those are too far apart.
 """
 
 import re
@@ -17,16 +17,16 @@ _BREAKS = [
 
 
 def pieces(parts: Iterable[str]) -> Iterator[str]:
-    text, due = "", _PIECE  # where in the text the next cut at a line start may come
+    text, due = "", _PIECE  # where in the text the next split at a line start may come
     for part in parts:
         text += part
         while (found := _LINE_START.search(text, max(due, 1), _MOST)) or len(text) >= _MOST:
             if found:
-                cut, due = found.start(), _PIECE
+                split_at, due = found.start(), _PIECE
             else:
-                cut = next((at.end() for place in _BREAKS if (at := place.match(text, 0, _MOST))), _MOST - 2)
-                due -= cut
-            yield text[:cut]
-            text = text[cut:]
+                split_at = next((at.end() for place in _BREAKS if (at := place.match(text, 0, _MOST))), _MOST - 2)
+                due -= split_at
+            yield text[:split_at]
+            text = text[split_at:]
     if text:
         yield text

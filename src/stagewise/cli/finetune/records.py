@@ -18,12 +18,12 @@ _Reader = Callable[[Path], Iterator[tuple[int, Any]]]
 
 
 def has_records(source: Path) -> bool:
-    """Whether the data is made of records, in any kind of file, and is not one plain text."""
+    """Return whether the data consists of records, in any file format, rather than plain text."""
     return _reader_of(files_of(source)[0]) is not None
 
 
 def read_records(source: Path) -> Iterator[Record]:
-    """A plain text comes as the pieces of one document, of which only the first has the line 1."""
+    """Yield the records. Plain text is yielded as pieces of one document, and only the first has line 1."""
     paths = files_of(source)
     readers = {path: reader for path in paths if (reader := _reader_of(path))}
     if not readers:
@@ -36,14 +36,14 @@ def read_records(source: Path) -> Iterator[Record]:
                 record = record_of(line, value)
                 json.dumps(record, ensure_ascii=False, default=str).encode()
             except UnicodeError:
-                raise BadLine(path, line, "it holds half of a surrogate pair, which is no character") from None
+                raise BadLine(path, line, "it holds half of a surrogate pair, which is not a valid character") from None
             except (ValueError, RecursionError) as error:
                 raise BadLine(path, line, str(error)) from None
             yield record if path == source else record._replace(file=path)
 
 
 def _reader_of(path: Path) -> _Reader | None:
-    """None for plain text."""
+    """Return the reader for a file of records, or None for plain text."""
     if is_arrow(path):
         return read_arrow
     if (suffix := suffix_of(path)) in (".xlsx", ".xls", ".ods"):

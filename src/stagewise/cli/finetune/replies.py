@@ -2,7 +2,7 @@
 
 Rendering the chat up to each reply would take quadratic time, and misleads where a template rewrites earlier turns,
 as to drop their reasoning. So the whole chat is rendered twice more. First the other messages are put between
-markers, which cut the text into sections. Then a marker stands in for one reply in each section, and shows what the
+markers, which split the text into sections. Then a placeholder replaces one reply in each section, and shows what the
 template writes before and after it.
 """
 
@@ -17,7 +17,7 @@ from stagewise.cli.finetune.templates import Message, Template
 
 _KEY = "81357924"  # markers have only characters that no filter changes
 _BORDER = re.compile(rf"{_KEY}~(\d+)~")
-_STAND_IN = re.compile(rf"{_KEY}@(\d+)@(\d*)@")  # a reply's number, and that of one of its tool calls
+_PLACEHOLDER = re.compile(rf"{_KEY}@(\d+)@(\d*)@")  # a reply's number, and that of one of its tool calls
 _REASONING = "reasoning_content", "thinking", "reasoning"
 _QUESTION: Message = {"role": "user", "content": _KEY}
 
@@ -46,7 +46,7 @@ class Chat:
         self.dropped_roles: set[str] = set()  # of the other messages that the template does not write
 
     def marked(self) -> tuple[str, list[tuple[int, int]]]:
-        """The text, in which each learned reply ends with a stop token; and where these replies lie."""
+        """Return the text, with a stop token after each learned reply, and the ranges of those replies."""
         text = self._render(self._messages)
         replies = None
         with contextlib.suppress(Exception):
@@ -81,9 +81,9 @@ class Chat:
         for numbers in rounds.values():
             trial = list(messages)
             for number in numbers:
-                trial[number] = _stand_in(messages[number], number)
+                trial[number] = _placeholder(messages[number], number)
             others = _BORDER.split(self._render(trial))[::2]
-            firsts = {int(found[1]): at for at, other in enumerate(others) if (found := _STAND_IN.search(other))}
+            firsts = {int(found[1]): at for at, other in enumerate(others) if (found := _PLACEHOLDER.search(other))}
             for number in numbers:
                 after_question = self._after_question(trial[number])
                 if (at := firsts.get(number)) is None or len(others) != len(sections):
@@ -95,7 +95,7 @@ class Chat:
         return replies
 
     def _after_question(self, reply: Message) -> str:
-        """The reply as the last message of a short chat, where no other's header follows it."""
+        """Render the reply as the last message of a short chat, so that no other header follows it."""
         if reply.get("tool_calls"):
             return self._render([*self._opening, reply])
         return self._plain_reply.replace(_marker(0), reply["content"])
@@ -105,39 +105,39 @@ class Chat:
         return self._render([*self._opening, {"role": "assistant", "content": _marker(0)}])
 
     def _locate(self, number: int, section: str, other: str, after_question: str) -> Reply:
-        """`other` is the section with the stand-in."""
-        template, marker = self._template, next(_STAND_IN.finditer(other))[0]
-        head, _, tail = other.partition(marker)
-        start = self._start(number, section, common_length(section, head))
-        tail, closing = _STAND_IN.sub("", tail), _STAND_IN.sub("", after_question.partition(marker)[2])
-        own = self._closing_length(tail, closing)
-        end = len(section) - common_length(section[start:][::-1], tail[own:][::-1])
-        if template.any_stop.search(tail, 0, own):
+        """Locate a reply in `section`. `other` is the same section with the placeholder."""
+        template, marker = self._template, next(_PLACEHOLDER.finditer(other))[0]
+        prefix, _, suffix = other.partition(marker)
+        start = self._start(number, section, common_length(section, prefix))
+        suffix, closing = _PLACEHOLDER.sub("", suffix), _PLACEHOLDER.sub("", after_question.partition(marker)[2])
+        own = self._closing_length(suffix, closing)
+        end = len(section) - common_length(section[start:][::-1], suffix[own:][::-1])
+        if template.any_stop.search(suffix, 0, own):
             return Reply(start, end, False)
         # As in GLM's, the next turn's first token may be the one that stops.
         if following := template.any_stop.match(section, len(section) - len(section[end:].lstrip())):
             return Reply(start, following.end(), False)
         # As in gpt-oss's, only the last reply may stop, while another token closes the earlier ones.
-        if template.any_stop.search(closing) and self._ends_with_special(tail[:own]):
+        if template.any_stop.search(closing) and self._ends_with_special(suffix[:own]):
             return Reply(start, end, False)
         reply = section[start:end].rstrip()
         return Reply(start, start + len(reply), not reply.endswith(tuple(template.stops)))
 
-    def _closing_length(self, tail: str, closing: str) -> int:
-        """How much of what follows the stand-in belongs to its turn, and not to the next one."""
-        if (common := common_length(tail, closing)) == len(closing):
+    def _closing_length(self, suffix: str, closing: str) -> int:
+        """Return how much of the text after the placeholder belongs to its turn rather than the next."""
+        if (common := common_length(suffix, closing)) == len(closing):
             return common
         specials = self._template.any_special
         spanning = (each.start() for each in specials.finditer(closing) if each.start() < common < each.end())
         common = next(spanning, common)
-        found = None if self._ends_with_special(tail[:common]) else specials.match(tail, common)
+        found = None if self._ends_with_special(suffix[:common]) else specials.match(suffix, common)
         return found.end() if found else common
 
     def _ends_with_special(self, text: str) -> bool:
         return any(not text[found.end() :].strip() for found in self._template.any_special.finditer(text))
 
     def _start(self, number: int, section: str, latest: int) -> int:
-        """Where the generation prompt ends. What follows it is the model's to write, even before the content."""
+        """Return where the generation prompt ends. The model writes all that follows, even before the content."""
         prompt, header = self._usual_prompt
         if self._messages[number - 1]["role"] not in ("user", "assistant", "system"):
             caller = next((at for at in reversed(range(number)) if self._messages[at]["role"] == "assistant"), 0)
@@ -154,7 +154,7 @@ class Chat:
         return self._prompt(self._opening)
 
     def _prompt(self, messages: list[Message]) -> tuple[str, str]:
-        """The generation prompt after these messages, and as much of it as an earlier reply has."""
+        """Return the generation prompt after these messages, and the part of it that earlier replies have."""
         closed = self._render(messages).rpartition(_KEY)[2]
         asked = self._render(messages, add_generation_prompt=True).rpartition(_KEY)[2]
         later = [{"role": "assistant", "content": _marker(0)}, {"role": "user", "content": "?"}]
@@ -171,15 +171,18 @@ def _marker(number: int, call: int | str = "") -> str:
 
 
 def _bordered(message: Message, number: int) -> Message:
-    """Inside any white space, which a template may trim. A system message may be moved, or searched for settings."""
+    """Wrap the content in markers, inside any white space that a template may trim.
+
+    System messages are unchanged, since a template may move them or search them for settings.
+    """
     content, border = message["content"], f"{_KEY}~{number}~"
     if message["role"] in ("assistant", "system") or not (core := content.strip()):
         return message
     return message | {"content": content.replace(core, border + core + border, 1)}
 
 
-def _stand_in(reply: Message, number: int) -> Message:
-    """Its tool calls stay, since a template may name their results after them."""
+def _placeholder(reply: Message, number: int) -> Message:
+    """Replace the content with a marker. Tool calls are kept, since a template may name results after them."""
 
     def named(call: Any, marker: str) -> Any:
         if not isinstance(call, dict):
@@ -197,8 +200,8 @@ def _stand_in(reply: Message, number: int) -> Message:
     return reply | {"content": _marker(number) if reply["content"].strip() else reply["content"], "tool_calls": calls}
 
 
-def _require_calls(stand_in: Message, *texts: str) -> None:
-    markers = [found[0] for found in _STAND_IN.finditer(str(stand_in.get("tool_calls")))]
+def _require_calls(placeholder: Message, *texts: str) -> None:
+    markers = [found[0] for found in _PLACEHOLDER.finditer(str(placeholder.get("tool_calls")))]
     if not all(marker in text for marker in markers for text in texts):
         raise DroppedCalls
 

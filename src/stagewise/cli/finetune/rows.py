@@ -23,14 +23,14 @@ _SHOWN_PARTS, _SHOWN_CHARACTERS = 8, 240
 class Tokenized(NamedTuple):
     line: int
     tokens: np.ndarray
-    is_example: bool  # and so is cut off, where a document is continued in the next row
-    file: Path | None = None  # where the data is a folder
+    is_example: bool  # an example is truncated, whereas a document continues in the next row
+    file: Path | None = None  # set if the data is a folder
 
 
 class DatasetStats(NamedTuple):
     rows: int
     tokens: int
-    cut_off: int  # examples that were longer than a row
+    truncated: int  # examples that were longer than a row
     dropped: int  # records that left nothing to learn
     digest: str
 
@@ -38,15 +38,18 @@ class DatasetStats(NamedTuple):
 def write_rows(
     data: Path, records: Iterable[Tokenized], is_stream: bool, vocabulary: int, length: int, pack: bool, folder: Path
 ) -> DatasetStats:
-    """With `pack`, a row holds as many whole examples as fit, and documents run on from row to row."""
+    """Write the tokens and row offsets. With `pack`, a row holds as many whole examples as fit.
+
+    Documents continue from row to row.
+    """
     ends, digest = array.array("q", [0]), hashlib.sha256()
-    total = cut_off = dropped = 0
+    total = truncated = dropped = 0
     with open(folder / "tokens", "wb") as file:
         for line, tokens, is_example, source in records:
             if (largest := (tokens & ID).max(initial=0)) >= vocabulary:
                 raise BadLine(source or data, line, f"token {largest} is beyond the model's {vocabulary} embeddings")
             if is_example:
-                cut_off, tokens = cut_off + (len(tokens) > length), tokens[:length]
+                truncated, tokens = truncated + (len(tokens) > length), tokens[:length]
             if not (tokens[int(not is_stream) :] & LEARNED).any():
                 dropped += 1
                 continue
@@ -59,7 +62,7 @@ def write_rows(
     ends.extend([total] if total > ends[-1] + 1 else [])
     (folder / "ends").write_bytes(ends.tobytes())
     digest.update(ends.tobytes())
-    return DatasetStats(len(ends) - 1, total, cut_off, dropped, digest.hexdigest())
+    return DatasetStats(len(ends) - 1, total, truncated, dropped, digest.hexdigest())
 
 
 class Rows:
@@ -79,7 +82,7 @@ class Rows:
 
 
 def collate(rows: Iterable[np.ndarray], pack: bool, mask: bool = False) -> dict[str, Tensor]:
-    """Padding comes last, so no token sees it, and only a router needs a mask. Positions keep documents apart."""
+    """Build a batch. Padding is on the right, so only an MoE router needs a mask. Positions separate documents."""
     rows = list(rows)
     tokens = np.zeros((len(rows), max(2, *map(len, rows))), np.uint32)
     for padded, row in zip(tokens, rows, strict=True):
@@ -95,7 +98,7 @@ def collate(rows: Iterable[np.ndarray], pack: bool, mask: bool = False) -> dict[
 
 
 def describe(row: np.ndarray, tokenizer: Any) -> str:
-    """The row's parts, one on a line. They are quoted, so the data cannot send a terminal any control character."""
+    """Show the row's parts, one per line. They are quoted, so that control characters are escaped."""
     batch, lines = collate([row], pack=False), list[str]()
     pairs = zip(batch["input_ids"][0, : len(row)].tolist(), batch["labels"][0].tolist(), strict=False)
     for is_learned, part in itertools.groupby(pairs, lambda pair: pair[1] != IGNORED_LABEL):
@@ -109,7 +112,7 @@ def describe(row: np.ndarray, tokenizer: Any) -> str:
 
 
 def hardest_row(length: int) -> np.ndarray:
-    """For the planner: as long as any, and of two documents, which takes a mask."""
+    """Return a worst-case row for planning: full length, with two documents, which requires a mask."""
     row = np.full(length, LEARNED | 1, np.uint32)
     row[length // 2] |= STARTS
     return row

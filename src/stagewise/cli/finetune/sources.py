@@ -21,7 +21,7 @@ _OTHER_SPLIT = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uati
 
 
 def files_of(source: Path) -> list[Path]:
-    """In the order of reading. What is on the disk comes before the hub."""
+    """Return the data files in reading order. A local path takes precedence over a hub name."""
     if source.is_dir():
         return _train_files(source, source, lambda patterns: None)
     # A mistyped path must not be taken for someone's data set.
@@ -37,7 +37,7 @@ def _download(name: Path) -> list[Path]:
         try:
             options: dict[str, Any] = {"repo_type": "dataset", "revision": revision, "allow_patterns": patterns}
             return Path(huggingface_hub.snapshot_download(name.as_posix(), **options))
-        except Exception as error:  # those of the HTTP client have no base in common with the hub's
+        except Exception as error:  # the HTTP client's errors and the hub's share no base class
             raise ConfigError(f"'{name}' is no file or folder, and cannot be fetched from the hub: {error}") from None
 
     folder = fetch([_CARD])
@@ -62,7 +62,7 @@ def _train_files(source: Path, folder: Path, fetch: Callable[[list[str]], object
 
 
 def _split_of(name: Path) -> str | None:
-    """By the file's name, or else by the nearest folder's."""
+    """Infer the split from the file's name, or else from the nearest folder's."""
     for part in map(str.lower, reversed(name.parts)):
         if _OTHER_SPLIT.search(part):
             return "other"
@@ -72,7 +72,7 @@ def _split_of(name: Path) -> str | None:
 
 
 def _data_files(folder: Path) -> list[Path]:
-    # A run's own output may lie in the folder.
+    # A run's own output may be in the folder.
     outputs = {Path(name).parent for name in glob.glob(f"*/**/{RECORD}", root_dir=folder, recursive=True)}
     names = map(Path, sorted(glob.glob("**/*.*", root_dir=folder, recursive=True)))
     return [
@@ -99,7 +99,7 @@ def _is_current(path: Path) -> bool:
 
 
 def _declared(source: Path, card: Path) -> list[str]:
-    """The patterns that a data set's card gives for the train split of its default subset."""
+    """Return the file patterns that a dataset card gives for the train split of its default subset."""
     if not card.exists():
         return []
     import huggingface_hub
@@ -113,7 +113,7 @@ def _declared(source: Path, card: Path) -> list[str]:
         for entry in _as_list(files or ["**/*train*", "**/train/**"] * bool(within.parts)):
             split, paths = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
             splits.setdefault(split, []).extend((within / path).as_posix() for path in _as_list(paths))
-    except Exception as error:  # of YAML, or of any shape that it can take
+    except Exception as error:  # invalid YAML, or YAML of an unexpected structure
         raise ConfigError(f"The header of {card} cannot be read ({error!r}). Name the file to train on.") from None
     if len(chosen) > 1:
         raise ConfigError(f"'{source}' has the subsets {listed(subsets)}. Download one, and name its folder or file.")

@@ -1,4 +1,4 @@
-"""Refuse a model that can be split, but would learn wrongly from this command's rows."""
+"""Reject a model that can be split but would train incorrectly on this command's rows."""
 
 import inspect
 from typing import Any
@@ -17,10 +17,10 @@ _POSITIONS = 0, 1, 2, 0, 1  # of two packed examples
 
 
 def require_suitable(model: Any, stages: int, pack: bool, lora: int | None) -> None:
-    """`model` is hollow, and may be changed."""
+    """Raise ConfigError if the model is unsuitable. `model` has placeholder weights and may be modified."""
     structure, name = analyze(model), type(model).__name__
     if not structure.shifts:
-        raise ConfigError(f"{name} wants its labels shifted. Train it with a script of your own.")
+        raise ConfigError(f"{name} expects shifted labels. Train it with your own script.")
     if {part.is_causal for part in model.modules() if hasattr(part, "is_causal")} == {False}:
         raise ConfigError(f"This {name} lets a token see later ones. Set is_decoder in its config, or use another.")
     if stages > structure.depth + 2:
@@ -38,7 +38,7 @@ def require_suitable(model: Any, stages: int, pack: bool, lora: int | None) -> N
 
 
 def _keeps_examples_apart(model: Any, structure: Structure) -> bool:
-    """Each block must be given a mask that does so, and must mix tokens by attention alone."""
+    """Return whether every block gets a per-example mask and mixes tokens only through attention."""
     takes_positions = "position_ids" in inspect.signature(model.forward).parameters
     blocks = model.get_submodule(structure.blocks)
     if not takes_positions or any(isinstance(part, nn.Conv1d) for part in blocks.modules()):

@@ -1,4 +1,4 @@
-"""A tokenizer's chat template, with the date held still, and the tokens at which its model stops."""
+"""Render a tokenizer's chat template with a fixed date, and find the model's stop tokens."""
 
 import functools
 import json
@@ -11,12 +11,12 @@ Message = dict[str, Any]
 
 
 class Template:
-    """Renders chats.
+    """A chat template and its stop tokens.
 
     Args:
-        tokenizer: Has the chat template, if there is one.
+        tokenizer: The tokenizer, which may have a chat template.
         stop_ids: The generation config's `eos_token_id`.
-        date: What the template gets for the present time, so that a resumed run has the same tokens.
+        date: The current time as seen by the template, so that a resumed run has the same tokens.
     """
 
     def __init__(self, tokenizer: Any, stop_ids: int | Sequence[int] | None, date: datetime) -> None:
@@ -26,7 +26,8 @@ class Template:
         named = [each for each in ([stop_ids] if isinstance(stop_ids, int) else stop_ids or []) if each in added]
         own = tokenizer.eos_token_id
         self.stop_ids: list[int] = sorted(named, key=lambda each: each != own) or [own] * (own is not None)
-        self.stops: list[str] = tokenizer.convert_ids_to_tokens(self.stop_ids)  # the first is added where one lacks
+        # The first is appended to a text that has none.
+        self.stops: list[str] = tokenizer.convert_ids_to_tokens(self.stop_ids)
         self.any_stop = _any_of(self.stops)
         special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
         self.any_special = _any_of([*self.stops, *special])
@@ -41,7 +42,7 @@ class Template:
         )
         try:
             return str(render(messages))
-        except TypeError:  # as from DeepSeek's, which joins a call's arguments to a string
+        except TypeError:  # DeepSeek's template concatenates a call's arguments to a string
             return str(render([_with_encoded_arguments(message) for message in messages]))
 
 

@@ -20,7 +20,7 @@ _WINDOW, _OVERLAP = 2**16, 2**10
 
 
 def tokenized(data: Path, template: Template, length: int) -> Iterator[Tokenized]:
-    """Each record's tokens. Prints what the chat template has left out, once all are read."""
+    """Yield each record's tokens. At the end, print warnings about what the chat template dropped."""
     is_stream, dropped_roles = not has_records(data), set[str]()
     first_with_calls = with_calls = 0
     for record in read_records(data):
@@ -71,7 +71,7 @@ def _of_text(record: Record, template: Template, is_stream: bool, length: int) -
 def _encode(
     tokenizer: Any, text: str, learned: list[tuple[int, int]], add_special: bool, most: int | None
 ) -> np.ndarray:
-    """It may stop once it has over `most` tokens. `learned` holds ranges of the text, in order."""
+    """Tokenize the text, possibly stopping after `most` tokens. `learned` holds sorted character ranges."""
     starts, ends = np.array([*learned, (len(text) + 1, len(text) + 1)]).T
     parts, count, context, done = [], 0, 0, 0
     while True:
@@ -94,5 +94,5 @@ def _encode(
         count += len(parts[-1])
         if is_last or (most is not None and count > most):
             return np.concatenate([*parts, after])
-        # The next window starts where a token does, so both cut a long word alike.
+        # The next window starts where a token does, so both split a long word in the same way.
         context, done = int(spans[spans[:, 0] >= edge - _OVERLAP, 0].min(initial=edge)), edge

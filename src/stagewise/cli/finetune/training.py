@@ -21,15 +21,15 @@ from stagewise.engine.initialize import initialize
 from stagewise.errors import CheckpointError, ConfigError
 from stagewise.huggingface.loading import usual_lora
 
-_FINAL_RATE = 0.1  # of the peak
-_MOST_IDLE = 50  # steps in a row with no update. float16 may skip half as many to find its loss scale.
+_FINAL_LR = 0.1  # as a fraction of the peak
+_MAX_SKIPPED_STEPS = 50  # steps in a row with no update. float16 may skip half as many to find its loss scale.
 
 
 class Training:
     def __init__(self, job: Job) -> None:
         self._job, self._out, self._tokens = job, Path(job.out), 0
         order = np.random.default_rng(job.seed).permutation(job.rows)
-        self._held_back = Rows(self._out / TOKENS, order[: job.validation])
+        self._validation = Rows(self._out / TOKENS, order[: job.validation])
         self._engine = self._start(Rows(self._out / TOKENS, order[job.validation :]))
 
     def _start(self, rows: Rows) -> PipelineEngine:
@@ -65,7 +65,7 @@ class Training:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The checkpoint's settings replace")  # each step sets the job's
             if engine.load_checkpoint(self._out / CHECKPOINTS)[0]:
-                self._say(f"Resuming from step {engine.global_steps}.")
+                self._print(f"Resuming from step {engine.global_steps}.")
         if engine.global_steps > job.steps:
             raise ConfigError(
                 f"{self._out} is at step {engine.global_steps}, past the {job.steps} asked for. Raise --steps or "
@@ -77,28 +77,28 @@ class Training:
         with tqdm(total=job.steps, initial=engine.global_steps, unit="step", disable=hidden, **quiet) as bar:
             while engine.global_steps < job.steps:
                 for group in engine.optimizer.param_groups:
-                    group.update(lr=self._rate(engine.global_steps), weight_decay=job.weight_decay)
+                    group.update(lr=self._learning_rate(engine.global_steps), weight_decay=job.weight_decay)
                 self._tokens, start, updates = 0, time.perf_counter(), self._updates()
                 loss = float(engine.train_batch())
                 speed = self._tokens * engine.grid.data_parallel_size / (time.perf_counter() - start)
                 bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False)
                 bar.update(engine.global_steps - bar.n)
-                if (idle := 0 if self._updates() > updates else idle + 1) == _MOST_IDLE:
+                if (idle := 0 if self._updates() > updates else idle + 1) == _MAX_SKIPPED_STEPS:
                     raise self._no_update(f"The last {idle} steps")
                 is_due = engine.global_steps % job.save_every == 0 or engine.global_steps == job.steps
-                # Saved before any update, the steps would count as done when the cause has been fixed.
+                # A checkpoint before the first update would mark the skipped steps as done for the next run.
                 if is_due and self._updates() > at_start:
                     self._validate()
                     engine.save_checkpoint(self._out / CHECKPOINTS, exclude_frozen_parameters=True, keep=2)
         if self._updates() == (at_start if has_work else 0):
             raise self._no_update("This run")
         if engine.skipped_steps:
-            self._say(f"Warning: {engine.skipped_steps} of {job.steps} steps were skipped for non-finite gradients.")
+            self._print(f"Warning: {engine.skipped_steps} of {job.steps} steps were skipped for non-finite gradients.")
         engine.save_pretrained(self._out)
         # PEFT writes none, but it names the stop tokens that the adapter has learned.
         if job.is_adapter and engine.global_rank == 0 and (settings := generation_config(job.model)):
             settings.to_json_file(self._out / "generation_config.json")
-        self._say(f"Saved the {'adapter' if job.is_adapter else 'model'} and the tokenizer in {self._out}.")
+        self._print(f"Saved the {'adapter' if job.is_adapter else 'model'} and the tokenizer in {self._out}.")
 
     def _updates(self) -> int:
         return self._engine.global_steps - self._engine.skipped_steps
@@ -112,29 +112,29 @@ class Training:
         )
         return ConfigError(f"{subject} made no update, so no result is saved. Each step was skipped, as {cause}.")
 
-    def _rate(self, step: int) -> float:
+    def _learning_rate(self, step: int) -> float:
         job = self._job
         if step < job.warmup:
             return job.lr * (step + 1) / (job.warmup + 1)
         cosine = (1 + math.cos(math.pi * (step - job.warmup) / (job.steps - job.warmup))) / 2
-        return job.lr * (_FINAL_RATE + (1 - _FINAL_RATE) * cosine)
+        return job.lr * (_FINAL_LR + (1 - _FINAL_LR) * cosine)
 
     def _validate(self) -> None:
-        engine, rows, grid = self._engine, self._held_back, self._engine.grid
+        engine, rows, grid = self._engine, self._validation, self._engine.grid
         if count := math.ceil(len(rows) / grid.data_parallel_size):
             places = range(grid.data_parallel_id, count * grid.data_parallel_size, grid.data_parallel_size)
             own = (collate([rows[place] if place < len(rows) else rows[0][:0]], self._job.pack) for place in places)
             loss = float(engine.eval_batch(own, num_micro_batches=count))
-            self._say(f"step {engine.global_steps}: validation loss {loss:.4f}")
+            self._print(f"step {engine.global_steps}: validation loss {loss:.4f}")
 
-    def write_held_back(self) -> None:
-        """So that the saved model can be scored on them without stagewise."""
+    def write_validation_rows(self) -> None:
+        """Write the validation rows, so that the saved model can be evaluated on them without stagewise."""
         if self._engine.global_rank == 0:
-            batches = (collate([self._held_back[row]], self._job.pack) for row in range(len(self._held_back)))
+            batches = (collate([self._validation[row]], self._job.pack) for row in range(len(self._validation)))
             lines = (json.dumps({name: rows[0].tolist() for name, rows in batch.items()}) + "\n" for batch in batches)
             (self._out / HELD_BACK).write_text("".join(lines))
 
-    def _say(self, text: str) -> None:
+    def _print(self, text: str) -> None:
         if self._engine.global_rank == 0:
             tqdm.write(text)
 
@@ -142,7 +142,7 @@ class Training:
 if __name__ == "__main__":
     try:
         training = Training(Job(**json.loads(Path(sys.argv[1], RECORD).read_text())))
-        training.write_held_back()
+        training.write_validation_rows()
         training.run()
     except (ConfigError, CheckpointError) as error:
         sys.exit(f"stagewise: {error}")

@@ -14,7 +14,7 @@ from stagewise.cli.plan.profiler import ModelProfiler, PlanOptions
 from stagewise.cli.targets import names_function
 from stagewise.utils.text import counted
 
-SUMMARY = "Show the cuts, schedule, recomputation, memory and bubble of a model's plan, in one process."
+SUMMARY = "Show the split points, schedule, recomputation, memory and bubble of a model's plan, in one process."
 MOST_PASSES = 2**16  # stages × micro-batches
 
 
@@ -25,14 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--memory", type=kinds.size, metavar="SIZE", help="the budget of each rank (none)")
     add("--html", type=kinds.writable_file, metavar="FILE", help="write the plan as a page")
     add("--svg", type=kinds.writable_file, metavar="FILE", help="write its timeline as a picture")
-    add("--length", type=positive_integer, default=1024, metavar="TOKENS", help="of a language model's rows (1024)")
-    add("--micro-batch", type=positive_integer, default=1, metavar="ROWS", help="of a language model (1)")
-    add("--micro-batches", type=positive_integer, metavar="N", help="in a step (4 × the stages)")
+    add("--length", type=positive_integer, default=1024, metavar="TOKENS", help="language model row length (1024)")
+    add("--micro-batch", type=positive_integer, default=1, metavar="ROWS", help="rows, for a language model (1)")
+    add("--micro-batches", type=positive_integer, metavar="N", help="micro-batches per step (4 × the stages)")
     add("--dtype", type=kinds.dtype_name, help="(the model's own)")
     add("--lora", type=positive_integer, metavar="RANK", help="adapters on all linear layers")
     add("--method", choices=["measure", "count"], help="(measure a small model on the CPU, and count a large one)")
-    add("--tflops", type=kinds.positive_number, default=400, metavar="X", help="of a device, when counting (400)")
-    add("--link", type=kinds.positive_number, default=25, metavar="GB/s", help="between two stages (25)")
+    add("--tflops", type=kinds.positive_number, default=400, metavar="X", help="device speed for --method count (400)")
+    add("--link", type=kinds.positive_number, default=25, metavar="GB/s", help="bandwidth between two stages (25)")
 
 
 def execute(options: argparse.Namespace) -> int:

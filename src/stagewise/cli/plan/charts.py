@@ -16,7 +16,7 @@ from stagewise.utils.text import format_bytes
 _WIDTH, _LEFT, _RIGHT = 1100, 72, 28
 _BLUE, _ORANGE, _SKY = "#0b4f8a", "#e69f00", "#a9d3f0"
 # Each kind differs from the others in lightness and in its place in the row, so hue is never needed.
-_LOOKS = {
+_STYLES = {
     "forward": (_SKY, 0.0, 1.0),
     "recompute": (_ORANGE, 0.0, 0.55),
     "backward": (_BLUE, 0.0, 1.0),
@@ -46,22 +46,22 @@ class Charts:
         left = {action[1:3]: action.blocks for action in program if action.kind is Kind.FORWARD}
         for (kind, chunk, number, _), (start, end) in zip(program, self._spans[stage], strict=True):
             if kind is Kind.BACKWARD and left[chunk, number]:  # recomputation is spread over it, and drawn first
-                plain = costs.of_pass(chunk, (), False, (chunk, number) in deferring).backward
+                plain = costs.of_pass(chunk, number, (), early=False, deferring=(chunk, number) in deferring).backward
                 if end - plain > start + 1e-9 or (chunk, number) not in early:
                     yield _Bar(Kind.RECOMPUTE, start, start := max(end - plain, start))
-            if kind in _LOOKS:
+            if kind in _STYLES:
                 yield _Bar(kind, start, end, str(number))
         last = max(spans[-1][1] for spans in self._spans)
         yield _Bar("optimizer step", last, last + costs.update_seconds(stage))
 
     def magnified_share(self) -> float | None:
-        """The share of the step in which bars could be told apart, if in the whole step they cannot."""
+        """Return the fraction of the step to magnify, or None if the bars are legible at full scale."""
         widths = sorted(bar.end - bar.start for bars in self._bars for bar in bars if bar.kind == Kind.FORWARD)
         pixels = widths[len(widths) // 2] / self._seconds * (_WIDTH - _LEFT - _RIGHT)
         return pixels / 8 if pixels < 4 else None
 
     def timeline(self, start: float = 0.0, end: float = 1.0) -> str:
-        """Between these shares of the step."""
+        """Draw the timeline between two fractions of the step."""
         row, top = max(min(420 // len(self._stages), 36), 16), 34
         time = Scale(start * self._seconds, end * self._seconds, _LEFT, _WIDTH - _RIGHT)
         parts = list(self._legend())
@@ -76,7 +76,7 @@ class Charts:
 
     def _legend(self) -> Iterator[str]:
         x, used = float(_LEFT), {bar.kind for bars in self._bars for bar in bars}
-        for kind, (colour, upper, lower) in {**_LOOKS, "idle": ("#f4f4f4", 0, 1)}.items():
+        for kind, (colour, upper, lower) in {**_STYLES, "idle": ("#f4f4f4", 0, 1)}.items():
             if kind in used or kind == "idle":
                 yield element("rect", x=x, y=6, width=16, height=18, fill="#f4f4f4", stroke=svg.FAINT)
                 yield element("rect", x=x, y=6 + 18.0 * upper, width=16, height=18.0 * (lower - upper), fill=colour)
@@ -105,7 +105,7 @@ class Charts:
         return svg.picture("Each stage's memory over one step", _WIDTH, -(-len(peaks) // columns) * height, parts)
 
     def _levels(self, stage: int) -> Iterator[tuple[float, int]]:
-        """The highest level in each of 250 parts of the step, so that no peak is lost."""
+        """Yield the peak memory in each of 250 intervals of the step, so that no peak is lost."""
         plan, parts = self._shown.plan, 250
         levels = memory_levels(plan.programs[stage], stage, plan.layout, self._costs)
         starts = [0.0, *(start for start, _ in self._spans[stage][1:]), self._spans[stage][-1][1], self._seconds]
@@ -135,15 +135,15 @@ class Charts:
 
 
 def _row(bars: Sequence[_Bar], time: Scale, y: float, height: float) -> Iterator[str]:
-    """One path for each kind, since a step can have tens of thousands of bars."""
-    paths, labels = {kind: list[str]() for kind in _LOOKS}, []
+    """Draw one path per kind of bar, since a step can have tens of thousands of bars."""
+    paths, labels = {kind: list[str]() for kind in _STYLES}, []
     for bar in bars:
         left, right = time(max(bar.start, time.low)), time(min(bar.end, time.high))
-        width, (colour, upper, lower) = right - left - 0.8 * (right - left > 3), _LOOKS[bar.kind]
+        width, (colour, upper, lower) = right - left - 0.8 * (right - left > 3), _STYLES[bar.kind]
         top, extent = y + upper * height, (lower - upper) * height
         paths[bar.kind].append(f"M{left:.2f} {top:.1f}h{width:.2f}v{extent:.1f}H{left:.2f}z")
         if width >= _LEGIBLE * max(len(bar.label), 1.4) / 2 and lower - upper == 1:
             ink = "white" if colour == _BLUE else svg.INK
             labels.append(svg.text(bar.label, left + width / 2, y + height / 2 + 3.5, "middle", font_size=10, fill=ink))
-    yield from (element("path", d="".join(d), fill=_LOOKS[kind][0], data_kind=kind) for kind, d in paths.items() if d)
+    yield from (element("path", d="".join(d), fill=_STYLES[kind][0], data_kind=kind) for kind, d in paths.items() if d)
     yield from labels

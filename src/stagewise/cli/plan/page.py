@@ -1,4 +1,4 @@
-"""A plan as one HTML file, which fetches nothing and runs no script."""
+"""Render a plan as a self-contained HTML file with no scripts."""
 
 import html
 

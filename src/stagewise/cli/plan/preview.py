@@ -1,4 +1,4 @@
-"""A plan for a model, with all that is shown of it."""
+"""Compute a model's plan, and collect what `stagewise plan` displays."""
 
 import itertools
 import math
@@ -56,7 +56,7 @@ class Preview:
 
 
 def _printable(text: str) -> str:
-    """So that a name cannot steer a terminal, or break a row."""
+    """Escape control characters, so that a name cannot control the terminal or break a table row."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
@@ -82,13 +82,13 @@ def preview(profiler: ModelProfiler, title: str, stages: int, count: int, budget
 
 
 def curve(shown: Preview) -> list[tuple[int, float]]:
-    """(budget, seconds), from the least that fits to what the fastest plan takes."""
+    """Return (budget, seconds) points, from the smallest feasible budget to that of the fastest plan."""
 
     def point(budget: float) -> tuple[int, float]:
         try:
             found = _plan(shown.profile, shown.plan.layout.stages, shown.plan.micro_batches, budget).prediction
-        except NothingFits as refusal:
-            return point(refusal.least)
+        except NothingFits as error:
+            return point(error.least)
         found = found or shown.prediction
         return max(found.peak_bytes), found.seconds
 

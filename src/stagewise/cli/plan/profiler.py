@@ -1,4 +1,4 @@
-"""Profile the model that `stagewise plan` is asked about, in this one process."""
+"""Profile the model for `stagewise plan`, in a single process."""
 
 import contextlib
 import dataclasses
@@ -54,7 +54,7 @@ class ModelProfiler:
     def _is_small(self) -> bool:
         try:
             layers = self.profile(1).layers
-        except PipelineError:  # as from a layer that checks its values
+        except PipelineError:  # for example, from a layer that checks its values
             return True
         largest = max(layer.bytes.weights + layer.bytes.trainable + layer.bytes.backward_peak for layer in layers)
         operations = self._counting.operations if self._counting else math.inf
@@ -114,7 +114,7 @@ class ModelProfiler:
 
     def _optimizer(self, profile: Profile) -> OptimizerCost:
         if self._counting:
-            cost = OptimizerCost(2.0, 1.0, 0.0, _OPTIMIZER_PASSES / _MEMORY_BANDWIDTH)  # as torch's runs on a GPU
+            cost = OptimizerCost(2.0, 1.0, 0.0, _OPTIMIZER_PASSES / _MEMORY_BANDWIDTH)  # torch's AdamW on a GPU
         else:
             stepped = sum(layer.bytes.trainable for layer in profile.layers) / self._options.stages
             cost = measure_optimizer(torch.optim.AdamW, self.module.mpu().comm.device, stepped)

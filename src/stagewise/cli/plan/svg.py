@@ -9,7 +9,7 @@ INK, FAINT = "#1a1a1a", "#d9d9d9"
 
 
 def element(tag: str, *children: str, **attributes: object) -> str:
-    """`children` are markup."""
+    """Return an element. `children` are markup and are not escaped."""
     values = {name: f"{value:.1f}" if isinstance(value, float) else str(value) for name, value in attributes.items()}
     written = "".join(f' {name.replace("_", "-")}="{html.escape(value)}"' for name, value in values.items())
     return f"<{tag}{written}>{''.join(children)}</{tag}>"
@@ -41,7 +41,7 @@ class Scale(NamedTuple):
         return self.start + (self.end - self.start) * (value - self.low) / ((self.high - self.low) or 1)
 
     def ticks(self, most: int, units: dict[str, float]) -> list[tuple[float, str]]:
-        """Round values in the largest unit that suits, as (pixel, label)."""
+        """Return (pixel, label) ticks at round values, in the largest suitable unit."""
         fitting = (name for name, size in units.items() if size <= self.high / 2)
         unit = units[name := max(fitting, key=units.__getitem__, default=next(iter(units)))]
         rough = (self.high - self.low) / unit / most or 1.0

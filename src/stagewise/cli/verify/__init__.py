@@ -12,8 +12,8 @@ SUMMARY = "Train your layers for a step in a pipeline and in a plain loop, and n
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="FILE.py:FUNCTION", help="which returns (layers, loss_fn, example)")
-    parser.add_argument("--stages", type=positive_integer, default=2, metavar="N", help="(2)")
-    parser.add_argument("--gpu", action="store_true", help="run on GPUs, whose kernels need not repeat themselves")
+    parser.add_argument("--stages", type=positive_integer, default=2, metavar="N", help="number of stages (2)")
+    parser.add_argument("--gpu", action="store_true", help="run on GPUs, whose kernels may be nondeterministic")
 
 
 def execute(options: argparse.Namespace) -> int:

@@ -38,8 +38,8 @@ _ADVICE = (
 )
 
 
-class _Place(NamedTuple):
-    """Sorts the likeliest cause first."""
+class _Location(NamedTuple):
+    """Where a tensor was recorded. The likeliest cause of a difference sorts first."""
 
     phase: int
     order: float
@@ -47,46 +47,46 @@ class _Place(NamedTuple):
     what: str
 
 
-class _Notes(dict[_Place, list[Tensor]]):
+class _Trace(dict[_Location, list[Tensor]]):
     def output(self, layer: Layer, number: int, value: Any) -> None:
-        place = _Place(_FORWARD, layer.index + number / 2**20, layer.index, f"output in micro-batch {number}")
-        if place not in self:  # and not its recomputation
+        location = _Location(_FORWARD, layer.index + number / 2**20, layer.index, f"output in micro-batch {number}")
+        if location not in self:  # skip the recomputation
             tensors = flatten(value).tensors
-            self[place] = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+            self[location] = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
             for position, tensor in enumerate(tensors):
                 if tensor.grad_fn is None:
                     continue
                 # A hook that the layer has put on its own output runs before this one.
-                is_own = has_gradient_hooks(tensor) and not hasattr(tensor, "_stagewise_noted")
+                is_own = has_gradient_hooks(tensor) and not hasattr(tensor, "_stagewise_traced")
                 index, side = (layer.index, "output") if is_own else (layer.index + 1, "input")
                 what = f"gradient for {side} {position} in micro-batch {number}"
-                tensor.register_hook(functools.partial(self.add, _Place(_BACKWARD, -index, index, what)))
-                vars(tensor)["_stagewise_noted"] = True
+                tensor.register_hook(functools.partial(self.add, _Location(_BACKWARD, -index, index, what)))
+                vars(tensor)["_stagewise_traced"] = True
 
-    def add(self, place: _Place, tensor: Tensor | None) -> None:
-        self[place] = [] if tensor is None else [tensor.detach().to("cpu", copy=True)]
+    def add(self, location: _Location, tensor: Tensor | None) -> None:
+        self[location] = [] if tensor is None else [tensor.detach().to("cpu", copy=True)]
 
     def weights(self, tensors: dict[Key, Tensor]) -> None:
         for (layer, name), tensor in tensors.items():
             if isinstance(tensor, torch.nn.Parameter):
-                self.add(_Place(_BACKWARD, -layer, layer, f"gradient for {name!r}"), tensor.grad)
+                self.add(_Location(_BACKWARD, -layer, layer, f"gradient for {name!r}"), tensor.grad)
             else:
-                self.add(_Place(_STATE, layer, layer, f"buffer {name!r}"), tensor)
+                self.add(_Location(_STATE, layer, layer, f"buffer {name!r}"), tensor)
 
 
 def _micro_batches(example: Any, count: int) -> list[Any]:
-    """Each with its rows in another order, or a layer could mix two of them up unnoticed."""
+    """Return copies of the example with rotated rows, so that a layer that confuses two is detected."""
     example = token_example(2, 16) if example is None else example
     rows = {len(tensor) for tensor in flatten(example).tensors if tensor.dim()}
 
-    def turned(turn: int, tensor: Tensor) -> Tensor:
-        return tensor.roll(turn, 0) if len(rows) == 1 and tensor.dim() else tensor.clone()
+    def rotated(shift: int, tensor: Tensor) -> Tensor:
+        return tensor.roll(shift, 0) if len(rows) == 1 and tensor.dim() else tensor.clone()
 
-    return [map_tensors(functools.partial(turned, turn), example) for turn in range(count)]
+    return [map_tensors(functools.partial(rotated, shift), example) for shift in range(count)]
 
 
-def _run_pipeline(module: PipelineModule, batches: Sequence[Any]) -> _Notes:
-    notes, count = _Notes(), len(batches)
+def _run_pipeline(module: PipelineModule, batches: Sequence[Any]) -> _Trace:
+    trace, count = _Trace(), len(batches)
     module.checkpointable_layers = module.pipeline_definition.layer_names  # a budget may have any layer recomputed
     config = {"train_batch_size": count, "gradient_accumulation_steps": count, "gradient_clipping": 0}
     pipeline = {"pipeline": {"activation_checkpoint_interval": 1, "use_reentrant": False}}
@@ -95,25 +95,25 @@ def _run_pipeline(module: PipelineModule, batches: Sequence[Any]) -> _Notes:
     optimizer = torch.optim.SGD([{"params": list(module.parameters())}], 0)
     numbers = {definition.rng.number(0, number): number for number in range(count)}
 
-    def watcher(layer: Layer, stream: int, value: Any) -> None:
-        notes.output(layer, numbers[stream], value)
+    def watcher(layer: Layer, rng_number: int, value: Any) -> None:
+        trace.output(layer, numbers[rng_number], value)
 
     engine = build_engine(module, settings, planner, planner.compute(count), optimizer, watcher=watcher)
     # Profiling, as under a budget, must leave no trace.
     Profiler(definition, stage, DEFAULT_OPTIONS, recomputing=True).run(Example.of(definition, batches[0], True))
     index = stage.parameter_index
     own = [entry for entry in (*index.parameters, *index.buffers) if entry.first.stage == stage.id]
-    optimizer.register_step_pre_hook(lambda *_: notes.weights({entry.key: stage.tensor(entry) for entry in own}))
+    optimizer.register_step_pre_hook(lambda *_: trace.weights({entry.key: stage.tensor(entry) for entry in own}))
     engine.train_batch(iter(batches))
     if engine.skipped_steps:
         raise ConfigError("The gradient is not finite, so nothing can be compared. Give an example that trains.")
-    return notes
+    return trace
 
 
-def _run_plain_loop(module: PipelineModule, batches: Sequence[Any], keys: Sequence[Key]) -> tuple[_Notes, list[Layer]]:
-    """Of the engine it uses only the random streams, so that dropout draws the same."""
+def _run_plain_loop(module: PipelineModule, batches: Sequence[Any], keys: Sequence[Key]) -> tuple[_Trace, list[Layer]]:
+    """Run the reference loop. It shares only the RNG seeding with the engine, so that dropout matches."""
     definition = module.pipeline_definition
-    notes, layer_list, device = _Notes(), definition.layer_list, module.mpu().comm.device
+    trace, layer_list, device = _Trace(), definition.layer_list, module.mpu().comm.device
     if layer_list is None:
         raise PipelineError("The layers are already placed.")
     layers, loss_layer = layer_list.build(range(len(layer_list.entries))), layer_list.loss()
@@ -127,9 +127,9 @@ def _run_plain_loop(module: PipelineModule, batches: Sequence[Any], keys: Sequen
         for layer in layers:
             definition.rng.start_branch(definition.rng.number(0, number), layer.index)
             value = layer.function(value, labels) if layer is loss_layer else layer.function(value)
-            notes.output(layer, number, value)
+            trace.output(layer, number, value)
         counts.append(float(value.count) if isinstance(value, Mean) else 1.0)
-        # As the engine does it, with a power of two for a Mean, which is put right at the end.
+        # Like the engine, divide a Mean by a power of two, and correct the scale at the end.
         first = next(filter(None, counts), 1.0) * len(batches)
         divisor = 2.0 ** math.ceil(math.log2(first)) if isinstance(value, Mean) else len(batches)
         ((value.total if isinstance(value, Mean) else value) / divisor).backward()  # type: ignore[union-attr]
@@ -137,22 +137,22 @@ def _run_plain_loop(module: PipelineModule, batches: Sequence[Any], keys: Sequen
     for tensor in tensors.values():
         if tensor.grad is not None:
             tensor.grad *= divisor / sum(counts)
-    notes.weights(tensors)
-    return notes, layers
+    trace.weights(tensors)
+    return trace, layers
 
 
-def _differences(got: _Notes, want: _Notes) -> Iterator[tuple[_Place, str]]:
-    for place in got.keys() & want.keys():
-        if [(each.shape, each.dtype) for each in got[place]] != [(each.shape, each.dtype) for each in want[place]]:
-            yield place, "in its form"
+def _differences(got: _Trace, want: _Trace) -> Iterator[tuple[_Location, str]]:
+    for location in got.keys() & want.keys():
+        if [(t.shape, t.dtype) for t in got[location]] != [(t.shape, t.dtype) for t in want[location]]:
+            yield location, "in shape or dtype"
             continue
-        for ours, theirs in zip(got[place], want[place], strict=True):
+        for ours, theirs in zip(got[location], want[location], strict=True):
             if theirs.numel():
                 tolerance = torch.finfo(theirs.dtype).eps ** 0.5 / 4 if theirs.is_floating_point() else 0.0
                 ours, theirs = (each.to_dense().to(torch.complex128) for each in (ours, theirs))
                 size = float(theirs.abs().nan_to_num(0, 0, 0).max())
                 if not torch.allclose(ours, theirs, rtol=0, atol=tolerance * size + 1e-9, equal_nan=True):
-                    yield place, f"by {float((ours - theirs).abs().max()):.3g}, on values of up to {size:.3g}"
+                    yield location, f"by {float((ours - theirs).abs().max()):.3g}, on values of up to {size:.3g}"
 
 
 def verify(text: str) -> tuple[bool, str]:
@@ -167,21 +167,21 @@ def verify(text: str) -> tuple[bool, str]:
     keys = [entry.key for entry in (*index.parameters, *index.buffers)]
     want, layers = _run_plain_loop(call_target(text).pipeline(stages, partition_method="auto"), batches, keys)
     gathered = module.mpu().comm.all_gather_json(list(_differences(got, want)))
-    found = [(_Place(*place), how) for own in gathered for place, how in own]
+    found = [(_Location(*location), how) for own in gathered for location, how in own]
     if not found:
         what = f"{counted(len(module.pipeline_definition.layer_names), 'layer')} on {counted(stages, 'stage')}"
         result = f"a plain loop's outputs, gradients and buffers over {len(batches)} micro-batches"
         return True, f"Sound: {what}, all recomputed, give {result}."
-    place, how = min(found)
-    culprit = f"{layers[min(place.layer, len(layers) - 1)].title} is the first to differ from a plain loop"
-    return False, f"Unsound: {culprit}. Its {place.what} differs {how}.\n{_ADVICE}"
+    location, how = min(found)
+    culprit = f"{layers[min(location.layer, len(layers) - 1)].title} is the first to differ from a plain loop"
+    return False, f"Unsound: {culprit}. Its {location.what} differs {how}.\n{_ADVICE}"
 
 
 if __name__ == "__main__":
     try:
-        is_sound, verdict = verify(sys.argv[1])
+        is_sound, report = verify(sys.argv[1])
     except (ConfigError, PipelineError) as error:
         sys.exit(f"stagewise: {error}")
     if dist.get_rank() == 0:
-        print(verdict, flush=True)
+        print(report, flush=True)
         sys.exit(not is_sound)
