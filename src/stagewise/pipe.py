@@ -1,4 +1,4 @@
-"""The layer classes, where DeepSpeed scripts look for them."""
+"""The model classes, under the import path that DeepSpeed scripts use."""
 
 from stagewise.distributed.topology import ProcessTopology
 from stagewise.model.module import PipelineModule

@@ -45,7 +45,7 @@ def refilling(batches):
         yield inputs.copy_(x), labels.copy_(y)
 
 
-def feed(source):
+def train_with_labels_from(source):
     case, batches = build("plain", 8)
     wrong = torch.zeros(ROWS, WIDTH)
     by_stage = {
@@ -78,10 +78,10 @@ def feed(source):
     ],
 )
 def test_the_loss_gets_the_right_labels(source):
-    assert_same(*on_ranks(3, feed, source)[0])
+    assert_same(*on_ranks(3, train_with_labels_from, source)[0])
 
 
-def deal(stages, samples, pipeline, config=None):
+def samples_seen(stages, samples, pipeline, config=None):
     """The samples of each micro-batch that reached this rank's loss in three steps."""
     seen = []
 
@@ -99,27 +99,28 @@ def deal(stages, samples, pipeline, config=None):
     return seen
 
 
-def dealt(stages, replicas, *arguments):
-    hands = on_ranks(stages * replicas, deal, stages, *arguments)[-replicas:]
-    return [batch for turn in zip(*hands, strict=True) for batch in turn]
+def samples_in_order(stages, replicas, *arguments):
+    by_replica = on_ranks(stages * replicas, samples_seen, stages, *arguments)[-replicas:]
+    return [batch for turn in zip(*by_replica, strict=True) for batch in turn]
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
-def test_training_data_goes_round_in_order(drop_last):
+def test_training_data_repeats_in_order(drop_last):
     epoch = [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]][: 3 - drop_last]
-    assert dealt(1, 1, 10, {}, {"dataloader_drop_last": drop_last}) == (epoch * 6)[:12]
+    assert samples_in_order(1, 1, 10, {}, {"dataloader_drop_last": drop_last}) == (epoch * 6)[:12]
 
 
 @pytest.mark.parametrize("pipeline", [{}, {"shuffle": True}, {"shuffle": True, "labels": "last_stage"}], ids=str)
 @pytest.mark.parametrize(("stages", "replicas"), [(2, 1), (1, 2), (2, 2), (1, 4)])
-def test_training_data_is_dealt_alike_to_any_number_of_replicas(stages, replicas, pipeline):
-    assert dealt(stages, replicas, 18, pipeline) == dealt(1, 1, 18, pipeline)
+def test_training_data_order_does_not_depend_on_the_number_of_replicas(stages, replicas, pipeline):
+    assert samples_in_order(stages, replicas, 18, pipeline) == samples_in_order(1, 1, 18, pipeline)
 
 
 def test_shuffling_gives_each_epoch_and_seed_its_own_order():
     epochs = []
     for seed in (1, 2):
-        samples = [sample for batch in dealt(1, 1, 24, {"shuffle": True, "shuffle_seed": seed}) for sample in batch]
+        batches = samples_in_order(1, 1, 24, {"shuffle": True, "shuffle_seed": seed})
+        samples = [sample for batch in batches for sample in batch]
         epochs += [samples[:24], samples[24:]]
     assert all(sorted(epoch) == list(range(24)) != epoch for epoch in epochs)
     assert len(set(map(tuple, epochs))) == 4
@@ -178,14 +179,14 @@ def listed_rows():
     ids=["list", "shuffled list", "stream with set_epoch", "stream that draws"],
 )
 def test_another_micro_batch_size_repeats_and_skips_no_row(tmp_path, data, shuffle, replicas):
-    hands = on_ranks(replicas, rows_after_resuming, tmp_path, data, [1, 2, 4, 3, 5], shuffle)
-    rows = [row for turn in zip(*hands, strict=True) for batch in turn for row in batch]
+    by_replica = on_ranks(replicas, rows_after_resuming, tmp_path, data, [1, 2, 4, 3, 5], shuffle)
+    rows = [row for turn in zip(*by_replica, strict=True) for batch in turn for row in batch]
     passes = [rows[start : start + 11] for start in range(0, 33, 11)]
     assert all(sorted(each) == list(range(11)) for each in passes)
     assert len(set(map(tuple, passes))) == (1 if data is listed_rows and not shuffle else 3)
 
 
-def test_a_repeating_loader_tells_a_sampler_of_each_pass():
+def test_a_repeating_loader_sets_the_sampler_epoch():
     def loader():
         return DataLoader(range(8), 8, sampler=DistributedSampler(range(8), num_replicas=1, rank=0))
 
@@ -215,7 +216,7 @@ class Resumable:
         assert state == {}
 
 
-def test_a_repeating_loader_resumes_in_its_pass():
+def test_a_repeating_loader_resumes_in_its_epoch():
     first, second = stagewise.RepeatingLoader(Resumable()), stagewise.RepeatingLoader(Resumable())
     assert [next(first) for _ in range(3)] == [0, 1, 2]
     second.load_state_dict(first.state_dict())

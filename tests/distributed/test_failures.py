@@ -37,7 +37,7 @@ def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def dawdle():
+def sleep():
     time.sleep(3)
 
 
@@ -67,7 +67,7 @@ def test_the_survivors_name_the_rank(victim, act, pipeline, text):
 
 
 def test_a_slow_rank_is_not_a_dead_one():
-    on_ranks(3, train_with, 1, dawdle, {"timeout": 2})
+    on_ranks(3, train_with, 1, sleep, {"timeout": 2})
 
 
 def stuck_loader():
@@ -122,7 +122,7 @@ def test_a_rank_that_freezes_in_a_background_save_is_named(tmp_path):
     assert ending.error.startswith("PipelineError: rank 1 (stage 1")
 
 
-def test_a_job_whose_last_save_fails_does_not_end_well(tmp_path):
+def test_a_job_whose_last_save_fails_exits_with_an_error(tmp_path):
     for ending in on_fresh_ranks(2, save_in_background, tmp_path, fill_the_disk, False, seconds=30):
         assert (ending.error, ending.exit_code) == (None, 1)
         assert "No space left" in ending.output

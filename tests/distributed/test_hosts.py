@@ -1,4 +1,4 @@
-"""Two hosts, which are two network namespaces with a cable between them, get the weights of one."""
+"""Training on two hosts, simulated by linked network namespaces, gives the same weights as on one."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""The wire keeps NCCL's rules, and carries any value unchanged."""
+"""Point-to-point messages follow NCCL's rules, and carry any value unchanged."""
 
 import inspect
 import itertools
@@ -98,13 +98,13 @@ def assert_alike(got, want):
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(st.tuples(tensors(), values, tensors()))
-def test_any_value_comes_out_of_the_codec_unchanged(value):
+def test_serialization_round_trips_any_value(value):
     flat = flatten(value)
-    manifest, others = Serializer().describe(flat)
-    buffer = torch.empty(manifest.host_bytes, dtype=torch.uint8)
-    manifest.write(flat.tensors, buffer, 0, None)
+    metadata, others = Serializer().describe(flat)
+    buffer = torch.empty(metadata.host_bytes, dtype=torch.uint8)
+    metadata.write(flat.tensors, buffer, 0, None)
 
     receiver = Serializer()
-    read = receiver.metadata_from(manifest.text)
+    read = receiver.metadata_from(metadata.text)
     assert_alike(Flat(read.structure, read.read(buffer.clone(), 0, None), receiver.others_from(others)).build(), value)
     assert read.requires_grad == [tensor.requires_grad for tensor in flat.tensors]

@@ -46,7 +46,7 @@ def test_a_topology_can_be_sent_to_another_process():
         (["pipe", "pipe"], [1, 2], "distinct names"),
     ],
 )
-def test_a_bad_layout_is_refused(axes, dims, message):
+def test_an_invalid_topology_raises(axes, dims, message):
     with pytest.raises(ConfigError, match=message):
         ProcessTopology(axes, dims)
 
@@ -60,6 +60,6 @@ def test_a_bad_layout_is_refused(axes, dims, message):
         (lambda topology: topology.filter_match(model=0), "no 'model' axis"),
     ],
 )
-def test_a_place_outside_the_layout_is_refused(ask, message):
+def test_coordinates_outside_the_topology_raise(ask, message):
     with pytest.raises(ConfigError, match=message):
         ask(PipeDataParallelTopology(2, 2))

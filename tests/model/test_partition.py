@@ -1,4 +1,4 @@
-"""Cuts are as good as brute force finds, and never leave a stage empty."""
+"""Split points are as good as a brute-force search finds, and never leave a stage empty."""
 
 import itertools
 
@@ -25,7 +25,7 @@ def loads(weights, bounds):
 
 
 def assert_best(bounds, weights, chunks):
-    every = [(0, *cuts, len(weights)) for cuts in itertools.combinations(range(1, len(weights)), chunks - 1)]
+    every = [(0, *points, len(weights)) for points in itertools.combinations(range(1, len(weights)), chunks - 1)]
     assert bounds in every
     assert max(loads(weights, bounds)) == min(max(loads(weights, other)) for other in every)
 
@@ -56,17 +56,21 @@ def test_uniform_gives_the_remainder_to_the_first_stages(problem):
     assert sizes[0] - sizes[-1] <= 1
 
 
-@pytest.mark.parametrize("cuts", [[2], [0, 2], [2, 2], [3, 2], [2, 5], [1.5, 3], None], ids=str)
-def test_cuts_that_do_not_give_three_stages_are_refused(cuts):
-    with pytest.raises(ConfigError, match="2 rising layer numbers from 1 to 4"):
-        choose_bounds(cuts, ["Layer"] * 5, 3, list)
+@pytest.mark.parametrize("points", [[2], [0, 2], [2, 2], [3, 2], [2, 5], [1.5, 3], None], ids=str)
+def test_invalid_split_points_raise(points):
+    with pytest.raises(ConfigError, match="2 increasing layer indices from 1 to 4"):
+        choose_bounds(points, ["Layer"] * 5, 3, list)
 
 
 @pytest.mark.parametrize(
     ("method", "message"),
-    [("unifrom", "Did you mean 'uniform'"), ("type:Block", "matches no layer"), ("type:(", "no regular expression")],
+    [
+        ("unifrom", "Did you mean 'uniform'"),
+        ("type:Block", "matches no layer"),
+        ("type:(", "invalid regular expression"),
+    ],
 )
-def test_a_wrong_method_is_refused(method, message):
+def test_an_invalid_method_raises(method, message):
     with pytest.raises(ConfigError, match=message):
         choose_bounds(method, ["Layer"] * 5, 3, list)
 
@@ -82,6 +86,6 @@ def parts(method):
     return PipelineModule(layers, num_stages=2, partition_method=method).parts
 
 
-@pytest.mark.parametrize(("method", "cut"), [("parameters", 4), ("Uniform", 3), ([1], 1)], ids=str)
-def test_a_module_is_cut_by_its_method(method, cut):
-    assert on_ranks(2, parts, method) == [[0, cut, 5]] * 2
+@pytest.mark.parametrize(("method", "point"), [("parameters", 4), ("Uniform", 3), ([1], 1)], ids=str)
+def test_a_module_is_split_by_its_method(method, point):
+    assert on_ranks(2, parts, method) == [[0, point, 5]] * 2

@@ -59,7 +59,7 @@ def modules_used():
     return [layers.index(function) for function in make_engine(layers, 2, F.mse_loss).module.forward_funcs]
 
 
-def test_a_built_module_is_used_as_that_very_object():
+def test_a_built_module_is_not_copied():
     assert on_ranks(2, modules_used) == [[0, 1], [2, 3]]
 
 

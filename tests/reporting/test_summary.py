@@ -1,4 +1,4 @@
-"""At start-up, rank 0 says once what the job will do."""
+"""Rank 0 logs a summary of the job once, at start-up."""
 
 import contextlib
 import io
@@ -25,7 +25,7 @@ def printed(config):
     return output.getvalue()
 
 
-def test_rank_0_alone_prints_it_once():
+def test_only_rank_0_prints_the_summary_once():
     summary, *others = on_ranks(4, printed, {})
     assert others == [""] * 3
     assert summary.count("2 stages × 2 replicas") == 1
@@ -36,7 +36,7 @@ def test_rank_0_alone_prints_it_once():
         r"schedule\s+1f1b",
         r"checkpointing\s+off",
         r"clipping\s.*1\.0.*default",
-        r"labels\s+travel from the first stage",
+        r"labels\s+sent from the first stage",
     ):
         assert re.search(pattern, summary, re.MULTILINE), f"no {pattern} in\n{summary}"
 
@@ -52,9 +52,9 @@ def test_rank_0_alone_prints_it_once():
         ({"pipeline": {"activation_checkpoint_interval": 1, "use_reentrant": False}}, r"checkpointing\s+non-reentrant"),
     ],
 )
-def test_it_follows_the_config(config, pattern):
+def test_summary_follows_the_config(config, pattern):
     assert re.search(pattern, on_ranks(2, printed, config)[0], re.MULTILINE)
 
 
-def test_progress_is_printed_every_so_many_steps():
+def test_progress_follows_steps_per_print():
     assert re.findall(r"step (\d+): loss", on_ranks(2, printed, {"steps_per_print": 2})[0]) == ["2"]

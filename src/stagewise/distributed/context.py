@@ -1,4 +1,4 @@
-"""What the ranks of one model do together, and the one place where any of them waits."""
+"""The collectives of one model's ranks. Every wait goes through here, so the watchdog and the tracer see it."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ from stagewise.errors import ConfigError, PipelineError
 
 _Error = TypeVar("_Error", bound=BaseException)
 _NAME_BYTES, _FLAGS = 32, 6
-_BROKEN_LINK = re.compile(r"gloo|nccl|Connection (closed|reset)|pair closure|Broken pipe", re.IGNORECASE)
+_CONNECTION_ERROR = re.compile(r"gloo|nccl|Connection (closed|reset)|pair closure|Broken pipe", re.IGNORECASE)
 
 
 class Observer(Protocol):
@@ -36,46 +36,46 @@ class DistributedContext:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.groups = Groups()
         self.observer: Observer | None = None
-        self.control = self.group([range(self.size)], "gloo", "control")  # headers and small agreements
-        self.watchdog = Watchdog(self.rank, [], [], self.groups.sever)
-        self._agreed: BaseException | None = None
+        self.control = self.group([range(self.size)], "gloo", "control")  # for message headers and small collectives
+        self.watchdog = Watchdog(self.rank, [], [], self.groups.abort)
+        self._collective_error: BaseException | None = None
         self._calls_made: set[str] = set()
 
         hosts = self.all_gather_json([socket.gethostname(), init.network_identity()])
         self._may_restart = self.size > 1 and self.all_gather_json(init.may_find_stale_addresses())[0]
         self.names = [f"rank {rank} (stage {stage_of_rank[rank]}, host {hosts[rank][0]})" for rank in range(self.size)]
-        neighbours = [rank for rank, host in enumerate(hosts) if host[0] == hosts[self.rank][0]]
-        self.device = init.choose_device(neighbours.index(self.rank))
-        if self.device.type == "cpu":  # a GPU's ranks do too little on the host to get in each other's way
-            init.share_cores(len(neighbours))
-        self.backend, self.sharers = self._choose_backend(len(neighbours))
+        local_ranks = [rank for rank, host in enumerate(hosts) if host[0] == hosts[self.rank][0]]
+        self.device = init.choose_device(local_ranks.index(self.rank))
+        if self.device.type == "cpu":  # ranks on GPUs use too little CPU to compete for cores
+            init.share_cores(len(local_ranks))
+        self.backend, self.sharers = self._choose_backend(len(local_ranks))
 
         loopback = all(host == hosts[0] for host in hosts)
-        lines = connect_ranks(self.rank, self.size, loopback, self.all_gather_json) if self.size > 1 else []
+        peers = connect_ranks(self.rank, self.size, loopback, self.all_gather_json) if self.size > 1 else []
         self.watchdog.stop()
-        self.watchdog = Watchdog(self.rank, self.names, lines, self.groups.sever)
+        self.watchdog = Watchdog(self.rank, self.names, peers, self.groups.abort)
         self._release = weakref.finalize(self, _release, os.getpid(), self.watchdog, self.groups)
 
     def _choose_backend(self, ranks_on_host: int) -> tuple[str, int]:
-        """The backend, and how many ranks use this one's device.
+        """Return the backend, and the number of ranks that share this rank's device.
 
-        NCCL refuses two ranks on one GPU, and cannot reach a rank that has none.
+        NCCL does not allow two ranks on one GPU, and cannot reach a rank without a GPU.
         """
         on_gpu = self.device.type == "cuda"
-        cards = self.all_gather_json(str(torch.cuda.get_device_properties(self.device).uuid) if on_gpu else None)
-        if None in cards and any(cards):
+        uuids = self.all_gather_json(str(torch.cuda.get_device_properties(self.device).uuid) if on_gpu else None)
+        if None in uuids and any(uuids):
             raise ConfigError(
-                f"{self.names[cards.index(None)]} sees no GPU, but other ranks do. Check its driver and "
+                f"{self.names[uuids.index(None)]} sees no GPU, but other ranks do. Check its driver and "
                 "CUDA_VISIBLE_DEVICES."
             )
-        backend = "nccl" if on_gpu and len(set(cards)) == len(cards) and dist.is_nccl_available() else "gloo"
-        return backend, cards.count(cards[self.rank]) if on_gpu else ranks_on_host
+        backend = "nccl" if on_gpu and len(set(uuids)) == len(uuids) and dist.is_nccl_available() else "gloo"
+        return backend, uuids.count(uuids[self.rank]) if on_gpu else ranks_on_host
 
-    def group(self, teams: Sequence[Sequence[int]], backend: str | None = None, purpose: str = "") -> dist.ProcessGroup:
-        """This rank's group, among teams that cover all ranks."""
-        group = self.groups.among(teams, backend or self.backend, purpose)
+    def group(self, ranks: Sequence[Sequence[int]], backend: str | None = None, purpose: str = "") -> dist.ProcessGroup:
+        """Return this rank's group. The lists in `ranks` must cover all ranks."""
+        group = self.groups.among(ranks, backend or self.backend, purpose)
         if group is None:
-            raise PipelineError(f"Rank {self.rank} is in none of {teams}.")
+            raise PipelineError(f"Rank {self.rank} is in none of {ranks}.")
         return group
 
     def close(self) -> None:
@@ -90,7 +90,7 @@ class DistributedContext:
             self.watchdog.waiting = False
 
     def begin(self, activity: object) -> None:
-        """Count an action as finished, and name the next."""
+        """Record that the previous action has finished and that `activity` starts."""
         watchdog = self.watchdog
         if watchdog.failure is not None:
             raise PipelineError(watchdog.failure)
@@ -114,14 +114,14 @@ class DistributedContext:
         return gathered
 
     def all_gather_json(self, value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
-        """Every member's value, as JSON carries it."""
+        """Gather a JSON-serializable value from every rank of the group."""
         text = json.dumps(value).encode()
         longest = int(self.all_reduce(torch.tensor([len(text)], device="cpu"), group, dist.ReduceOp.MAX))
         padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
         return [json.loads(row.numpy().tobytes()) for row in self.all_gather(padded, group)]
 
     def broadcast_json(self, value: Any) -> Any:
-        """Rank 0's value, as JSON carries it."""
+        """Broadcast a JSON-serializable value from rank 0."""
         text = json.dumps(value).encode()
         size = self.all_gather_json(len(text))[0]
         buffer = torch.frombuffer(bytearray(text if self.rank == 0 else size), dtype=torch.uint8)
@@ -129,9 +129,9 @@ class DistributedContext:
         return json.loads(buffer.numpy().tobytes())
 
     def check_same_call(self, call: str, *flags: int, error: Exception | None = None) -> list[list[int]]:
-        """Check that all ranks are in the same call and that none has an `error`; return each one's flags.
+        """Check that all ranks are in the same call and that none has an `error`. Return each rank's flags.
 
-        Every collective call starts here, with a message of one size, so a mismatch cannot hang.
+        Every collective call starts here, with a message of a fixed size, so mismatched calls cannot hang.
         """
         words = memoryview(call.encode().ljust(_NAME_BYTES)).cast("q").tolist()
         own = [*words, error is not None, *flags, *[0] * (_FLAGS - len(flags))]
@@ -139,29 +139,25 @@ class DistributedContext:
         if any(row[: len(words)] != words for row in rows):
             calls = self.all_gather_json(call)
             other = next(rank for rank, name in enumerate(calls) if name != calls[0])
-            raise self.mark_collective(
-                PipelineError(
-                    f"The ranks made different calls: {self.names[0]} called {calls[0]}, but {self.names[other]} "
-                    f"called {calls[other]}. Every rank must make the same calls, in the same order."
-                )
-            )
+            found = f"{self.names[0]} called {calls[0]}, but {self.names[other]} called {calls[other]}"
+            text = f"The ranks made different calls: {found}. Every rank must make the same calls, in the same order."
+            raise self.mark_collective(PipelineError(text))
         if any(row[len(words)] for row in rows):
             self._raise_first(error)
         return [row[len(words) + 1 :][: len(flags)] for row in rows]
 
     def _raise_first(self, error: Exception | None) -> None:
-        reports = self.all_gather_json(None if error is None else [isinstance(error, ConfigError), _text(error)])
+        reports = self.all_gather_json(None if error is None else [isinstance(error, ConfigError), _error_text(error)])
         rank = self.rank if error else next(rank for rank, report in enumerate(reports) if report)
         is_config, text = reports[rank]
         if is_config and all(report == reports[rank] for report in reports) and error:
             raise self.mark_collective(error)
-        raise self.mark_collective(
-            (ConfigError if is_config else PipelineError)(f"{self.names[rank]}: {text}")
-        ) from error
+        kind = ConfigError if is_config else PipelineError
+        raise self.mark_collective(kind(f"{self.names[rank]}: {text}")) from error
 
     @contextlib.contextmanager
     def propagate_errors(self, call: str) -> Iterator[None]:
-        """Run code that sends nothing. If it raises on any rank, all ranks raise, and the job can go on."""
+        """Run code that does not communicate. If it raises on any rank, all ranks raise, and the job can continue."""
         try:
             yield
         except Exception as error:
@@ -169,26 +165,23 @@ class DistributedContext:
         else:
             self.check_same_call(call)
 
-    def require_agreement(self, facts: dict[str, str]) -> None:
-        views = self.all_gather_json(facts)
-        for rank, view in enumerate(views):
-            for key in {**views[0], **view}:
-                if view.get(key) != views[0].get(key):
-                    raise self.mark_collective(
-                        ConfigError(
-                            f"The ranks disagree on {key}: rank 0 has {views[0].get(key, 'none')}, but rank {rank} "
-                            f"has {view.get(key, 'none')}. Give every rank the same layers, arguments and config."
-                        )
-                    )
+    def require_agreement(self, local: dict[str, str]) -> None:
+        gathered = self.all_gather_json(local)
+        for rank, values in enumerate(gathered):
+            for key in {**gathered[0], **values}:
+                if values.get(key) != gathered[0].get(key):
+                    found = f"rank 0 has {gathered[0].get(key, 'none')}, but rank {rank} has {values.get(key, 'none')}"
+                    fix = "Use the same layers, arguments and config on every rank."
+                    raise self.mark_collective(ConfigError(f"The ranks disagree on {key}: {found}. {fix}"))
 
     def mark_collective(self, error: _Error) -> _Error:
-        """Mark an error that all ranks raise at the same point. It leaves the job in step."""
-        self._agreed = error
+        """Mark an error that all ranks raise at the same point. The ranks stay in sync, so the job is not aborted."""
+        self._collective_error = error
         return error
 
     @contextlib.contextmanager
     def call(self, name: str) -> Iterator[None]:
-        """Guard a call that all ranks make. If one rank fails inside it, the others fail too, and say why."""
+        """Guard a collective call. If one rank fails inside it, the other ranks raise an error with the cause."""
         watchdog = self.watchdog
         if not self._release.alive:
             raise PipelineError(f"{name} was called after engine.destroy().")
@@ -200,24 +193,27 @@ class DistributedContext:
                 self._calls_made.add(name)
                 self._prepare_for_restart()
         except BaseException as error:
-            if error is self._agreed or self.size == 1 or outer is not None:
+            if error is self._collective_error or self.size == 1 or outer is not None:
                 raise
-            if watchdog.failure is not None or _is_broken_link(error):
-                cause = watchdog.cause(patience=2.0)
+            if watchdog.failure is not None or _is_connection_error(error):
+                cause = watchdog.cause(timeout=2.0)
                 if cause is not None:
                     watchdog.fail(cause)
                     raise PipelineError(cause) from None
-            text = _text(error)
+            text = _error_text(error)
             watchdog.fail(text if text.startswith(self.names[self.rank]) else f"{self.names[self.rank]}: {text}")
             raise
         finally:
             watchdog.caller = outer
             watchdog.progress += 1
             if outer is None:
-                self._agreed = None
+                self._collective_error = None
 
     def _prepare_for_restart(self) -> None:
-        """After the first call of each kind, since that is when ranks connect. None may be connecting meanwhile."""
+        """Remove stale addresses from torchrun's store, while no rank is connecting.
+
+        This runs after the first call of each kind, since that is when ranks connect.
+        """
         if self._may_restart:
             self.all_gather_json(None)
             if self.rank == 0:
@@ -225,13 +221,13 @@ class DistributedContext:
             self.all_gather_json(None)
 
 
-def _text(error: BaseException) -> str:
+def _error_text(error: BaseException) -> str:
     return str(error) if isinstance(error, ConfigError | PipelineError) else f"{type(error).__name__}: {error}"
 
 
-def _is_broken_link(error: BaseException) -> bool:
+def _is_connection_error(error: BaseException) -> bool:
     root = error.__cause__ if isinstance(error, PipelineError) else error  # a layer may use a group itself
-    return isinstance(root, RuntimeError) and bool(_BROKEN_LINK.search(str(root)))
+    return isinstance(root, RuntimeError) and bool(_CONNECTION_ERROR.search(str(root)))
 
 
 def _release(owner: int, watchdog: Watchdog, groups: Groups) -> None:

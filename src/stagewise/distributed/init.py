@@ -1,4 +1,4 @@
-"""Join the job, and choose this rank's device and its share of the host's cores."""
+"""Initialize the default process group, and choose this rank's device and number of CPU threads."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from stagewise.errors import ConfigError
 
-_ACCELERATORS = ("cuda",)  # those that are tested; beside any other, such as a Mac's MPS, the CPU is used
+_ACCELERATORS = ("cuda",)  # the tested ones; with any other, such as MPS, the CPU is used
 _ADDRESS = re.compile(r"/?default_pg/.*/(cpu|cuda)/")
 
 
@@ -31,9 +31,26 @@ def init_distributed(
     rank: int = -1,
     world_size: int = -1,
 ) -> None:
-    """Make torch's default process group, unless there is one. A process with no launcher is a job of one rank.
+    """Initialize torch's default process group, unless it already exists.
 
-    `auto_mpi_discovery`, `verbose`, `dist_init_required` and `config` are DeepSpeed's, and have no effect.
+    A process that was not started by a launcher becomes a job of one rank.
+
+    Args:
+        dist_backend: Backend of the group. Defaults to NCCL for CUDA tensors and gloo for CPU tensors. `"nccl"` falls
+            back to gloo if there is no GPU.
+        auto_mpi_discovery: Accepted for DeepSpeed scripts, and ignored.
+        distributed_port: Port to use if `MASTER_PORT` is not set.
+        verbose: Accepted for DeepSpeed scripts, and ignored.
+        timeout: Timeout of the rendezvous and of the default group's operations.
+        init_method: URL for `torch.distributed.init_process_group`. Defaults to the environment variables.
+        dist_init_required: Accepted for DeepSpeed scripts, and ignored.
+        config: Accepted for DeepSpeed scripts, and ignored.
+        rank: Rank of this process. By default it is read from `RANK`.
+        world_size: Number of processes. By default it is read from `WORLD_SIZE`.
+
+    Raises:
+        ConfigError: If MPI or Slurm started several processes without setting `WORLD_SIZE`, or if a rank started by
+            torchrun does not join in time.
     """
     if dist.is_initialized():
         return
@@ -47,8 +64,8 @@ def init_distributed(
         for name in ("OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
             if int(os.environ.get(name, "1")) > 1:
                 raise ConfigError(
-                    f"{name} says that this is one of several processes, but RANK and WORLD_SIZE are not set, so "
-                    "each would train alone. Start the script with 'stagewise run' or torchrun."
+                    f"{name} indicates a job of several processes, but RANK and WORLD_SIZE are not set, so each "
+                    "process would train alone. Start the script with 'stagewise run' or torchrun."
                 )
         store: Any = dist.HashStore()  # type: ignore[attr-defined]
         dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout)
@@ -63,9 +80,9 @@ def init_distributed(
 
 
 def _fresh_prefix(store: Any, rank: int, world_size: int, timeout: timedelta) -> str:
-    """torchrun's store outlives a restart, and a rank that read a dead peer's address there would hang.
+    """Agree on a new key prefix. torchrun's store survives restarts, and a dead peer's address there causes a hang.
 
-    Hosts count restarts differently, so rank 0 makes a name up, and answers each rank's latest question with it.
+    Hosts count restarts differently, so rank 0 picks a random prefix and answers each rank's latest request with it.
     """
     own, deadline = f"stagewise/{secrets.token_hex(8)}", time.monotonic() + timeout.total_seconds()
     if rank:
@@ -76,25 +93,25 @@ def _fresh_prefix(store: Any, rank: int, world_size: int, timeout: timedelta) ->
     waiting = list(range(1, world_size))
     while waiting := [other for other in waiting if not store.check([f"{own}/answered/{other}"])]:
         if time.monotonic() > deadline:
-            raise ConfigError(f"rank {waiting[0]} has not joined the job within {timeout}. Its own log may say why.")
+            raise ConfigError(f"rank {waiting[0]} has not joined the job within {timeout}. Check its log.")
         for other in waiting:
-            if store.check([question := f"stagewise/question/{other}"]):
-                store.set(store.get(question).decode(), own)
+            if store.check([request := f"stagewise/question/{other}"]):
+                store.set(store.get(request).decode(), own)
         time.sleep(0.01)
     return own
 
 
 def may_find_stale_addresses() -> bool:
-    """Whether torchrun may restart this job with the same store."""
+    """Return whether torchrun may restart this job with the same store."""
     restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
     shares_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return shares_store and restarts > 0 and "TORCH_GLOO_LAZY_INIT" not in os.environ  # which reads them later
+    return shares_store and restarts > 0 and "TORCH_GLOO_LAZY_INIT" not in os.environ  # lazy init reads addresses late
 
 
 def remove_addresses() -> None:
-    """Those that a script's own `init_process_group`, and the groups under it, have left in torchrun's store.
+    """Delete the addresses that the script's own `init_process_group` and its subgroups left in torchrun's store.
 
-    They are not read again once the ranks are connected, except by the ranks of a restart, which would then hang.
+    Once the ranks are connected, only the ranks of a restart would read them again, and those would then hang.
     """
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))  # type: ignore[attr-defined]
     for key in filter(_ADDRESS.match, store.list_keys()):
@@ -102,7 +119,7 @@ def remove_addresses() -> None:
 
 
 def network_identity() -> str:
-    """Equal for two ranks only if they reach each other over loopback. A host name is not enough for that."""
+    """Return an id that two ranks share only if they can connect over loopback. A host name does not ensure that."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return f"{file.read().strip()} {os.readlink('/proc/self/ns/net')}"
@@ -125,10 +142,10 @@ def _device_type() -> str:
     return "cpu"
 
 
-def choose_device(place_on_host: int) -> torch.device:
+def choose_device(local_rank: int) -> torch.device:
     if (device_type := _device_type()) == "cpu":
         return torch.device("cpu")
-    index = int(os.environ.get("LOCAL_RANK", place_on_host)) % torch.accelerator.device_count()
+    index = int(os.environ.get("LOCAL_RANK", local_rank)) % torch.accelerator.device_count()
     torch.accelerator.set_device_index(index)
     return torch.device(device_type, index)
 
@@ -139,6 +156,6 @@ def threads_per_rank(ranks_on_host: int) -> int:
 
 
 def share_cores(ranks_on_host: int) -> None:
-    """Left alone, each rank starts a thread for every core, and they all wait on one another."""
+    """Divide the host's cores among its ranks. By default each rank starts one thread per core, and they contend."""
     if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > threads_per_rank(ranks_on_host):
         torch.set_num_threads(threads_per_rank(ranks_on_host))

@@ -1,4 +1,4 @@
-"""Write the parts of a value that are not tensors as JSON, and read them back. Nothing is unpickled."""
+"""Encode the non-tensor parts of a value as JSON, and decode them. Nothing is unpickled."""
 
 import base64
 import dataclasses
@@ -109,7 +109,7 @@ def _find_class(module: str, name: str, is_tuple: bool, fields: list[str] | None
             return found
     except (ImportError, AttributeError):
         pass
-    # A class made inside a function has no path, but this rank has usually run that function too.
+    # A class defined inside a function cannot be imported, but this rank has usually run that function too.
     pending: list[type] = [object]
     while pending:
         kind = pending.pop()  # the newest first
@@ -117,7 +117,7 @@ def _find_class(module: str, name: str, is_tuple: bool, fields: list[str] | None
             return kind
         pending += type.__subclasses__(kind)
     if fields is None:
-        raise LookupError(f"The class {module}.{name} is unknown on this rank. Define it at the top of a module.")
+        raise LookupError(f"The class {module}.{name} is unknown on this rank. Define it at module level.")
     short = name.rpartition(".")[2]
     return namedtuple(short, fields) if is_tuple else dataclasses.make_dataclass(short, fields)
 

@@ -1,4 +1,4 @@
-"""How a rank's part of a tensor lies in the whole, whether DTensor or the layer itself did the sharding."""
+"""Locate a rank's shard in the full tensor, whether DTensor or the layer itself did the sharding."""
 
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ class Span(NamedTuple):
 class Sharding(NamedTuple):
     dim: int
     length: int  # of the whole tensor along `dim`
-    stride: int = 1  # the whole is so many blocks, such as q, k and v, and a shard has a part of each
+    stride: int = 1  # number of fused blocks, such as q, k and v; each shard has a part of every block
 
     def spans(self, shard: int, shards: int) -> list[Span]:
         block = self.length // self.stride
@@ -30,18 +30,18 @@ class Sharding(NamedTuple):
 
 
 def is_distributed(tensor: Tensor) -> bool:
-    """Whether it is a DTensor, whose module takes too long to import for a job that has none."""
+    """Return whether it is a DTensor, without importing that module, which is slow to import."""
     return type(tensor) is not Tensor and hasattr(tensor, "placements")
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's memory of the tensor, with no graph."""
+    """Return this rank's part of the tensor, detached."""
     plain: Any = tensor.detach()
     return plain.to_local() if is_distributed(plain) else plain
 
 
 def sharding_of(tensor: Any, shards: int) -> Sharding | None:
-    """None for a tensor that each rank along the model axis holds whole."""
+    """Return how a tensor is sharded, or None if it is replicated along the model axis."""
     if shards == 1:
         return None
     if is_distributed(tensor):
@@ -56,12 +56,12 @@ def sharding_of(tensor: Any, shards: int) -> Sharding | None:
     dim, stride = getattr(tensor, "partition_dim", 0), getattr(tensor, "partition_stride", 1)
     if not -tensor.dim() <= dim < tensor.dim() or stride < 1 or tensor.shape[dim] % stride:
         raise ConfigError(
-            f"A parameter of shape {list(tensor.shape)} has partition_dim {dim} and partition_stride {stride}. Name "
-            "the dimension that is sharded, and a stride that divides it."
+            f"A parameter of shape {list(tensor.shape)} has partition_dim {dim} and partition_stride {stride}. Use "
+            "the sharded dimension, and a stride that divides its size."
         )
     return Sharding(dim % tensor.dim(), tensor.shape[dim] * shards, stride)
 
 
 def sees_one_shard(parameter: Tensor) -> bool:
-    """Whether a replicated weight is applied to sharded values, so that its gradient is a sum over the model axis."""
+    """Return whether a replicated weight is applied to sharded values, so its gradient needs a sum over shards."""
     return bool(getattr(parameter, "sequence_parallel", False))

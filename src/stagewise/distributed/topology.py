@@ -1,8 +1,7 @@
 """Map ranks to coordinates on named axes, and back.
 
-This is arithmetic only, with no process group, so a layout can be made and
-inspected anywhere. The last axis varies fastest: neighbouring ranks usually
-share a host, so the axis with the most traffic goes last.
+This needs no process group, so a topology can be created and inspected anywhere. The last axis varies fastest: adjacent
+ranks usually share a host, so the axis with the most traffic goes last.
 """
 
 import itertools
@@ -20,7 +19,19 @@ def _is_integer(value: object) -> bool:
 
 
 class ProcessTopology:
-    """A grid of ranks, with ``dims[i]`` places along ``axes[i]``."""
+    """A grid of ranks with named axes. The last axis varies fastest.
+
+    Args:
+        axes: Names of the axes. A pipeline uses `"pipe"`, `"data"` and `"model"`.
+        dims: Size of each axis.
+
+    Raises:
+        ConfigError: If the names are not distinct identifiers, or there is not one positive integer size per axis.
+
+    Example:
+        >>> ProcessTopology(["pipe", "data"], [2, 3]).get_rank(pipe=1, data=0)
+        3
+    """
 
     def __init__(self, axes: Sequence[str], dims: Sequence[int]) -> None:
         if isinstance(axes, str) or not axes or len(axes) != len(dims):
@@ -34,7 +45,7 @@ class ProcessTopology:
             coord = namedtuple("ProcessCoord", self.axes)  # type: ignore[misc]
         except ValueError as error:
             raise ConfigError(f"A topology's axes need distinct names that are Python identifiers. {error}.") from None
-        self._coords = [coord(*place) for place in itertools.product(*map(range, self.dims))]
+        self._coords = [coord(*indices) for indices in itertools.product(*map(range, self.dims))]
 
     def __repr__(self) -> str:
         return f"ProcessTopology(axes={self.axes}, dims={self.dims})"
@@ -45,45 +56,102 @@ class ProcessTopology:
         return _restore, (type(self), self.axes, self.dims), rest
 
     def world_size(self) -> int:
+        """Return the number of ranks."""
         return math.prod(self.dims)
 
     def get_axis_names(self) -> list[str]:
+        """Return the names of the axes, in order."""
         return list(self.axes)
 
     def get_dim(self, axis: str) -> int:
-        """Return the size of an axis, or 0 if there is no such axis."""
+        """Look up the size of an axis.
+
+        Args:
+            axis: Name of the axis.
+
+        Returns:
+            Its size, or 0 if there is no such axis.
+        """
         return self.dims[self.axes.index(axis)] if axis in self.axes else 0
 
     def get_rank(self, **coords: int) -> int:
-        """Return the rank at a place given on every axis."""
+        """Convert coordinates to a rank.
+
+        Args:
+            **coords: The index on every axis, such as `pipe=0, data=1`.
+
+        Returns:
+            The rank at those coordinates.
+
+        Raises:
+            ConfigError: If an axis is missing or unknown, or an index is out of range.
+        """
         self._check_axes(coords)
         rank = 0
         for axis, dim in zip(self.axes, self.dims, strict=True):
             if axis not in coords:
-                raise ConfigError(f"get_rank needs a place on the {axis!r} axis too. For a slice, use filter_match.")
+                raise ConfigError(f"get_rank needs an index on the {axis!r} axis too. For a slice, use filter_match.")
             if not _is_integer(coords[axis]) or not 0 <= coords[axis] < dim:
                 raise ConfigError(f"{axis}={coords[axis]!r} is outside the topology: use 0 to {dim - 1}.")
             rank = rank * dim + int(coords[axis])
         return rank
 
     def get_coord(self, rank: int) -> Any:
-        """Return a rank's place, as a named tuple with a field for each axis."""
+        """Convert a rank to coordinates.
+
+        Args:
+            rank: A global rank.
+
+        Returns:
+            A named tuple with one field per axis.
+
+        Raises:
+            ConfigError: If the rank is out of range.
+        """
         if not _is_integer(rank) or not 0 <= rank < self.world_size():
             raise ConfigError(f"Rank {rank!r} is not in {self}, whose ranks are 0 to {self.world_size() - 1}.")
         return self._coords[rank]
 
     def filter_match(self, **coords: int) -> list[int]:
-        """Return, in order, the ranks that have all the given coordinates."""
+        """Find the ranks that have the given coordinates.
+
+        Args:
+            **coords: The index on some of the axes, such as `pipe=0`.
+
+        Returns:
+            The matching ranks, in ascending order.
+
+        Raises:
+            ConfigError: If an axis is unknown.
+        """
         self._check_axes(coords)
         wanted = [(self.axes.index(axis), index) for axis, index in coords.items()]
         return [rank for rank, coord in enumerate(self._coords) if all(coord[i] == index for i, index in wanted)]
 
     def get_axis_list(self, axis: str, idx: int) -> list[int]:
-        """Return the ranks at place ``idx`` on an axis."""
+        """Find the ranks that have a given index on one axis.
+
+        Args:
+            axis: Name of the axis.
+            idx: Index on that axis.
+
+        Returns:
+            The matching ranks, in ascending order.
+
+        Raises:
+            ConfigError: If the axis is unknown.
+        """
         return self.filter_match(**{axis: idx})
 
     def get_axis_comm_lists(self, axis: str) -> list[list[int]]:
-        """Return the groups of ranks that differ only along an axis; none if there is no such axis."""
+        """Partition the ranks into the groups that communicate along an axis.
+
+        Args:
+            axis: Name of the axis.
+
+        Returns:
+            Lists of ranks that differ only along that axis, or an empty list if there is no such axis.
+        """
         if axis not in self.axes:
             return []
         stride = math.prod(self.dims[self.axes.index(axis) + 1 :])
@@ -102,14 +170,35 @@ def _restore(kind: type[ProcessTopology], axes: list[str], dims: list[int]) -> P
 
 
 class PipeDataParallelTopology(ProcessTopology):
-    """Stages × replicas. The replicas of a stage are neighbours, since they exchange whole gradients."""
+    """A topology of stages × replicas.
+
+    The replicas of a stage have adjacent ranks, since they all-reduce full gradients.
+
+    Args:
+        num_pp: Number of pipeline stages.
+        num_dp: Number of data-parallel replicas.
+
+    Raises:
+        ConfigError: If a size is not a positive integer.
+    """
 
     def __init__(self, num_pp: int, num_dp: int) -> None:
         super().__init__(["pipe", "data"], [num_pp, num_dp])
 
 
 class PipeModelDataParallelTopology(ProcessTopology):
-    """Stages × replicas × tensor shards. The axes are not in the order of the arguments."""
+    """A topology of stages × replicas × tensor-parallel shards.
+
+    The axes are `"pipe"`, `"data"` and `"model"`, which is not the order of the arguments.
+
+    Args:
+        num_pp: Number of pipeline stages.
+        num_mp: Number of tensor-parallel shards.
+        num_dp: Number of data-parallel replicas.
+
+    Raises:
+        ConfigError: If a size is not a positive integer.
+    """
 
     def __init__(self, num_pp: int, num_mp: int, num_dp: int) -> None:
         super().__init__(["pipe", "data", "model"], [num_pp, num_dp, num_mp])

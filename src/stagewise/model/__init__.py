@@ -1,1 +1,1 @@
-"""The model as the pipeline sees it: layers, chunks of layers, and the weights that they hold."""
+"""Define a model as layers, place chunks of them on stages, and index their parameters."""

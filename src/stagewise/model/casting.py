@@ -1,4 +1,4 @@
-"""Put a layer on its device and into half precision, and the data that enters the first one too."""
+"""Move layers to their device, and cast layers and model inputs to half precision."""
 
 from typing import Any
 
@@ -16,22 +16,22 @@ _CASTABLE = torch.float16, torch.bfloat16, torch.float32, torch.float64  # not t
 
 
 def cast_layer(layer: Layer, precision: Precision) -> None:
-    """Tensors stay the same objects. Buffers keep their dtype, as rotary frequencies must, unless a kernel objects."""
+    """Cast in place. By default buffers keep their dtype, as rotary frequencies must, unless a kernel needs a cast."""
     if precision.weights is None or layer.module is None:
         return
     for parameter in layer.module.parameters():
         if parameter.dtype in _CASTABLE and not is_quantized(parameter):
             _cast(parameter, precision.weights)
             parameter.grad_dtype = torch.float32  # autograd then sums the micro-batches' gradients in fp32
-    for part in layer.module.modules():
-        dtype = precision.weights if is_batch_norm(part) else precision.buffers
-        for buffer in part.buffers(recurse=False):
+    for submodule in layer.module.modules():
+        dtype = precision.weights if is_batch_norm(submodule) else precision.buffers
+        for buffer in submodule.buffers(recurse=False):
             if dtype is not None and buffer.dtype in _CASTABLE:
                 _cast(buffer, dtype)
 
 
 def move_layer(layer: Layer, device: torch.device) -> None:
-    """`Module.to` alone would replace buffers, which ties are found by, and reset a DTensor's gradient dtype."""
+    """Move in place. `Module.to` alone would replace buffers, losing ties, and reset a DTensor's gradient dtype."""
     if layer.module is None:
         return
     for buffer in layer.module.buffers():
@@ -44,7 +44,7 @@ def move_layer(layer: Layer, device: torch.device) -> None:
 
 
 def is_quantized(parameter: Any) -> bool:
-    """Whether it is one of bitsandbytes' weights, whose packed bits may be stored in any dtype."""
+    """Return whether it is a bitsandbytes weight, whose packed bits may be stored in any dtype."""
     return hasattr(parameter, "quant_state") or (hasattr(parameter, "SCB") and parameter.dtype is torch.int8)
 
 
@@ -63,7 +63,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> None:
 
 
 def cast_inputs(inputs: Any, precision: Precision) -> Any:
-    """Among several inputs, some may need their precision, as a diffusion model's time does."""
+    """Cast a single tensor by default. Of several inputs, some may need fp32, such as a diffusion timestep."""
     dtype = precision.weights
     if dtype is None or not (isinstance(inputs, Tensor) if precision.auto_cast is None else precision.auto_cast):
         return inputs

@@ -1,6 +1,6 @@
-"""The seam between a model and the executor, which runs chunks and knows nothing of layer lists."""
+"""The interface between a model and the executor, which runs chunks without knowing how their layers connect."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -8,7 +8,7 @@ from torch import nn
 
 
 class StepOptions(NamedTuple):
-    """What a step asks of the last layer."""
+    """A step's options for the last layer."""
 
     loss_slices: int = 1  # one of the definition's `loss_slices`
     returns_outputs: bool = False  # the caller wants the model's outputs, and not only the loss
@@ -19,7 +19,7 @@ DEFAULT_OPTIONS = StepOptions()
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """The unit of random streams, recomputation and profiling. The loss is one too, after the last."""
+    """The unit of RNG seeding, recomputation and profiling. The loss counts as one more layer, after the last."""
 
     index: int
     title: str  # for messages
@@ -28,7 +28,10 @@ class Layer:
     takes_options: bool = False  # whether the function also takes the `StepOptions`, as `options`
 
     def trains(self) -> bool:
-        return self.module is not None and any(parameter.requires_grad for parameter in self.module.parameters())
+        return any(parameter.requires_grad for parameter in self.parameters())
+
+    def parameters(self) -> Iterable[nn.Parameter]:
+        return () if self.module is None else self.module.parameters()
 
 
 def title_of(layers: Sequence[Layer]) -> str:
@@ -40,10 +43,10 @@ class Context(Protocol):
 
     @property
     def labels(self) -> Any:
-        """What came from the data beside the inputs. It travels with the micro-batch, hop by hop."""
+        """The micro-batch's labels, which are sent from stage to stage along with the activations."""
 
     def run(self, layers: Sequence[Layer], *args: Any, **kwargs: Any) -> Any:
-        """Call the first layer with these arguments, and each later one with the result before it."""
+        """Call the first layer with these arguments, and each later layer with the previous one's output."""
 
 
 class Chunk(Protocol):
@@ -51,4 +54,4 @@ class Chunk(Protocol):
     def layers(self) -> Sequence[Layer]: ...
 
     def __call__(self, value: Any, context: Context) -> Any:
-        """Return what the next chunk gets or, from the last chunk, the model's output."""
+        """Return the next chunk's input or, from the last chunk, the model's output."""

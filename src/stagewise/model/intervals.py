@@ -10,7 +10,7 @@ from stagewise.plan.actions import Block, Method
 
 
 def interval_of(module: PipelineModule, settings: Pipeline) -> int:
-    """The config's interval beats the module's, unless it is 0."""
+    """Return the config's interval, or the module's if that is 0."""
     name = "activation_checkpoint_interval"
     return settings.activation_checkpoint_interval or Section({name: getattr(module, name)}).integer(name, 0)
 
@@ -24,7 +24,7 @@ def method_of(module: PipelineModule, settings: Pipeline) -> Method:
 def blocks_by_interval(
     module: PipelineModule, settings: Pipeline, with_parameters: Collection[int]
 ) -> Callable[[int, int], tuple[Block, ...]]:
-    """A function that gives the checkpointed blocks of a chunk from `start` to `stop`."""
+    """Return a function that gives the checkpointed blocks of the chunk from `start` to `stop`."""
     interval, method = interval_of(module, settings), method_of(module, settings)
     listed = module.checkpointable_layers
     if listed is not None and (

@@ -1,4 +1,4 @@
-"""The user's list of layers, which every rank has, and from which each builds its own part."""
+"""The user's list of layers. Every rank has the whole list, and builds only its own layers."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ from stagewise.utils.tree import flatten
 
 class LayerList:
     def __init__(self, layers: Iterable[Any], loss_fn: Any, rng: RNG, seed_fn: Callable[[int], Any] | None) -> None:
-        """With `seed_fn`, layers are seeded as DeepSpeed's `seed_layers` does it."""
+        """With `seed_fn`, layers are seeded as with DeepSpeed's `seed_layers`."""
         if not isinstance(layers, Iterable) or isinstance(layers, dict | nn.ModuleDict | str):
             raise ConfigError(f"'layers' is a {type(layers).__name__}, but must be a list or an nn.Sequential.")
         self.entries = list(layers)
@@ -46,7 +46,7 @@ class LayerList:
         return f"layer {index} ({self.names[index]})"
 
     def origin(self, index: int) -> int:
-        """The first layer that is the same module as this one."""
+        """Return the index of the first layer that is the same module as this one."""
         entry = self.entries[index]
         if not isinstance(entry, TiedLayerSpec):
             return index
@@ -67,15 +67,13 @@ class LayerList:
                     _replace(function, weight, tied_weights.setdefault((entry.key, name), weight), self.title(index))
                 function = functools.partial(entry.forward_fn, function) if entry.forward_fn else function
             if module is not None and any(nn.parameter.is_lazy(tensor) for tensor in module.parameters()):
-                raise ConfigError(
-                    f"{self.title(index)} is a lazy module with no weights yet. Give it its sizes, or run one batch "
-                    "through the model before making the pipeline."
-                )
+                fix = "Specify its sizes, or run one batch through the model before creating the pipeline."
+                raise ConfigError(f"{self.title(index)} is a lazy module with no weights yet. {fix}")
             layers.append(Layer(index, self.title(index), function, module))
         return layers
 
     def recipe(self, index: int) -> Any:
-        """What describes a layer without building it, unless it may share a tensor with another."""
+        """Return the layer's `LayerSpec`, or None if it has none or may share a tensor with another layer."""
         entry = self.entries[index]
         return entry if type(entry) is LayerSpec and not self.given else None
 
@@ -85,10 +83,10 @@ class LayerList:
 
     @contextlib.contextmanager
     def lent(self, layer: Layer, device: torch.device) -> Iterator[None]:
-        """Put a layer on the device for a while. Its buffers come back as the objects that `given` knows."""
+        """Move a layer to a device temporarily. On exit its buffers are the same objects as in `given` again."""
         tables = [own_buffers(part) for part in layer.module.modules()] if layer.module is not None else []
         buffers = [dict(table) for table in tables]
-        homes = [(weight, weight.data) for weight in layer.module.parameters()] if layer.module is not None else []
+        originals = [(weight, weight.data) for weight in layer.parameters()]
         try:
             if layer.module is not None:
                 layer.module.to(device)
@@ -96,11 +94,11 @@ class LayerList:
         finally:
             for table, original in zip(tables, buffers, strict=True):
                 table.update(original)
-            for weight, data in homes:
+            for weight, data in originals:
                 weight.data = data
 
     def named_ties(self, index: int, module: Any) -> dict[str, nn.Parameter]:
-        """The weights that a tied layer shares with unlike modules of its key. Like ones share everything."""
+        """Return the weights that a layer shares with different modules of its key. Equal specs share everything."""
         entry = self.entries[index]
         if not isinstance(entry, TiedLayerSpec) or all(
             _same_module(entry, other) for other in self.entries if _same_key(entry, other)
@@ -126,7 +124,7 @@ class LayerList:
             try:
                 with torch.device("meta"):
                     module = self._construct(index)
-            except PipelineError:  # its constructor reads values, so build it for real and let it go
+            except PipelineError:  # the constructor reads tensor values, so build it with real memory
                 module = self._construct(index)
         parameters = module.parameters() if isinstance(module, nn.Module) else ()
         return sum(p.numel() for p in parameters if p.requires_grad and not nn.parameter.is_lazy(p))
@@ -150,7 +148,7 @@ class LayerList:
             if address and owners.setdefault((tensor.device, address), tensor) is not tensor:
                 raise ConfigError(
                     f"Two parameters of shape {list(tensor.shape)} share their memory but are not the same object, "
-                    "which a cut would undo. Tie them with 'a.weight = b.weight', or give one a clone."
+                    "so a split would separate them. Tie them with 'a.weight = b.weight', or clone one."
                 )
         for index, entry in enumerate(self.entries):
             owner = getattr(entry, "__self__", None)
@@ -159,7 +157,7 @@ class LayerList:
             ):
                 warnings.warn(
                     f"{self.title(index)} is a method of a module whose weights are in no layer, so they will not "
-                    "be trained. Pass a module in its place.",
+                    "be trained. Pass a module instead.",
                     stacklevel=2,
                 )
 

@@ -81,9 +81,9 @@ class PipelineModule(nn.Module):
     ) -> None:
         super().__init__()
         if hasattr(self, "_partition_layers"):
-            raise ConfigError("DeepSpeed's _partition_layers is not called here. Pass partition_method a list of cuts.")
+            raise ConfigError("_partition_layers is not supported. Pass a list of split points as partition_method.")
         init_distributed()
-        self._grid = PipelineParallelGrid(topology or _plain_topology(num_stages))
+        self._grid = PipelineParallelGrid(topology or _default_topology(num_stages))
         self.stage_id, self.num_stages = self._grid.stage_id, self._grid.pipe_parallel_size
         self.global_rank, self.world_size = self._grid.global_rank, self._grid.world_size
         self.activation_checkpoint_interval = activation_checkpoint_interval
@@ -101,9 +101,8 @@ class PipelineModule(nn.Module):
             with comm.propagate_errors("PipelineModule"):
                 if num_stages not in (None, self.num_stages):
                     raise ConfigError(f"num_stages is {num_stages}, but the topology has {self.num_stages} stages.")
-                layer_list = self._list_layers(
-                    layers, loss_fn, rng, (seed_fn or seed_everything) if seed_layers else None
-                )
+                seed_fn = (seed_fn or seed_everything) if seed_layers else None
+                layer_list = self._list_layers(layers, loss_fn, rng, seed_fn)
                 sharder = Sharder(tensor_parallel, self._grid)
                 is_auto = isinstance(partition_method, str) and partition_method.strip().lower() == "auto"
                 requested = _check_layout(placement, chunks_per_stage, is_auto)
@@ -119,23 +118,20 @@ class PipelineModule(nn.Module):
                 layer_list=layer_list,
                 example=example,
             )
-            comm.require_agreement(
-                {
-                    "the number of layers": str(len(layer_list.names)),
-                    "seed_layers": str(seed_layers),
-                    "tensor_parallel's patterns": str(list(sharder.styles)),
-                    "placement and chunks_per_stage": str(requested),
-                    'whether partition_method is "auto"': str(is_auto),
-                }
-            )
+            arguments = {
+                "the number of layers": str(len(layer_list.names)),
+                "seed_layers": str(seed_layers),
+                "tensor_parallel's patterns": str(list(sharder.styles)),
+                "placement and chunks_per_stage": str(requested),
+                'whether partition_method is "auto"': str(is_auto),
+            }
+            comm.require_agreement(arguments)
             layout, names = Layout.of(self.num_stages, *requested), layer_list.names
             with comm.propagate_errors("PipelineModule"):
                 if len(names) < layout.chunks:
                     parts = "stages" if layout.chunks_per_stage == 1 else "chunks"
-                    raise ConfigError(
-                        f"{len(names)} layers cannot fill {layout.chunks} {parts}. Use fewer {parts}, or "
-                        "split the model into more layers."
-                    )
+                    fix = f"Use fewer {parts}, or split the model into more layers."
+                    raise ConfigError(f"{len(names)} layers cannot fill {layout.chunks} {parts}. {fix}")
                 if not is_auto:
                     bounds = choose_bounds(partition_method, names, layout.chunks, layer_list.count_parameters)
             if not is_auto:
@@ -148,7 +144,7 @@ class PipelineModule(nn.Module):
         return ModelDefinition(**fields)
 
     def finalize_stage(self, plan: Plan | None) -> PipelineStage:
-        """Internal, for `initialize`: build the stage as planned unless it exists, and free the other stages' layers."""
+        """Internal: build the stage from `plan` unless it exists, and free the other stages' layers."""
         definition = self.pipeline_definition
         if (layer_list := definition.layer_list) is not None:
             if self.pipeline_stage is None and plan is not None:
@@ -184,38 +180,65 @@ class PipelineModule(nn.Module):
         """Run this stage's layers. The engine calls this for each of the stage's chunks.
 
         Args:
-            value: Input of the first of the layers.
+            value: Input of the first layer.
 
         Returns:
-            The output of the last of them.
+            The output of the last layer.
+
+        Raises:
+            PipelineError: If called outside the engine on a stage that has several chunks.
         """
         if self._running:
             layers, context = self._running[-1]
             return context.run(layers, value)
         if self._placed().layout.chunks_per_stage > 1:
-            raise PipelineError("This stage's layers do not follow one another. Use engine.eval_batch().")
+            raise PipelineError("This stage's layers are not consecutive. Use engine.eval_batch().")
         for function in self.forward_funcs:
             value = function(value)
         return value
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """Iterate over this stage's parameters.
+
+        Args:
+            *args: Passed to `torch.nn.Module.named_parameters`.
+            **kwargs: Passed to `torch.nn.Module.named_parameters`.
+
+        Returns:
+            An iterator of `(name, parameter)` pairs.
+
+        Raises:
+            ConfigError: If `partition_method` is `"auto"` and `initialize` has not placed the layers yet.
+        """
         self._placed()
         return super().named_parameters(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the state of this stage's layers. For the whole model, use `engine.full_state_dict`.
+
+        Args:
+            *args: Passed to `torch.nn.Module.state_dict`.
+            **kwargs: Passed to `torch.nn.Module.state_dict`.
+
+        Returns:
+            This stage's parameters and buffers, by name.
+
+        Raises:
+            ConfigError: If `partition_method` is `"auto"` and `initialize` has not placed the layers yet.
+        """
         self._placed()
         return super().state_dict(*args, **kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._placed()  # a cast would otherwise be lost without a word
+        self._placed()  # otherwise a cast would be silently lost
         return super()._apply(*args, **kwargs)
 
     def _placed(self) -> PipelineStage:
         if self.pipeline_stage is None:
             raise ConfigError(
                 'With partition_method="auto", the layers are placed by initialize(), so this rank has no parameters '
-                "before then. Name the optimizer in the config, or pass initialize() a function that makes it, as "
-                "in optimizer=lambda parameters: torch.optim.AdamW(parameters)."
+                "before then. Name the optimizer in the config, or pass initialize() a function that creates it, "
+                "as in optimizer=lambda parameters: torch.optim.AdamW(parameters)."
             )
         return self.pipeline_stage
 
@@ -225,6 +248,9 @@ class PipelineModule(nn.Module):
         Args:
             *args: Passed to `torch.compile`.
             **kwargs: Passed to `torch.compile`.
+
+        Raises:
+            ConfigError: If `partition_method` is `"auto"` and `initialize` has not placed the layers yet.
         """
         for layer in self._placed().layers.values():
             if layer.module is not None:
@@ -235,39 +261,52 @@ class PipelineModule(nn.Module):
             return super().__setattr__(name, value)
         if (definition := vars(self).get("pipeline_definition")) is not None:
             if definition.layer_list is None:
-                raise ConfigError("loss_fn cannot be replaced after initialize(). Make it switch by itself instead.")
+                raise ConfigError("loss_fn cannot be replaced after initialize(). Switch losses inside it instead.")
             definition.loss_fn = value
         # Not through nn.Module, which would make a loss with weights part of every stage.
         return object.__setattr__(self, name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PipelineModule":
-        """A copy of this stage's layers, as for an average of the weights. It stays a part of the same job."""
-        memo[id(self)] = made = object.__new__(type(self))
+        """Copy this stage's layers, for example to average the weights. The copy shares the process groups."""
+        memo[id(self)] = clone = object.__new__(type(self))
         definition = self.pipeline_definition
-        memo.update(
-            {id(shared): shared for shared in (self._grid, self._grid.comm, definition.rng, definition.sharder)}
-        )
-        vars(made).update(copy.deepcopy(vars(self), memo))
-        if (layer_list := made.pipeline_definition.layer_list) is not None:
+        memo.update({id(each): each for each in (self._grid, self._grid.comm, definition.rng, definition.sharder)})
+        vars(clone).update(copy.deepcopy(vars(self), memo))
+        if (layer_list := clone.pipeline_definition.layer_list) is not None:
             layer_list.given = {id(tensor): tensor for tensor in layer_list.given.values()}
-        return made
+        return clone
 
     def mark_updated(self) -> None:
         """Internal: the engine has changed the weights of some stage."""
 
     def topology(self) -> ProcessTopology:
+        """Return the layout of the ranks."""
         return self._grid.topology()
 
     def partitions(self) -> list[int]:
+        """Return the index of each chunk's first layer, followed by the number of layers."""
         return self.parts
 
     def stage_owner(self, layer_idx: int) -> int:
+        """Find the stage that holds a layer.
+
+        Args:
+            layer_idx: Index of the layer in the whole model.
+
+        Returns:
+            The index of its stage.
+
+        Raises:
+            ConfigError: If `partition_method` is `"auto"` and `initialize` has not placed the layers yet.
+        """
         return self._placed().owner_of(layer_idx)
 
     def num_pipeline_stages(self) -> int:
+        """Return the number of stages."""
         return self.num_stages
 
     def mpu(self) -> PipelineParallelGrid:
+        """Return the grid, which has this rank's coordinates and process groups."""
         return self._grid
 
 
@@ -276,19 +315,19 @@ def _check_layout(placement: str | None, chunks: int | None, is_auto: bool) -> t
     placement = arguments.one_of("placement", "", PLACEMENTS) or None
     chunks = arguments.integer("chunks_per_stage", None, minimum=1)
     if (chunks or 1) > 1 and (placement == "line" or (placement is None and not is_auto)):
-        raise ConfigError(f'A line has one chunk on each stage, not {chunks}. Pass placement="loop" or "v".')
+        raise ConfigError(f'placement="line" has one chunk per stage, not {chunks}. Pass placement="loop" or "v".')
     return placement, chunks
 
 
-def _plain_topology(num_stages: int | None) -> ProcessTopology:
+def _default_topology(num_stages: int | None) -> ProcessTopology:
     ranks = dist.get_world_size()
     if num_stages is None:
-        raise ConfigError(f"Give PipelineModule num_stages (here at most {ranks}), or a topology.")
+        raise ConfigError(f"PipelineModule needs num_stages (here at most {ranks}) or a topology.")
     if isinstance(num_stages, bool) or not hasattr(num_stages, "__index__") or num_stages < 1:
-        raise ConfigError(f"num_stages is {num_stages!r}, but must be a whole number, 1 or more.")
+        raise ConfigError(f"num_stages is {num_stages!r}, but must be a positive integer.")
     if ranks % num_stages:
         raise ConfigError(
-            f"num_stages is {num_stages}, but the job has {ranks} rank{'s' * (ranks > 1)}, which is no multiple of "
-            f"it. Start the script with 'stagewise run --ranks {num_stages}', or change num_stages."
+            f"num_stages is {num_stages}, but the job has {ranks} rank{'s' * (ranks > 1)}, which is not a multiple "
+            f"of it. Start the script with 'stagewise run --ranks {num_stages}', or change num_stages."
         )
     return PipeDataParallelTopology(int(num_stages), ranks // int(num_stages))

@@ -1,6 +1,6 @@
-"""Name a tensor alike whether or not `torch.compile` has wrapped a module on its path."""
+"""Give a tensor the same name whether or not `torch.compile` has wrapped a module on its path."""
 
 
 def uncompiled(name: str) -> str:
-    """The wrapper passes attributes on to its module, so this name still leads to the tensor."""
+    """Remove the wrappers from a name. It still resolves, since a wrapper forwards attributes to its module."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")

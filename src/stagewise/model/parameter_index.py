@@ -1,7 +1,7 @@
-"""What every rank knows about the whole model's parameters and buffers, wherever they are held.
+"""An index of the whole model's parameters and buffers, which every rank has.
 
-A tensor is known by the layer and name of its first use, never by a rank or a position, so that
-anything keyed by it means the same on any split.
+A tensor is identified by the layer and name of its first use, never by a rank or a position, so its key is the same for
+any split.
 """
 
 import math
@@ -32,7 +32,7 @@ class Key(NamedTuple):
 
 
 class TensorRef(NamedTuple):
-    """One name of one tensor. Uses that have a mark in common are the same tensor."""
+    """One use of a tensor, under one name. Uses that share any of their `marks` refer to the same tensor."""
 
     layer: int
     name: str
@@ -94,8 +94,8 @@ def describe_uses(layers: Sequence[Layer], layer_list: LayerList, stage: int, sh
     for layer in layers:
         if layer.module is None:
             continue
-        spec = layer_list.entries[layer.index] if layer.index < len(layer_list.entries) else None
-        tied = spec if isinstance(spec, TiedLayerSpec) else None
+        entry = layer_list.entries[layer.index] if layer.index < len(layer_list.entries) else None
+        tied = entry if isinstance(entry, TiedLayerSpec) else None
         named = layer_list.named_ties(layer.index, layer.module) if tied else {}
         for path, tensor in named_tensors(layer.module):
             name = uncompiled(path)
@@ -106,12 +106,10 @@ def describe_uses(layers: Sequence[Layer], layer_list: LayerList, stage: int, sh
                 marks.append(f"module {layer_list.origin(layer.index)} {name}")
                 marks += [f"tie {tied.key!r} {attribute}" for attribute, weight in named.items() if weight is tensor]
             is_parameter = isinstance(tensor, nn.Parameter)
-            form = list(local(tensor).shape), sharding_of(tensor, shards), str(tensor.dtype)
-            summed = gradient_dtype(tensor) if is_parameter else tensor.dtype
+            grad_dtype = gradient_dtype(tensor) if is_parameter else tensor.dtype
+            spec = list(local(tensor).shape), sharding_of(tensor, shards), str(tensor.dtype), str(grad_dtype)
             alias = f"tied_modules.{tied.key}.{name}" if tied else None
-            yield TensorRef(
-                layer.index, name, stage, is_parameter, tensor.requires_grad, *form, str(summed), marks, alias
-            )
+            yield TensorRef(layer.index, name, stage, is_parameter, tensor.requires_grad, *spec, marks, alias)
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -121,43 +119,40 @@ def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 class ParameterIndex:
     def __init__(self, uses: Sequence[Sequence[Any]]) -> None:
-        """`uses` are all stages', as JSON delivers them."""
+        """`uses` holds the `TensorRef` tuples of all stages, decoded from JSON."""
         ordered = sorted((TensorRef(*use) for use in uses), key=lambda use: use.layer)
-        leader: dict[str, str] = {}
+        parent: dict[str, str] = {}
 
         def root(mark: str) -> str:
-            while leader.setdefault(mark, mark) != mark:
-                mark = leader[mark]
+            while parent.setdefault(mark, mark) != mark:
+                mark = parent[mark]
             return mark
 
         for use in ordered:
             for mark in use.marks[1:]:
-                leader[root(mark)] = root(use.marks[0])
+                parent[root(mark)] = root(use.marks[0])
         tensors: dict[str, list[TensorRef]] = {}
         for use in ordered:
             tensors.setdefault(root(use.marks[0]), []).append(use)
         by_mark = {mark: TensorInfo(tuple(same)) for mark, same in tensors.items()}
-        entries = list(by_mark.values())
         self._by_layer: dict[int, list[tuple[TensorRef, TensorInfo]]] = {}
         for use in (use for use in ordered if use.is_parameter):
             self._by_layer.setdefault(use.layer, []).append((use, by_mark[root(use.marks[0])]))
-        self.parameters = [entry for entry in entries if entry.first.is_parameter]
-        self.buffers = [entry for entry in entries if not entry.first.is_parameter]
+        self.parameters = [entry for entry in by_mark.values() if entry.first.is_parameter]
+        self.buffers = [entry for entry in by_mark.values() if not entry.first.is_parameter]
         for entry in self.parameters:
             for use in entry.uses:
+                key = Key(use.layer, use.name)
                 if use.sharding != entry.first.sharding:
-                    raise ConfigError(
-                        f"{Key(use.layer, use.name)} is tied to {entry.key}, but they are sharded differently. "
-                        + TIE_ADVICE
-                    )
+                    raise ConfigError(f"{key} is tied to {entry.key}, but they are sharded differently. {TIE_ADVICE}")
                 if (use.shape, use.dtype) != (entry.first.shape, entry.first.dtype):
                     raise ConfigError(
-                        f"{Key(use.layer, use.name)} ({use.shape}, {use.dtype}) is tied to {entry.key} "
-                        f"({entry.first.shape}, {entry.first.dtype}). Tied weights need one shape and dtype."
+                        f"{key} ({use.shape}, {use.dtype}) is tied to {entry.key} "
+                        f"({entry.first.shape}, {entry.first.dtype}). Tied weights need the same shape and dtype."
                     )
 
     def uses_by(self, layer: int) -> list[tuple[TensorRef, TensorInfo]]:
-        """Of parameters, in the layer's own order."""
+        """Return a layer's uses of parameters, in the layer's own order."""
         return self._by_layer.get(layer, [])
 
     def layers_with_parameters(self) -> set[int]:

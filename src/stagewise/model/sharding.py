@@ -1,4 +1,4 @@
-"""Shard submodules along the model axis with DTensor, as `tensor_parallel=` says."""
+"""Shard submodules along the model axis with DTensor, as specified by `tensor_parallel=`."""
 
 import copy
 import fnmatch
@@ -20,12 +20,12 @@ from stagewise.utils import torch_private
 from stagewise.utils.tree import map_tensors
 
 STYLES = ("colwise", "rowwise", "colwise_gather", "rowwise_split", "partial")
-TIE_ADVICE = 'Shard neither, or both alike: "rowwise" for an embedding and "colwise_gather" for a head.'
+TIE_ADVICE = 'Shard neither, or both the same way: "rowwise" for an embedding and "colwise_gather" for a head.'
 _REPLACEMENT = "_stagewise_shard"
 
 
 def replacement(parameter: Any) -> Any:
-    """What has taken a parameter's place in the model. An optimizer or a list of ties may still hold the old one."""
+    """Return the DTensor that replaced a parameter, or else the parameter. An optimizer may still hold the old one."""
     return vars(parameter).get(_REPLACEMENT, parameter)
 
 
@@ -35,13 +35,11 @@ class Sharder:
             raise ConfigError('tensor_parallel must map patterns to styles, as in {"up": "colwise"}.')
         self.styles, self._grid = dict(styles or {}), grid
         for pattern, style in self.styles.items():
-            if not (style in STYLES if isinstance(style, str) else _is_torchs_style(style)):
-                raise ConfigError(
-                    f"tensor_parallel[{pattern!r}] is {style!r}, no known style. {suggest(style, STYLES)}"
-                )
+            if not (style in STYLES if isinstance(style, str) else _is_parallel_style(style)):
+                raise ConfigError(f"tensor_parallel[{pattern!r}] has unknown style {style!r}. {suggest(style, STYLES)}")
 
     def apply(self, layers: Sequence[Layer]) -> None:
-        """The ranks along the model axis call this together. They get parts of the first one's weights."""
+        """Shard the layers. All ranks along the model axis call this, and get shards of the first rank's weights."""
         done: set[nn.Module] = set()
         for layer in layers:
             for pattern, name, part in self._matches(layer):
@@ -59,39 +57,38 @@ class Sharder:
                     raise ConfigError(f"{what} is tied to a weight that is sharded differently. {TIE_ADVICE}")
 
     def sharded_copy(self, layer: Layer) -> Layer:
-        """For profiling a layer that may end up on another stage."""
+        """Return a sharded copy, to profile a layer that may be placed on another stage."""
         if self._grid.slice_parallel_size > 1 and any(self._matches(layer)):
             layer = copy.deepcopy(layer)
             self.apply([layer])
         return layer
 
     def require_matches(self, layers: Sequence[Layer]) -> None:
-        """Called by all ranks."""
+        """Check that every pattern matches a submodule on some stage. All ranks must call this."""
         if not self.styles:
             return
         comm = self._grid.comm
         own = [sorted({pattern for layer in layers for pattern, _, _ in self._matches(layer)}), _shardable(layers)]
-        matched, names = (
-            {item for each in column for item in each} for column in zip(*comm.all_gather_json(own), strict=True)
-        )
+        columns = zip(*comm.all_gather_json(own), strict=True)
+        matched, names = ({item for each in column for item in each} for column in columns)
         for pattern in self.styles.keys() - matched:
             hint = suggest(pattern, sorted(names)[:20]) if names else "The layers have no Linear or Embedding inside."
             text = f"tensor_parallel's pattern {pattern!r} matches no submodule that its style can shard. {hint}"
             raise comm.mark_collective(ConfigError(text))
 
     def _matches(self, layer: Layer) -> Iterator[tuple[str, str, nn.Module]]:
-        """The earlier of two patterns wins."""
+        """Yield each matching `(pattern, name, submodule)`. `apply` uses the first pattern that matches."""
         for name, part in layer.module.named_modules() if layer.module is not None and self.styles else ():
             for pattern, style in self.styles.items():
-                suits = style == "partial" or not isinstance(style, str) or isinstance(part, nn.Linear | nn.Embedding)
+                applies = style == "partial" or not isinstance(style, str) or isinstance(part, nn.Linear | nn.Embedding)
                 is_absent = getattr(part, "weight", ()) is None and isinstance(part, nn.Linear | nn.Embedding)
-                if suits and not is_absent and fnmatch.fnmatchcase(name, pattern):
+                if applies and not is_absent and fnmatch.fnmatchcase(name, pattern):
                     yield pattern, name, part
 
     @functools.cached_property
     def _mesh(self) -> DeviceMesh:
         group = self._grid.get_slice_parallel_group()
-        # DTensor's caches take meshes of equal ranks and names for one, though an earlier model's group may be gone.
+        # DTensor's caches treat meshes with equal ranks and names as one, even if the older one's group is destroyed.
         mesh = DeviceMesh.from_group(group, self._grid.comm.device.type, mesh_dim_names=(f"model_{group.group_name}",))
         torch_private.keep_sharded_draws_local(mesh)
         return mesh
@@ -105,7 +102,7 @@ class Sharder:
             return
         comm = self._grid.comm
         if style in ("colwise_gather", "rowwise_split") and (comm.device.type, comm.backend) == ("cuda", "gloo"):
-            raise ValueError(f"{style!r} gathers, which gloo cannot do on a GPU. Give each rank a GPU of its own.")
+            raise ValueError(f"{style!r} gathers, which gloo cannot do on a GPU. Give each rank its own GPU.")
         slots = [(owner, *pair) for owner in part.modules() for pair in owner.named_parameters(recurse=False)]
         hooks = torch_private.forward_hooks(part)
         earlier_hooks, relays = list(hooks), []
@@ -118,12 +115,12 @@ class Sharder:
             relays.append(HookRelay(old, new) if replacement(old) is new else None)
         part.register_forward_pre_hook(functools.partial(connect, [each for each in relays if each is not None]))
         part.register_forward_hook(_plain_outputs)
-        if isinstance(style, str) and style != "colwise":  # the output is whole, so hooks can see it as they did
+        if isinstance(style, str) and style != "colwise":  # the output is not sharded, so user hooks can see all of it
             for number in earlier_hooks:
                 hooks.move_to_end(number)
 
 
-def _is_torchs_style(style: Any) -> bool:
+def _is_parallel_style(style: Any) -> bool:
     from torch.distributed.tensor.parallel import ParallelStyle
 
     return isinstance(style, ParallelStyle)
@@ -139,7 +136,7 @@ def _named_style(style: Any, part: nn.Module, shards: int) -> Any:
         return RowwiseParallel(input_layouts=Replicate())
     if not isinstance(style, str):
         return style
-    # Values between the two are plain tensors, from which DTensor cannot tell that their shards are uneven.
+    # Values between a colwise and a rowwise layer are plain tensors, so DTensor cannot detect uneven shards.
     width = part.weight.shape[style == "rowwise" or isinstance(part, nn.Embedding)]  # type: ignore[index]
     if width % shards:
         raise ValueError(f"its {width} features cannot be split evenly {shards} ways. Pad them, or use fewer shards.")
@@ -154,11 +151,11 @@ def _shardable(layers: Sequence[Layer]) -> list[str]:
 def _plain_outputs(_module: nn.Module, _inputs: Any, output: Any) -> Any:
     if torch.compiler.is_compiling():
         return output
-    return map_tensors(lambda tensor: tensor if is_distributed(tensor) else _Arrived.apply(tensor), output)
+    return map_tensors(lambda tensor: tensor if is_distributed(tensor) else _Materialize.apply(tensor), output)
 
 
-class _Arrived(torch.autograd.Function):
-    """DTensor returns a promise of a tensor, or a view. The first cannot cross a cut; the second cannot be written."""
+class _Materialize(torch.autograd.Function):
+    """Turn DTensor's output into a plain tensor. An async result cannot be sent, and a view cannot be modified."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from stagewise.plan.layout import Layout
 
 
 class PipelineStage:
-    """All ranks build theirs together. `module` is the user's, and has these layers as its children."""
+    """One rank's part of the model. All ranks build theirs together. `module` is the user's `PipelineModule`."""
 
     def __init__(
         self, definition: ModelDefinition, layer_list: LayerList, layout: Layout, bounds: Bounds, module: nn.Module
@@ -34,9 +34,7 @@ class PipelineStage:
         with comm.propagate_errors("PipelineModule"):
             ranges = {chunk: range(bounds[chunk], bounds[chunk + 1]) for chunk in layout.chunks_of(self.id)}
             self.layers = {layer.index: layer for layer in layer_list.build(itertools.chain(*ranges.values()))}
-            self.chunks = {
-                chunk: definition.build_chunk([self.layers[i] for i in indices]) for chunk, indices in ranges.items()
-            }
+            self.chunks = {chunk: definition.build_chunk([self.layers[i] for i in ranges[chunk]]) for chunk in ranges}
         definition.sharder.require_matches(list(self.layers.values()))
         with comm.propagate_errors("PipelineModule"):
             definition.sharder.apply(list(self.layers.values()))
@@ -56,19 +54,14 @@ class PipelineStage:
                 cast_layer(layer, self.definition.precision)
                 move_layer(layer, comm.device)
             uses = list(describe_uses(list(self.layers.values()), layer_list, self.id, self.grid.slice_parallel_size))
-            held = {
-                id(p) for layer in self.layers.values() if layer.module is not None for p in layer.module.parameters()
-            }
-            # Other stages' parameters, which this process has too.
-            self.foreign = [
-                weakref.ref(tensor)
-                for tensor in layer_list.given.values()
-                if isinstance(tensor, nn.Parameter) and id(tensor) not in held
-            ]
-        everyone = comm.all_gather_json(uses)
+            held = {id(parameter) for layer in self.layers.values() for parameter in layer.parameters()}
+            given = (tensor for tensor in layer_list.given.values() if isinstance(tensor, nn.Parameter))
+            # Parameters of other stages that also exist in this process.
+            self.foreign = [weakref.ref(parameter) for parameter in given if id(parameter) not in held]
+        gathered = comm.all_gather_json(uses)
         with comm.propagate_errors("PipelineModule"):
-            _check_replica(everyone[comm.rank], everyone[self.grid.dp_group[0]])
-            self.parameter_index = ParameterIndex([use for rank in self.grid.pp_group for use in everyone[rank]])
+            _check_replica(gathered[comm.rank], gathered[self.grid.dp_group[0]])
+            self.parameter_index = ParameterIndex([use for rank in self.grid.pp_group for use in gathered[rank]])
 
     def owner_of(self, layer: int) -> int:
         """Return the stage that holds a layer."""
@@ -89,12 +82,9 @@ class PipelineStage:
 
 def _check_replica(own: list[Any], first: list[Any]) -> None:
     def parameters(uses: list[Any]) -> list[str]:
-        return [
-            f"{use.name!r} of layer {use.layer}, {use.shape} {use.dtype}"
-            for use in itertools.starmap(TensorRef, uses)
-            if use.is_parameter
-        ]
+        refs = itertools.starmap(TensorRef, uses)
+        return [f"{ref.name!r} of layer {ref.layer}, {ref.shape} {ref.dtype}" for ref in refs if ref.is_parameter]
 
     for mine, theirs in itertools.zip_longest(parameters(own), parameters(first), fillvalue="nothing"):
         if mine != theirs:
-            raise ConfigError(f"It has {mine}, where the first replica has {theirs}. Give every rank the same layers.")
+            raise ConfigError(f"This rank has {mine}, but replica 0 has {theirs}. Use the same layers on every rank.")

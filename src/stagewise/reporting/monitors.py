@@ -1,4 +1,4 @@
-"""Write a run's figures as CSV files or for TensorBoard, under DeepSpeed's tags."""
+"""Write a run's metrics to CSV files or TensorBoard, with DeepSpeed's tags."""
 
 import csv
 import warnings
@@ -10,23 +10,23 @@ from stagewise.errors import ConfigError
 
 class Monitors:
     def __init__(self, folders: Mapping[str, Path]) -> None:
-        """`folders` are by the name of the config's section."""
-        self._writers = [_WRITERS[name](_made(name, folder)) for name, folder in folders.items()]
+        """`folders` maps the name of each enabled config section to its output directory."""
+        self._writers = [_WRITERS[name](_make_directory(name, folder)) for name, folder in folders.items()]
 
-    def write(self, samples: int, figures: Callable[[], Mapping[str, float]]) -> None:
-        for name, value in figures().items() if self._writers else ():
+    def write(self, samples: int, metrics: Callable[[], Mapping[str, float]]) -> None:
+        for name, value in metrics().items() if self._writers else ():
             for write in self._writers:
                 try:
                     write(f"Train/Samples/{name}", value, samples)
-                except OSError as error:  # the other ranks have gone on, and a log is not worth the run
-                    warnings.warn(f"A figure could not be logged: {error}", RuntimeWarning, stacklevel=2)
+                except OSError as error:  # the other ranks have continued, and logging must not end the run
+                    warnings.warn(f"A metric could not be logged: {error}", RuntimeWarning, stacklevel=2)
 
 
-def _made(name: str, folder: Path) -> Path:
+def _make_directory(name: str, folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ConfigError(f"'{name}.output_path' leads to {folder}, which cannot be made: {error.strerror}.") from None
+        raise ConfigError(f"'{name}.output_path' is {folder}, which cannot be created: {error.strerror}.") from None
     return folder.absolute()
 
 

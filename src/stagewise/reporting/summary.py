@@ -1,12 +1,13 @@
-"""What rank 0 prints at start-up: every choice that bears on the result or the memory."""
+"""The summary that rank 0 logs at start-up: every choice that affects the result or the memory use."""
 
 import math
-from typing import Any
+from typing import cast
 
 import torch
 
 from stagewise.config import Precision, Settings
 from stagewise.model.intervals import interval_of, method_of
+from stagewise.model.module import PipelineModule
 from stagewise.model.stage import PipelineStage
 from stagewise.plan.actions import Method
 from stagewise.plan.plan import Plan
@@ -14,33 +15,25 @@ from stagewise.utils.text import counted, format_bytes, format_table
 
 
 def summarize(stage: PipelineStage, settings: Settings, plan: Plan, budget: int | None) -> str:
-    """Called by all ranks."""
+    """Return the summary. All ranks must call this."""
     grid, batch = stage.grid, settings.batch
     comm, replicas = grid.comm, grid.data_parallel_size
-    resting = [index for index, layer in stage.layers.items() if layer.module is not None and not layer.module.training]
-    in_evaluation = sorted(
-        {index for indices in comm.all_gather_json(resting * stage.module.training) for index in indices}
-    )
+    local = [index for index, layer in stage.layers.items() if layer.module is not None and not layer.module.training]
+    in_eval = sorted({index for indices in comm.all_gather_json(local * stage.module.training) for index in indices})
 
-    stages = [
-        ["stage", "layers", "parameters", "trainable", "recomputed", *(["memory", "busy"] if plan.prediction else [])]
-    ]
-    for stage_id in range(stage.layout.stages):
-        held = [entry.first for entry in stage.parameter_index.parameters if stage_id in entry.stages]
+    predicted = ["memory", "busy"] if plan.prediction else []
+    stages = [["stage", "layers", "parameters", "trainable", "recomputed", *predicted]]
+    for index in range(stage.layout.stages):
+        held = [entry.first for entry in stage.parameter_index.parameters if index in entry.stages]
         total, trainable = (sum(math.prod(use.shape) for use in held if use.trains or every) for every in (True, False))
-        stages.append(
-            [str(stage_id), plan.layers_of(stage_id), f"{total:,}", f"{trainable:,}", plan.recomputed_by(stage_id)]
-        )
-        stages[-1] += plan.predicted_for(stage_id)
+        stages.append([str(index), plan.layers_of(index), f"{total:,}", f"{trainable:,}", plan.recomputed_by(index)])
+        stages[-1] += plan.predicted_for(index)
 
+    counts = f"{counted(batch.micro_batches, 'micro-batch')} × {counted(replicas, 'replica')}"
     facts = [
-        [
-            "batch",
-            f"{batch.train_batch_size} = {batch.micro_batch_size} per micro-batch × "
-            f"{counted(batch.micro_batches, 'micro-batch')} × {counted(replicas, 'replica')}",
-        ],
+        ["batch", f"{batch.train_batch_size} = {batch.micro_batch_size} per micro-batch × {counts}"],
         ["schedule", plan.headline()],
-        ["checkpointing", _checkpointing(stage.module, settings, plan, budget)],
+        ["checkpointing", _checkpointing(cast(PipelineModule, stage.module), settings, plan, budget)],
         ["clipping", _clipping(settings)],
         ["labels", _labels(stage, settings)],
     ]
@@ -49,23 +42,23 @@ def summarize(stage: PipelineStage, settings: Settings, plan: Plan, budget: int 
     if any(entry.first.trains and entry.gradient_dtype.itemsize == 2 for entry in stage.parameter_index.parameters):
         facts.append(["masters", "none, so half-precision weights lose small updates; the bf16 section adds them"])
     if settings.zero_stage:
-        facts.append(["ZeRO", f"stage 1: optimizer state is dealt to {counted(replicas, 'replica')}"])
-    if in_evaluation:
-        facts.append(["eval mode", f"layers {', '.join(map(str, in_evaluation))} stay in it, until engine.train()"])
+        facts.append(["ZeRO", f"stage 1: optimizer state is sharded over {counted(replicas, 'replica')}"])
+    if in_eval:
+        facts.append(["eval mode", f"layers {', '.join(map(str, in_eval))} stay in eval mode until engine.train()"])
     shards = f" × {grid.slice_parallel_size} shards" * (grid.slice_parallel_size > 1)
     title = (
-        f"stagewise: {counted(stage.layout.stages, 'stage_id')} × {counted(replicas, 'replica')}{shards} "
+        f"stagewise: {counted(stage.layout.stages, 'stage')} × {counted(replicas, 'replica')}{shards} "
         f"on {comm.device.type} with {comm.backend}, "
-        f"{counted(torch.get_num_threads(), 'thread')} a rank, seed {stage.definition.rng.seed}"
+        f"{counted(torch.get_num_threads(), 'thread')} per rank, seed {stage.definition.rng.seed}"
     )
     return "\n".join([title, format_table(stages), format_table(facts)])
 
 
-def _checkpointing(module: Any, settings: Settings, plan: Plan, budget: int | None) -> str:
+def _checkpointing(module: PipelineModule, settings: Settings, plan: Plan, budget: int | None) -> str:
     interval = interval_of(module, settings.pipeline)
     ignored = "; activation_checkpoint_interval is ignored" * bool(interval)
     if settings.pipeline.plan is not None:
-        return f"as the saved plan says{ignored}"
+        return f"from the saved plan{ignored}"
     if budget is not None:
         when = "" if plan.prediction else ", at the first step, since there is no example"
         return f"non-reentrant, planned for a memory budget of {format_bytes(budget)}{when}{ignored}"
@@ -96,7 +89,7 @@ def _clipping(settings: Settings) -> str:
     if not settings.gradient_clipping:
         return "off"
     note = " (the default; gradient_clipping: 0 turns it off)" if settings.clipping_is_default else ""
-    return f"the whole model's gradient norm, to {settings.gradient_clipping}{note}"
+    return f"global gradient norm, at most {settings.gradient_clipping}{note}"
 
 
 def _labels(stage: PipelineStage, settings: Settings) -> str:
@@ -104,4 +97,4 @@ def _labels(stage: PipelineStage, settings: Settings) -> str:
         return "unused: there is no loss_fn, so the last layer returns the loss"
     if settings.pipeline.labels == "last_stage":
         return "read by the last stage from its own iterator"
-    return "travel from the first stage; if they are None there, the last stage reads its own iterator"
+    return "sent from the first stage; if they are None there, the last stage reads its own iterator"

@@ -1,4 +1,4 @@
-"""Values that are averaged over a step's micro-batches and replicas: the loss and the metrics."""
+"""Average the loss and the metrics over a step's micro-batches and replicas."""
 
 from collections.abc import Iterable
 from contextvars import ContextVar
@@ -12,14 +12,25 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Mean:
-    """A sum and what it counts, such as tokens. The step's value is the sum of totals over the sum of counts."""
+    """A sum and a count, for a loss or a metric whose micro-batches have unequal weights.
+
+    The step's value is the sum of all totals divided by the sum of all counts, over micro-batches and replicas.
+
+    Args:
+        total: Sum over the micro-batch, as a number or a tensor with one element.
+        count: Number of items in that sum, such as the tokens that are not padding.
+
+    Example:
+        >>> def loss_fn(logits, labels):
+        ...     return Mean(F.cross_entropy(logits, labels, reduction="sum"), (labels != -100).sum())
+    """
 
     total: Tensor | float
     count: Tensor | float
 
 
 class MeanAccumulator:
-    """Keeps tensors where they are until the step ends, since reading one would stall a GPU."""
+    """Collects totals and counts. Tensors stay on their device until the step ends, since reading one stalls a GPU."""
 
     def __init__(self) -> None:
         self.totals: list[Tensor | float] = []
@@ -37,9 +48,9 @@ class MeanAccumulator:
         return sum(map(float, self.totals)), sum(map(float, self.counts))
 
 
-def read_tallies(tallies: Iterable[MeanAccumulator]) -> None:
-    """Replace the tensors in the tallies by numbers, with one wait for the device."""
-    lists = [values for tally in tallies for values in (tally.totals, tally.counts)]
+def read_tallies(accumulators: Iterable[MeanAccumulator]) -> None:
+    """Replace the accumulators' tensors by numbers, with a single device synchronization."""
+    lists = [values for each in accumulators for values in (each.totals, each.counts)]
     places = [(values, at) for values in lists for at, value in enumerate(values) if isinstance(value, Tensor)]
     if places:
         numbers = torch.stack([cast(Tensor, values[at]).reshape(()) for values, at in places]).tolist()
@@ -49,30 +60,42 @@ def read_tallies(tallies: Iterable[MeanAccumulator]) -> None:
 
 def _scalar(value: object, what: str) -> Tensor | float:
     if isinstance(value, Tensor) and value.numel() == 1:
-        return float(value.detach()) if value.is_cpu else value.detach().to(torch.float64, copy=True)  # it may change
+        # Copied, since the caller may modify it before the step ends.
+        return float(value.detach()) if value.is_cpu else value.detach().to(torch.float64, copy=True)
     if isinstance(value, Real):
         return float(value)
     found = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
     raise TypeError(f"{what} must be one number or a stagewise.Mean, but is {found}")
 
 
-# Layers have no handle on the engine that runs them, so the running step is found through the context.
+# Layers have no reference to the engine, so they find the current step through a context variable.
 _metrics: ContextVar[dict[str, MeanAccumulator] | None] = ContextVar("metrics", default=None)
 
 
 def report(name: str, value: Mean | Tensor | float) -> None:
-    """From a layer or the loss: add a value to `engine.metrics[name]`. Outside an engine this does nothing."""
-    tallies = _metrics.get()
-    if tallies is not None:
-        tallies.setdefault(str(name), MeanAccumulator()).add(value, f"the metric {name!r}")
+    """Record a metric from a layer or the loss function.
+
+    The average over the step's micro-batches and replicas appears in `engine.metrics[name]`. Outside `train_batch` and
+    `eval_batch`, this does nothing.
+
+    Args:
+        name: Name of the metric.
+        value: A number, a tensor with one element, or a `Mean`.
+
+    Raises:
+        TypeError: If `value` is anything else.
+    """
+    accumulators = _metrics.get()
+    if accumulators is not None:
+        accumulators.setdefault(str(name), MeanAccumulator()).add(value, f"the metric {name!r}")
 
 
-class reporting_to:  # a class, as a generator would cost each micro-batch more
-    def __init__(self, tallies: dict[str, MeanAccumulator] | None) -> None:
-        self._tallies = tallies
+class reporting_to:  # a class, since `contextmanager` would add overhead to every micro-batch
+    def __init__(self, accumulators: dict[str, MeanAccumulator] | None) -> None:
+        self._accumulators = accumulators
 
     def __enter__(self) -> None:
-        self._token = _metrics.set(self._tallies)
+        self._token = _metrics.set(self._accumulators)
 
     def __exit__(self, *_: object) -> None:
         _metrics.reset(self._token)

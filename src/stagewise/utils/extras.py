@@ -6,4 +6,4 @@ from importlib.util import find_spec
 def require_extra(*packages: str) -> None:
     for package in packages:
         if find_spec(package) is None:
-            raise ImportError(f"This needs {package}. Install stagewise's extra: pip install 'stagewise[huggingface]'")
+            raise ImportError(f"{package} is not installed. Install the extra: pip install 'stagewise[huggingface]'")

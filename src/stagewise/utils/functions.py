@@ -1,6 +1,6 @@
-"""Send a function, such as a FlexAttention mask's, as the name of its code and the values that it closes over.
+"""Serialize a function, such as a FlexAttention mask function, as the name of its code and its closure values.
 
-No code travels: every rank runs the same script, so the receiver already has it.
+No code is sent: every rank runs the same script, so the receiver already has it.
 """
 
 import functools
@@ -17,8 +17,8 @@ from torch import Tensor
 from stagewise.utils.references import cells_of, names_in
 
 
-def take_apart(function: types.FunctionType) -> list[Any] | None:
-    """None if it reads a global that this rank may have filled, and the receiver has not."""
+def disassemble(function: types.FunctionType) -> list[Any] | None:
+    """Return the function's parts, or None if it reads a global whose contents may differ on the receiver."""
     code, scope = function.__code__, function.__globals__
     if any(isinstance(scope.get(name), Tensor | list | dict) for name in names_in(code)):
         return None
@@ -35,7 +35,7 @@ def assemble(parts: Sequence[Any]) -> types.FunctionType:
 
 @functools.lru_cache(256)
 def _name(code: types.CodeType) -> str:
-    """The columns tell two lambdas on one line apart."""
+    """Return a name for a code object. The checksum of its columns distinguishes two lambdas on one line."""
     return f"{code.co_qualname}, line {code.co_firstlineno} ({zlib.crc32(repr(list(code.co_positions())).encode()):x})"
 
 
@@ -48,10 +48,11 @@ def _find(module: str, name: str) -> tuple[types.CodeType, dict[str, Any]]:
             for code in _with_nested(function.__code__):
                 if _name(code) == name:
                     return code, function.__globals__
-    raise LookupError(f"The function {module}.{name} is unknown on this rank. Define it at the top of a module")
+    raise LookupError(f"The function {module}.{name} is unknown on this rank. Define it at module level")
 
 
 def _all_objects() -> Iterator[Any]:
+    """A generator, so that the slow `gc.get_objects` runs only if the other searches fail."""
     yield from gc.get_objects()
 
 

@@ -5,10 +5,12 @@ import sys
 
 
 class _Console(logging.Handler):
-    """Looks the stream up for each message, so that `redirect_stdout` and notebooks work."""
+    """Looks up the stream for each message, so that `redirect_stdout` and notebooks work."""
 
-    def emit(self, record: logging.LogRecord) -> None:
+    def handle(self, record: logging.LogRecord) -> bool:
+        # Not `emit`, which runs under a lock: the watchdog must report even if a thread is blocked writing to stdout.
         print(self.format(record), file=sys.stdout if record.levelno <= logging.INFO else sys.stderr, flush=True)
+        return True
 
 
 def show_by_default() -> None:

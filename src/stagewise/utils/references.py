@@ -11,13 +11,13 @@ from torch import Tensor, nn
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, types.ModuleType, types.BuiltinFunctionType})
 _MODULE_TABLES = frozenset(vars(nn.Module())) - {"_forward_hooks", "_forward_pre_hooks"}
 _COLLECTIONS = list, tuple, set, deque, dict
-_MOST_ITEMS = 256  # of a collection, so that no data set is walked
+_MAX_ITEMS = 256  # larger collections are skipped, so that no dataset is traversed
 
 
 def reachable(roots: Iterable[Any], depth: int, only_named: bool = False) -> Iterator[Any]:
-    """Each object once, through attributes, items, closures and the globals that code names.
+    """Yield each object once that is reachable through attributes, items, closures and referenced globals.
 
-    With `only_named`, an attribute is followed only if some code on the way has named it.
+    With `only_named`, an attribute is followed only if some code on the path refers to its name.
     """
     seen: dict[int, Any] = {}
     names: set[str] = set()
@@ -38,19 +38,19 @@ def reachable(roots: Iterable[Any], depth: int, only_named: bool = False) -> Ite
 
 
 def _function_of(value: Any) -> types.FunctionType | None:
-    """The user's code that runs when the value is called."""
+    """Return the user's function that runs when the value is called."""
     if isinstance(value, nn.Module):
         value = type(value).forward
     elif callable(value) and not isinstance(value, types.FunctionType):
         value = type(value).__call__
-    is_users = type(value) is types.FunctionType and not str(value.__module__).startswith("torch.")
-    return value if is_users else None
+    is_user_code = type(value) is types.FunctionType and not str(value.__module__).startswith("torch.")
+    return value if is_user_code else None
 
 
 def _parts(value: Any, names: set[str] | None) -> list[Any]:
     if isinstance(value, _COLLECTIONS):
         items = value.values() if isinstance(value, dict) else value
-        return list(items) if len(value) <= _MOST_ITEMS else []
+        return list(items) if len(value) <= _MAX_ITEMS else []
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, functools.partial):
@@ -59,22 +59,20 @@ def _parts(value: Any, names: set[str] | None) -> list[Any]:
         return []
     if names is not None:
         children = list(value.modules()) if isinstance(value, nn.Module) else []
-        return [
-            *children,
-            *(table[name] for table in (vars(value), vars(type(value))) for name in names & table.keys()),
-        ]
+        tables = vars(value), vars(type(value))
+        return [*children, *(table[name] for table in tables for name in names & table.keys())]
     return [item for name, item in vars(value).items() if name not in _MODULE_TABLES]
 
 
 @functools.lru_cache(1024)
 def names_in(code: types.CodeType) -> frozenset[str]:
-    """Of globals and attributes. Strings count too, since `getattr` takes them."""
+    """Return the global and attribute names that code uses. String constants count, since `getattr` takes them."""
     nested = (names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
     return frozenset(code.co_names).union(*nested, (each for each in code.co_consts if type(each) is str))
 
 
 def cells_of(function: types.FunctionType) -> list[Any]:
-    """The closure's values, with None for a variable that is not set yet."""
+    """Return the closure's values, with None for a variable that is not set yet."""
     contents = []
     for cell in function.__closure__ or ():
         try:

@@ -1,4 +1,4 @@
-"""Random streams keyed by where a draw happens in the model and the data, never by which rank makes it."""
+"""Seed the random number generators by position in the model and the data, so results do not depend on the rank."""
 
 import contextlib
 import hashlib
@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-_GOLDEN = 0x9E3779B97F4A7C15  # an odd step that moves all bits, so that neighbouring branches are unrelated
+_GOLDEN = 0x9E3779B97F4A7C15  # an odd increment that changes all bits, so adjacent branches are unrelated
 _64_BITS = 2**64 - 1
 
 
 class RNG:
-    """Drives torch's generators, and Python's and NumPy's too, since a layer may draw from any of them."""
+    """Seeds the generators of torch, Python and NumPy, since a layer may use any of them."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self.seed = seed
@@ -31,19 +31,19 @@ class RNG:
         self.start_branch(self.number(*key), 0)
 
     def start_branch(self, number: int, branch: int, *, torch_only: bool = False) -> None:
-        """Start one of the streams under a key's `number`. This runs for every layer call, so it must be quick."""
+        """Seed with one branch of a key's `number`. This runs for every layer call, so it must be fast."""
         number = (number + branch * _GOLDEN) & _64_BITS
         for generator in self.generators:
             # This also makes cuDNN rebuild its RNN dropout state, without which a recomputed RNN draws other masks.
             generator.manual_seed(number)
         if not torch_only:
-            # Other bits for each: these generators share one algorithm, and equal seeds would give equal draws.
+            # Use different bits for each: they share one algorithm, so equal seeds would give equal values.
             random.seed(number)
             np.random.seed(number >> 32)
 
     @contextlib.contextmanager
     def fork_rng(self) -> Iterator[None]:
-        """Leave every generator as it was found."""
+        """Restore the state of every generator on exit."""
         states = [generator.get_state() for generator in self.generators]
         python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
         try:

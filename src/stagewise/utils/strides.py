@@ -1,4 +1,4 @@
-"""Copy tensors without changing how they lie in memory: strides and alignment choose the kernel, and so the bits."""
+"""Copy tensors with their memory layout. Strides and alignment select the kernel, which affects bitwise results."""
 
 import functools
 import itertools
@@ -15,32 +15,29 @@ _PLAIN_TYPES = Tensor, nn.Parameter
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether the tensor is nothing more than strided memory."""
-    return (
-        type(tensor) in _PLAIN_TYPES
-        and tensor.layout is torch.strided
-        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
-    )
+    """Return whether it is a plain dense tensor with real memory."""
+    is_strided = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
+    return is_strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements of memory lie from the first to the last."""
+    """Return the number of storage elements from a tensor's first element to its last."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def span(tensor: Tensor) -> Tensor:
-    """The memory from the tensor's first element to its last, as a vector."""
+    """Return the storage from the tensor's first element to its last, as a 1-D tensor."""
     return tensor.as_strided((extent(tensor.shape, tensor.stride()),), (1,))
 
 
 def misalignment(tensor: Tensor) -> int:
-    """In elements."""
+    """Return the tensor's offset from the previous alignment boundary, in elements."""
     offset = int(tensor.storage_offset())
     return offset and offset % max(ALIGNMENT // tensor.element_size(), 1)
 
 
 def without_repeats(tensor: Tensor) -> Tensor:
-    """The view with each expanded dimension narrowed to one, which can be written to."""
+    """Return a writable view in which each expanded dimension has size 1."""
     sizes = [min(size, 1) if stride == 0 else size for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     return tensor.as_strided(sizes, tensor.stride())
 
@@ -63,7 +60,7 @@ def faithful_copy(tensor: Tensor) -> Tensor:
 
 
 def pinned_copy(tensor: Tensor) -> Tensor:
-    """A copy in page-locked host memory. One of a device's tensor is complete only once its stream is."""
+    """Return a copy in pinned memory. A copy from the device is complete only after its stream is synchronized."""
     tensor = tensor.detach()
     if not is_ordinary(tensor):
         return tensor.to("cpu", copy=True)
@@ -73,18 +70,20 @@ def pinned_copy(tensor: Tensor) -> Tensor:
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without making the host wait, as a copy from pageable memory may."""
+    """Move a tensor without blocking the host, which a copy from pageable memory may do."""
     if device.type != "cpu" and tensor.is_cpu and is_ordinary(tensor) and not tensor.is_pinned():
         tensor = pinned_copy(tensor)
     return tensor.to(device, non_blocking=device.type != "cpu")
 
 
 def _narrow_gaps(shape: Sequence[int], strides: Sequence[int]) -> Sequence[int]:
-    """A few columns of a corpus should not take the corpus's memory. Gaps stay gaps, and rows keep their alignment."""
+    """Shrink the gaps between rows, so that a copy of a few columns does not take the whole matrix's memory.
+
+    Gaps are never closed completely, and rows keep their alignment.
+    """
     narrowed, old_end, new_end = list(strides), 1, 1
-    for axis in sorted(
-        (axis for axis, size in enumerate(shape) if size > 1 and strides[axis]), key=strides.__getitem__
-    ):
+    axes = (axis for axis, size in enumerate(shape) if size > 1 and strides[axis])
+    for axis in sorted(axes, key=strides.__getitem__):
         gap = strides[axis] - old_end
         if gap < 0:
             return strides
@@ -94,7 +93,7 @@ def _narrow_gaps(shape: Sequence[int], strides: Sequence[int]) -> Sequence[int]:
 
 
 def overlapping(tensors: Sequence[Tensor]) -> set[int]:
-    """The indices of the tensors that have an element in common with another."""
+    """Return the indices of the tensors that share an element with another."""
     if len(tensors) < 2:
         return set()
     by_memory: dict[int, list[int]] = {}
@@ -102,7 +101,7 @@ def overlapping(tensors: Sequence[Tensor]) -> set[int]:
         if is_ordinary(tensor) and tensor.numel():
             by_memory.setdefault(storage_address(tensor), []).append(index)
     pairs = (pair for indices in by_memory.values() for pair in itertools.combinations(indices, 2))
-    return {index for pair in pairs if _meet(*(_footprint(tensors[each]) for each in pair)) for index in pair}
+    return {index for pair in pairs if _overlap(*(_footprint(tensors[each]) for each in pair)) for index in pair}
 
 
 _Footprint = tuple[tuple[int, ...], tuple[int, ...], int, int]  # shape, strides, offset, bytes of an element
@@ -113,7 +112,7 @@ def _footprint(tensor: Tensor) -> _Footprint:
 
 
 @functools.lru_cache(1024)
-def _meet(one: _Footprint, other: _Footprint) -> bool:
+def _overlap(one: _Footprint, other: _Footprint) -> bool:
     starts = [offset * size for _, _, offset, size in (one, other)]
     ends = [(offset + extent(shape, strides)) * size for shape, strides, offset, size in (one, other)]
     if max(starts) >= min(ends) or one[3] != other[3]:

@@ -1,4 +1,4 @@
-"""Every use of torch's private API, so that a new torch release needs one file read."""
+"""Every use of torch's private API, so that only this file needs review for a new torch release."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 
 def version(tensor: Tensor) -> int:
-    """Rises with each write that autograd knows of."""
+    """Return the version counter, which autograd increments on each in-place operation."""
     return tensor._version
 
 
@@ -23,17 +23,17 @@ def set_version(tensor: Tensor, value: int) -> None:
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    """The live table, with its empty entries. Writing to it runs no registration hook."""
+    """Return the module's buffer dict itself, including None entries. Writing to it runs no registration hook."""
     return module._buffers
 
 
 def is_batch_norm(module: nn.Module) -> bool:
-    """Torch's own normalisation, whose backward pass in training never reads the running statistics."""
+    """Return whether it is torch's batch norm, whose backward pass in training never reads the running statistics."""
     return type(module).forward in (nn.modules.batchnorm._BatchNorm.forward, nn.SyncBatchNorm.forward)
 
 
 def lazy_copy(tensor: Tensor) -> Tensor:
-    """A copy that takes no memory until either side is written."""
+    """Return a copy-on-write clone, which takes no memory until either tensor is modified."""
     try:
         return torch._lazy_clone(tensor)
     except RuntimeError:  # memory that torch does not own, such as a mapped file
@@ -41,17 +41,17 @@ def lazy_copy(tensor: Tensor) -> Tensor:
 
 
 def storage_address(tensor: Tensor) -> int:
-    """Unlike `data_ptr`, this does not count as a write to a lazy copy."""
+    """Return the storage's address. Unlike `data_ptr`, this does not materialize a copy-on-write clone."""
     return torch._C._data_address(tensor)  # type: ignore[attr-defined]
 
 
 def foreach(name: str) -> Any:
-    """The form of an operation that takes lists of tensors."""
+    """Return the variant of an operation that takes lists of tensors."""
     return getattr(torch, f"_foreach_{name}")
 
 
 def is_whole_backward() -> bool:
-    """Inside a backward pass: whether it goes to all leaves, as `.backward()` does and `autograd.grad` does not."""
+    """Return whether the running backward pass reaches all leaves, as with `.backward()` but not `autograd.grad`."""
     return torch.autograd._is_checkpoint_valid()
 
 
@@ -60,12 +60,12 @@ def saved_tensor_hooks() -> object:
 
 
 def is_transforming() -> bool:
-    """Inside `torch.func.vmap` or its kin."""
+    """Return whether a `torch.func` transform, such as `vmap`, is active."""
     return torch._C._are_functorch_transforms_active()
 
 
 class EngineHook(functools.partial[None]):
-    """One that copes with being called early, and again."""
+    """A gradient hook of the engine's own, which tolerates early and repeated calls."""
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
@@ -78,15 +78,13 @@ def is_profiling() -> bool:
 
 
 def allocations_and_labels(profile: Any) -> list[int | str]:
-    """A finished profile in order: the bytes of each allocation (negative for a release), and other events' names."""
+    """Return a profile's events in order: each allocation's bytes (negative for a free), and other events' names."""
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     return [event.nbytes() if event.name() == "[memory]" else event.name() for event in events]
 
 
 def has_call_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
+    return bool(module._forward_hooks) or has_other_than_forward_hooks(module)
 
 
 def has_other_than_forward_hooks(module: nn.Module) -> bool:
@@ -101,13 +99,13 @@ def call_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
 
 
 def share_call_hooks(source: nn.Module, target: nn.Module) -> None:
-    """From now on, a hook that is added to either or removed from either is so for both."""
+    """Make two modules share their hook dicts, so that adding or removing a hook affects both."""
     vars(target).update({name: vars(source)[name] for name in _CALL_HOOKS})
     target._is_full_backward_hook = source._is_full_backward_hook
 
 
 def run_forward_hooks(holder: nn.Module, module: nn.Module, kwargs: dict[str, Any], output: Any) -> Any:
-    """Those of `holder`, as after the call `module(**kwargs)`."""
+    """Run the forward hooks of `holder` as if `module(**kwargs)` had returned `output`."""
     for number, hook in list(holder._forward_hooks.items()):
         result = hook(module, (), *[kwargs] * (number in holder._forward_hooks_with_kwargs), output)
         output = output if result is None else result
@@ -115,12 +113,12 @@ def run_forward_hooks(holder: nn.Module, module: nn.Module, kwargs: dict[str, An
 
 
 def forward_hooks(module: nn.Module) -> Any:
-    """The live table, an `OrderedDict`."""
+    """Return the module's `OrderedDict` of forward hooks itself."""
     return module._forward_hooks
 
 
 def gradient_hook_tables(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
-    """The live tables of `register_hook` and `register_post_accumulate_grad_hook`, made if there are none."""
+    """Return the dicts behind `register_hook` and `register_post_accumulate_grad_hook`, creating them if needed."""
     if tensor._backward_hooks is None:
         tensor._backward_hooks = OrderedDict()
     if tensor._post_accumulate_grad_hooks is None:
@@ -129,7 +127,7 @@ def gradient_hook_tables(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]
 
 
 def reconnect_gradient_hooks(tensor: Tensor) -> None:
-    """`swap_tensors`, by which a DTensor is moved or cast, leaves a tensor its tables but stops calling them."""
+    """Reactivate hooks after `swap_tensors`, which moves or casts a DTensor. It keeps them but stops calling them."""
     if tensor._backward_hooks is not None:
         tensor._backward_hooks = tensor._backward_hooks
     if tensor._post_accumulate_grad_hooks is not None:
@@ -137,42 +135,42 @@ def reconnect_gradient_hooks(tensor: Tensor) -> None:
 
 
 def is_compiled_wrapper(module: nn.Module) -> bool:
-    """Whether it is a result of `torch.compile(module)`."""
+    """Return whether it is a result of `torch.compile(module)`."""
     return "_orig_mod" in module._modules
 
 
 def compiled_in_place(wrapper: Any) -> nn.Module:
-    """The module inside a result of `torch.compile`, compiled as by its own `compile` with the same options."""
+    """Unwrap a result of `torch.compile`, and compile the module in place with the same options."""
     module: nn.Module = wrapper._orig_mod
     module._compiled_call_impl = wrapper.dynamo_ctx(module._call_impl)
     return module
 
 
 def run_backward(roots: tuple[Any, ...], gradients: tuple[Tensor, ...]) -> None:
-    """`torch.autograd.backward` without its checks in Python, which the engine repeats."""
+    """Call `torch.autograd.backward` without its Python checks, which the autograd engine repeats."""
     torch.autograd.graph._engine_run_backward(
         roots, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True
     )
 
 
 def apply_directly(function: Any, *args: Any) -> Any:
-    """`function.apply` without its wrapper for `torch.func`, which takes as long as the call itself."""
+    """Call `function.apply` without its `torch.func` wrapper, which takes as long as the call itself."""
     return super(torch.autograd.Function, function).apply(*args)
 
 
 def awaited(tensor: Tensor) -> Tensor:
-    """The plain tensor behind the result of one of DTensor's collectives. It has no graph."""
+    """Wait for the result of a DTensor collective, and return the plain tensor, which has no graph."""
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
 def is_sole_owner(tensor: Tensor) -> bool:
-    """Whether no other tensor uses this one's memory."""
+    """Return whether no other tensor uses this one's storage."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) <= 2
 
 
 def keep_sharded_draws_local(mesh: Any) -> None:
-    """On a GPU, a DTensor's first random draw would broadcast to the whole job, whose other stages never answer."""
+    """Stop DTensor's first random operation on a GPU from broadcasting to all ranks. Other stages would not join."""
     from torch.distributed.tensor import _random  # slow to import
 
     if mesh.device_type == "cuda" and _random._rng_tracker is None:
@@ -184,17 +182,17 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
 
 
 def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
-    """With each name of a module that is there twice."""
+    """Return the module's dict of children itself. A child that is registered twice appears under both names."""
     return module._modules
 
 
 def transient_buffers(module: nn.Module) -> set[str]:
-    """The names of those that a state dict leaves out."""
+    """Return the names of the non-persistent buffers."""
     return module._non_persistent_buffers_set
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:
-    """With the same tensors, children and hooks, in tables of its own, and not compiled."""
+    """Return an uncompiled copy that has the same tensors, children and hooks, in new dicts."""
     copy, tables = object.__new__(type(module)), vars(nn.Module())
     vars(copy).update(vars(module))
     vars(copy).pop("_compiled_call_impl", None)  # it would call the original
@@ -207,13 +205,13 @@ def is_view_or_write(operation: Any) -> tuple[bool, bool]:
 
 
 def with_leaves(function: Any, value: Any) -> Any:
-    """Map the tensors in an operation's arguments or results."""
+    """Apply a function to the tensors in an operation's arguments or results."""
     return tree_map_only(Tensor, function, value)
 
 
 @contextlib.contextmanager
 def recording_allocations() -> Iterator[list[int]]:
-    """Afterwards the list has the bytes of each allocation in order, negative for a release."""
+    """On exit, the yielded list has the bytes of each allocation in order, negative for a free."""
     # The legacy profiler starts in microseconds, and does not disturb a scheduled torch.profiler that is waiting.
     autograd: Any = torch.autograd
     api, sizes = torch._C._profiler, list[int]()
@@ -229,5 +227,5 @@ def recording_allocations() -> Iterator[list[int]]:
 
 
 def local_tensor(tensor: Any) -> Tensor:
-    """A DTensor's very shard, of which `to_local` gives an alias."""
+    """Return a DTensor's shard object itself. `to_local` returns an alias of it."""
     return tensor._local_tensor

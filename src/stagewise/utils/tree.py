@@ -1,6 +1,6 @@
-"""Split a value into its tensors and its structure, and build it again.
+"""Flatten a value into its tensors and its structure, and rebuild it.
 
-Torch's pytree knows only registered classes, and layers return their authors' own.
+Torch's pytree handles only registered classes, but layers may return any class.
 """
 
 import functools
@@ -17,7 +17,7 @@ from stagewise.utils import functions
 
 class Container(NamedTuple):
     kind: type
-    items: tuple["Node", ...]  # for a dict, keys and values in turn
+    items: tuple["Node", ...]  # for a dict, keys and values alternate
     attributes: tuple[tuple[str, "Node"], ...]
 
 
@@ -25,19 +25,19 @@ Node: TypeAlias = Container | int | None  # an index into the tensors, or None f
 
 
 class Flat(NamedTuple):
-    """A record of a value that later changes to its containers do not touch."""
+    """A flattened value. Later changes to the original containers do not affect it."""
 
     structure: Node
-    tensors: list[Tensor]  # each once, however often it appears
+    tensors: list[Tensor]  # without duplicates
     others: list[Any]
 
     def build(self, tensors: Sequence[Tensor] | None = None) -> Any:
-        """The value in fresh containers."""
+        """Rebuild the value in new containers, optionally with other tensors."""
         tensors = self.tensors if tensors is None else tensors
         return tensors[0] if self.structure == 0 else _build(self.structure, tensors, iter(self.others))
 
     def path(self, leaf: object) -> str:
-        """Where a tensor or another leaf sits, as Python would write it."""
+        """Return the location of a leaf as a Python expression, such as `[0].mask`."""
         return next((path for path, found in _paths(self, self.structure, iter(self.others), "") if found is leaf), "")
 
 
@@ -49,15 +49,11 @@ class _Cycle(Exception):
 
 
 def flatten(value: Any, to_send: bool = False) -> Flat:
-    """With `to_send`, functions are taken apart too, since another rank must build its own."""
+    """Flatten a value. With `to_send`, functions are flattened too, since the receiver must rebuild them."""
     if type(value) is Tensor:
         return Flat(0, [value], [])
-    if (
-        type(value) is tuple
-        and len(value) < len(_TUPLES)
-        and all(type(item) is Tensor for item in value)
-        and len(set(map(id, value))) == len(value)
-    ):
+    is_short_tuple = type(value) is tuple and len(value) < len(_TUPLES)
+    if is_short_tuple and all(type(item) is Tensor for item in value) and len(set(map(id, value))) == len(value):
         return Flat(_TUPLES[len(value)], list(value), [])
     tensors: list[Tensor] = []
     others: list[Any] = []
@@ -75,38 +71,39 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 _SEQUENCES = (tuple, list, set, frozenset, deque)
+_BASES = OrderedDict, dict, list, set, deque, SimpleNamespace, object
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 def _visit(
-    value: Any, tensors: list[Tensor], others: list[Any], seen: dict[int, int], above: set[int], to_send: bool
+    value: Any, tensors: list[Tensor], others: list[Any], seen: dict[int, int], path: set[int], to_send: bool
 ) -> Node:
     if isinstance(value, Tensor):
         index = seen.setdefault(id(value), len(tensors))
         if index == len(tensors):
             tensors.append(value)
         return index
-    parts = None if type(value) in _SCALARS else _take_apart(value, to_send)
+    parts = None if type(value) in _SCALARS else _disassemble(value, to_send)
     if parts is None:
         others.append(value)
         return None
-    if id(value) in above:
+    if id(value) in path:
         raise _Cycle
-    above.add(id(value))
-    items = tuple([_visit(item, tensors, others, seen, above, to_send) for item in parts[0]])
-    attributes = tuple([(name, _visit(item, tensors, others, seen, above, to_send)) for name, item in parts[1].items()])
-    above.remove(id(value))
+    path.add(id(value))
+    items = tuple([_visit(item, tensors, others, seen, path, to_send) for item in parts[0]])
+    attributes = tuple([(name, _visit(item, tensors, others, seen, path, to_send)) for name, item in parts[1].items()])
+    path.remove(id(value))
     return Container(type(value), items, attributes)
 
 
-def _take_apart(value: Any, to_send: bool) -> tuple[Any, dict[str, Any]] | None:
+def _disassemble(value: Any, to_send: bool) -> tuple[Any, dict[str, Any]] | None:
     kind: Any = type(value)
     if kind is tuple or kind is list:
         return value, {}
     if to_send and kind is functools.partial:
         return (value.func, value.args, value.keywords), {}
     if to_send and kind is FunctionType:
-        return None if (parts := functions.take_apart(value)) is None else (parts, {})
+        return None if (parts := functions.disassemble(value)) is None else (parts, {})
     if isinstance(value, Enum | nn.Module | type):
         return None
     if isinstance(value, dict):
@@ -114,7 +111,7 @@ def _take_apart(value: Any, to_send: bool) -> tuple[Any, dict[str, Any]] | None:
         return [part for pair in value.items() for part in pair], _attributes(value) | extra
     if isinstance(value, _SEQUENCES):
         return value, _attributes(value) | ({"maxlen": value.maxlen} if isinstance(value, deque) else {})
-    # An object of a class written in Python is its attributes. One with none is a marker, known by identity.
+    # An instance of a Python class is rebuilt from its attributes. One with none is a sentinel, and stays a leaf.
     is_record = kind.__new__ is object.__new__ or isinstance(value, SimpleNamespace)
     if is_record and (attributes := _attributes(value)):
         return (), attributes
@@ -142,7 +139,7 @@ def _build(node: Node, tensors: Sequence[Tensor], others: Iterator[Any]) -> Any:
 
 
 def _assemble(kind: Any, items: list[Any], attributes: dict[str, Any]) -> Any:
-    """Constructors are not run: they may take other arguments, or change the values again."""
+    """Create a container without running its constructor, which may take other arguments or change the values."""
     if kind is functools.partial:
         return functools.partial(items[0], *items[1], **items[2])
     if kind is FunctionType:
@@ -153,9 +150,7 @@ def _assemble(kind: Any, items: list[Any], attributes: dict[str, Any]) -> Any:
             return base.__new__(kind, items)
         except TypeError:  # a tuple written in C, such as torch.Size
             return kind(items)
-    base = next(
-        base for base in (OrderedDict, dict, list, set, deque, SimpleNamespace, object) if issubclass(kind, base)
-    )
+    base = next(base for base in _BASES if issubclass(kind, base))
     value = base.__new__(kind)
     if issubclass(kind, dict):
         for key, item in zip(items[::2], items[1::2], strict=True):
