@@ -22,15 +22,10 @@ class Change(NamedTuple):
         return f"{name!r} is {_plain(self.saved)} in the checkpoint, not {_plain(self.wanted)}"
 
 
-def group_changes(
-    optimizer: Any,
-    scheduler: Any,
-    wanted: Mapping[str, Any],
-    saved: Mapping[str, Any],
-    initial: Mapping[str, Any] | None,
-    was_scheduled: bool,
-) -> Iterator[Change]:
-    """`wanted` is what this job's group started with, and `initial` the saved one's, if the checkpoint says."""
+def group_changes(optimizer: Any, scheduler: Any, wanted: dict[str, Any], stage: Any, number: int) -> Iterator[Change]:
+    """Compare ``wanted``, the initial settings of a group in this job, with group ``number`` of a saved stage."""
+    saved, was_scheduled = stage["groups"][number], bool(stage["scheduler"])
+    initial = dict(enumerate(stage.get("initial", ()))).get(number)  # not every checkpoint has them
     moving = set()
     if isinstance(scheduler, RateSchedule):  # it sets these from this job's config
         moving = {"lr", "initial_lr", *(["betas"] if scheduler.get_mom() else [])}

@@ -33,11 +33,8 @@ _VISIBLE_SECONDS = 90.0  # by default, an NFS client caches a file's size, or it
 def checked_tag(tag: object) -> str:
     name = str(tag)
     is_name = name == name.strip() and name.isprintable() and not set(name) & {"/", "\\"}
-    if (
-        not (is_name and 0 < len(name.encode()) <= _MOST_TAG_BYTES)
-        or name.startswith((".", "# "))
-        or name.lower() == LATEST
-    ):
+    is_reserved = name.startswith((".", "# ")) or name.lower() == LATEST
+    if is_reserved or not (is_name and 0 < len(name.encode()) <= _MOST_TAG_BYTES):
         raise CheckpointError(
             f"The tag {name[:80]!r} cannot name a checkpoint's folder. Use a plain name such as 'step100', with no "
             f"slash and no leading dot, other than {LATEST!r}."

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stagewise.errors import CheckpointError
+
 _SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 _NAMESPACES: dict[str, Any] = {"arguments": argparse.Namespace, "namespace": SimpleNamespace}
@@ -54,9 +56,9 @@ def encode(value: Any, path: str, put: Callable[[str, Tensor], Any]) -> Any:
     for tag, kind in (("float", float), ("path", PurePath), ("dtype", torch.dtype), ("device", torch.device)):
         if isinstance(value, kind):
             return {tag: str(value)}
-    raise TypeError(
-        f"{path} is a {type(value).__name__}, which a checkpoint cannot hold without pickling. Use tensors, arrays, "
-        "numbers, text, and lists and dicts of them"
+    raise CheckpointError(
+        f"{path} is a {type(value).__name__}, which a checkpoint cannot store without pickling. Use tensors, arrays, "
+        "numbers, strings, and lists and dicts of them."
     )
 
 

@@ -59,9 +59,7 @@ def _gather(stage: PipelineStage, p2p: P2P, only: Collection[str] | None) -> dic
 
 def _whole_state(stage: PipelineStage, layer: Layer, only: Collection[str] | None) -> dict[str, Any]:
     state = {name: value for name, value in stage.state_of(layer).items() if only is None or name in only}
-    return {
-        name: whole_tensor(value, stage.grid) if isinstance(value, Tensor) else value for name, value in state.items()
-    }
+    return {name: whole_tensor(item, stage.grid) if isinstance(item, Tensor) else item for name, item in state.items()}
 
 
 def whole_tensor(tensor: Tensor, grid: PipelineParallelGrid) -> Tensor:
@@ -91,7 +89,6 @@ def _unpack(value: Any) -> Any:
     value = map_tensors(Tensor.clone, value)
     if not isinstance(value, _Sparse):
         return value
-    listed = torch.sparse_coo_tensor(
-        value.indices, value.values, value.shape, is_coalesced=True, check_invariants=False
-    )
-    return listed.to_sparse(layout=value.layout)
+    indices, values, shape, layout = value
+    coo = torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False)
+    return coo.to_sparse(layout=layout)

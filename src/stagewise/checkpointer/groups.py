@@ -45,9 +45,7 @@ def regrouped(stages: Sequence[Mapping[str, Any]], origins: Sequence[Origin | No
         if type(value) is not list:
             return value
         if value and type(value[0]) is dict and "last_epoch" in value[0]:  # schedulers in a row
-            return [
-                follow(_inside(values, index), dict(enumerate(now or ())).get(index)) for index in range(len(value))
-            ]
+            return [follow(_inside(values, i), dict(enumerate(now or ())).get(i)) for i in range(len(value))]
         was_by_group = all(len(values[stage]) == len(stages[stage]["groups"]) for stage in values)
         if was_by_group and (not now or len(now) == len(known)):
             return [values[stage][number] for stage, number in known]

@@ -6,6 +6,7 @@ which are too large to keep twice, go last.
 
 import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from stagewise.checkpointer.deepspeed.checkpoint import DeepSpeedCheckpoint
 from stagewise.checkpointer.groups import Origin, find_origins, regrouped
 from stagewise.checkpointer.layer_state import load_layer_state
 from stagewise.checkpointer.manifest import Checkpoint
-from stagewise.checkpointer.optimizer_state import OptimizerLoading
+from stagewise.checkpointer.optimizer_state import OptimizerLoader
 from stagewise.checkpointer.rank_state import settings_of
 from stagewise.checkpointer.train_state import Item, TrainState, attempt, snapshot
 from stagewise.distributed.shards import local
@@ -39,7 +40,7 @@ class Loading:
 
     def load(self, strict: bool, optimizer: bool, scheduler: bool, module_only: bool) -> dict[str, Any]:
         """Called by all ranks. Return the client state."""
-        run, comm = self._run, self._grid.comm
+        run, comm, path = self._run, self._grid.comm, self._saved.path
         optimizer = optimizer and not module_only and run.optimizer is not None
         scheduler = scheduler and not module_only and hasattr(run.scheduler, "load_state_dict")
         items = list(run.items())
@@ -48,9 +49,7 @@ class Loading:
             attempt(comm, lambda: self._check_model(items, names, strict))
             attempt(comm, lambda: self._check_optimizer(optimizer, scheduler))
         except CheckpointError as error:
-            raise CheckpointError(
-                f"{self._saved.path} does not match this job, so nothing is loaded. {error}"
-            ) from None
+            raise CheckpointError(f"{path} does not match this job, so nothing is loaded. {error}") from None
         try:
             client_state, layer_states = attempt(comm, lambda: (self._client_state(), self._layer_states(items)))
             attempt(comm, lambda: self._try_out(layer_states, optimizer, scheduler, not module_only))
@@ -58,18 +57,16 @@ class Loading:
             for undo in reversed(self._undo):
                 with contextlib.suppress(Exception):  # what refused the new state may refuse the old, which it kept
                     undo()
-            raise CheckpointError(f"Loading {self._saved.path} failed, so nothing is loaded. {error}") from error
+            raise CheckpointError(f"Loading {path} failed, so nothing is loaded. {error}") from error
         self._undo.clear()
         try:
             self._load_model(items, layer_states)
-            run.updater.take_groups(run.optimizer)
-            run.updater.writes.settle()
+            run.updater.accept_weights(run.optimizer)
         except Exception as error:  # no CheckpointError, after which a script could go on with a mixture
-            raise RuntimeError(f"Loading {self._saved.path} failed midway: {type(error).__name__}: {error}") from error
+            raise RuntimeError(f"Loading {path} failed midway: {type(error).__name__}: {error}") from error
         comm.check_same_call("load_checkpoint")
-        if changes := dict.fromkeys(
-            text for own in comm.all_gather_json(list(map(str, self._changes))) for text in own
-        ):
+        by_rank = comm.all_gather_json(list(map(str, self._changes)))
+        if changes := dict.fromkeys(text for own in by_rank for text in own):
             self._warn(
                 f"The checkpoint's settings replace this job's: {'; '.join(changes)}. To use others, set them after "
                 "loading, or pass load_optimizer_states=False, load_lr_scheduler_states=False or load_module_only=True."
@@ -86,9 +83,9 @@ class Loading:
         if run.optimizer is not None:
             self._keep_groups()
         if optimizer:
-            loading = OptimizerLoading(run, self._saved, self._stages, self._origins)
+            loading = OptimizerLoader(run, self._saved, self._stages, self._origins)
             self._changes += loading.changes()
-            self._undo.append(loading.way_back())
+            self._undo.append(run.optimizer_state().backup())
             loading.load()
         if scheduler and self._stages[0]["scheduler"]:
             before = run.scheduler.state_dict()
@@ -105,10 +102,10 @@ class Loading:
         """A scheduler writes to them too."""
         optimizer, updater = self._run.optimizer, self._run.updater
         groups = [snapshot(settings_of(group)) for group in optimizer.param_groups]
-        initial, deferred = [dict(each) for each in updater.initial_settings], dict(updater.masters.deferred)
+        initial = [dict(each) for each in updater.initial_settings]
 
         def undo() -> None:
-            updater.initial_settings, updater.masters.deferred = initial, deferred
+            updater.initial_settings = initial
             for group, settings in zip(optimizer.param_groups, groups, strict=True):
                 group |= settings
 
@@ -131,9 +128,8 @@ class Loading:
             if (found := self._saved.tensor(self._model[self._source(name)])) and list(found.shape) != shape:
                 raise CheckpointError(f"{name!r} was saved with shape {list(found.shape)}, but has {shape} now.")
             if found and found.dtype.is_floating_point != value.dtype.is_floating_point and entry.first.is_parameter:
-                raise CheckpointError(
-                    f"{name!r} was saved as {found.dtype}, but is {value.dtype} now. Quantize the model as before."
-                )
+                fix = "Quantize the model as before."
+                raise CheckpointError(f"{name!r} was saved as {found.dtype}, but is {value.dtype} now. {fix}")
             first = self._source(self._run.stage.fqn(entry.key))
             if first in self._model and first != self._source(name):
                 raise CheckpointError(f"{name!r} and {first!r} are tied now, but were saved as two tensors.")
@@ -146,11 +142,9 @@ class Loading:
             raise CheckpointError("It was saved without an optimizer. Pass load_module_only=True.")
         self._stages = [self._saved.value(stages[str(stage_id)]) for stage_id in range(len(stages))]
         groups = self._saved.section("groups")
-        kinds = [("optimizer", run.optimizer, "optimizer")] * optimizer + [
-            ("scheduler", run.scheduler, "lr_scheduler")
-        ] * scheduler
-        for key, own, flag in kinds:
-            saved = {stage_id.get(key) for stage_id in self._stages} - {None}
+        kinds = ("optimizer", run.optimizer, "optimizer"), ("scheduler", run.scheduler, "lr_scheduler")
+        for key, own, flag in itertools.compress(kinds, (optimizer, scheduler)):
+            saved = {stage.get(key) for stage in self._stages} - {None}
             if saved and type(own).__name__ not in saved:
                 raise CheckpointError(
                     f"Its {key} is {listed(saved)}, not {type(own).__name__!r}. Use the same, or pass "
@@ -174,7 +168,7 @@ class Loading:
         return states
 
     def _load_model(self, items: list[Item], layer_states: dict[Layer, dict[str, Any]]) -> None:
-        saved_masters, master_weights = self._saved.section("masters"), self._run.updater.masters.master_weights
+        saved_masters, optimizer_state = self._saved.section("masters"), self._run.optimizer_state()
         done: set[Key] = set()
         for item in items:
             name, value, _, entry = item
@@ -185,9 +179,9 @@ class Loading:
             done.add(entry.key)
             data = self._model[source]
             found, finest = self._saved.tensor(data), saved_masters.get(source, data)
-            self._run.fill(self._saved, local(value), data if found and found.dtype is value.dtype else finest, entry)
-            if (master := master_weights.get(entry.key, value)).dtype is not value.dtype:
-                self._run.fill(self._saved, master.detach(), finest, entry)
+            fill = functools.partial(self._run.fill, self._saved, entry=entry)
+            fill(local(value), data if found and found.dtype is value.dtype else finest)
+            optimizer_state.load_master(entry.key, value, functools.partial(fill, data=finest))
         for layer, state in layer_states.items():  # again, since a module may derive something from its weights
             load_layer_state(layer, state)
 
@@ -216,9 +210,8 @@ class Loading:
             loaders = {}
         positions = run.data.of_training_data(), run.data.own_loaders()
         self._undo.append(functools.partial(run.data.restore, *snapshot(positions)))
-        run.data.restore(
-            facts["training_data"], {role: saved.value(loaders[role]) for role in run.data.roles() if role in loaders}
-        )
+        loader_states = {role: saved.value(loaders[role]) for role in run.data.roles() if role in loaders}
+        run.data.restore(facts["training_data"], loader_states)
 
     def _client_state(self) -> dict[str, Any]:
         saved, topology = self._saved, self._grid.topology()

@@ -40,10 +40,8 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / NAME
         self.content: dict[str, Any] = self._read()
-        self.state: dict[str, dict[str, Any]] = {
-            name: _renamed(name, each) for name, each in self.content["state"].items()
-        }
-        self._file = functools.cache(lambda name: TensorFile(folder / name))
+        self.state = {name: _renamed(name, section) for name, section in self.content["state"].items()}
+        self._file = functools.lru_cache(64)(lambda name: TensorFile(folder / name))  # each holds a file descriptor
 
     def _read(self) -> Any:
         try:
@@ -121,15 +119,9 @@ def _boxes(shape: Sequence[int], dim: int | None, spans: Sequence[Span]) -> list
 
 def _overlap(one: list[Span], other: list[Span]) -> tuple[tuple[slice, ...], ...] | None:
     """Where two blocks' common part lies in the shard of each."""
-    ends = [
-        (max(a.start, b.start), min(a.start + a.length, b.start + b.length)) for a, b in zip(one, other, strict=True)
-    ]
+    pairs = zip(one, other, strict=True)
+    ends = [(max(a.start, b.start), min(a.start + a.length, b.start + b.length)) for a, b in pairs]
     if any(low >= high for low, high in ends):
         return None
-    return tuple(
-        tuple(
-            slice(low - span.start + span.offset, high - span.start + span.offset)
-            for span, (low, high) in zip(box, ends, strict=True)
-        )
-        for box in (one, other)
-    )
+    shifts = ([span.offset - span.start for span in box] for box in (one, other))
+    return tuple(tuple(slice(low + n, high + n) for n, (low, high) in zip(own, ends, strict=True)) for own in shifts)

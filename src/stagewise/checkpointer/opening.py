@@ -1,6 +1,7 @@
 """Find the checkpoint that is asked for, and check every byte of it before anything is changed."""
 
 import contextlib
+import logging
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -39,9 +40,8 @@ def open_alone(folder: CheckpointDirectory, tag: object) -> Checkpoint:
             raise CheckpointError(f"{folder.path} holds no checkpoint: it has no file {LATEST!r} or {manifest.NAME!r}.")
         return verified(folder.path / found)
     except CheckpointError as error:
-        raise _with_advice(
-            error, [each for each in folder.tags() if each != found], lambda each: verified(folder.path / each)
-        ) from None
+        others = [each for each in folder.tags() if each != found]
+        raise _with_advice(error, others, lambda each: verified(folder.path / each)) from None
 
 
 def open_together(comm: DistributedContext, folder: CheckpointDirectory, tag: object) -> Checkpoint | Path | None:
@@ -49,13 +49,12 @@ def open_together(comm: DistributedContext, folder: CheckpointDirectory, tag: ob
     found = None
     try:
         found = comm.broadcast_json(attempt(comm, lambda: None if comm.rank else find_tag(folder, tag)))
-        if found is None and comm.rank == 0:
-            _say_nothing_is_loaded(folder)
-        if found is not None:
-            _await_checkpoint(comm, folder.path / found)
-        if found is not None and all(comm.all_gather_json(_is_foreign(folder.path / found))):
-            return folder.path / found
-        return None if found is None else _verified(comm, folder, found)
+        if found is None:
+            if comm.rank == 0:
+                _say_nothing_is_loaded(folder)
+            return None
+        _await_checkpoint(comm, path := folder.path / found)
+        return path if all(comm.all_gather_json(_is_foreign(path))) else _verified(comm, folder, found)
     except CheckpointError as error:
         others = comm.broadcast_json(None if comm.rank else [each for each in folder.tags() if each != found])
         raise _with_advice(error, others, lambda each: _verified(comm, folder, each)) from None
@@ -86,7 +85,7 @@ def _say_nothing_is_loaded(folder: CheckpointDirectory) -> None:
     if tags := folder.tags() or [path.name for path in sorted(folder.path.glob("*/")) if is_deepspeeds(path)]:
         warnings.warn(f"Nothing is loaded: {folder.path} has no file {LATEST!r}. Pass tag={tags[0]!r}.", stacklevel=5)
     else:
-        print(f"stagewise: {folder.path} holds no checkpoint, so nothing is loaded.", flush=True)
+        logging.getLogger(__name__).info("stagewise: %s holds no checkpoint, so nothing is loaded.", folder.path)
 
 
 def _is_foreign(path: Path) -> bool:

@@ -44,10 +44,7 @@ class RankState:
             self.add("run", "loss_scale", dataclasses.asdict(scaler.state) if scaler.settings.is_dynamic else None)
 
     def add(self, section: str, name: str, value: Any) -> None:
-        try:
-            self.state[section][name] = encode(value, f"{section}/{name}", self._put)
-        except TypeError as error:
-            raise CheckpointError(f"{error}.") from None
+        self.state[section][name] = encode(value, f"{section}/{name}", self._put)
 
     def _put(self, key: str, tensor: Tensor, sharding: Sharding | None = None) -> Any:
         while key in self.tensors:  # as with the keys 1 and "1" in one dict
@@ -72,13 +69,13 @@ class RankState:
 
     def _writes(self, entry: TensorInfo) -> bool:
         grid = self._grid
-        writer = self._run.updater.dealt.get(entry.key, grid.dp_group[0])
+        writer = self._run.updater.owners.get(entry.key, grid.dp_group[0])
         return entry.first.stage == grid.stage_id and writer == grid.global_rank
 
     def _collect_model(self, without_frozen: bool) -> None:
         run, stage, items = self._run, self._run.stage, list(self._run.items())
         written = {entry.key: value for _, value, _, entry in items if entry and self._writes(entry)}
-        masters = run.updater.masters.to_save(written)
+        masters = run.optimizer_state().master_weights(written)
         for item in items:
             name, value, _, entry = item
             if entry is None:
@@ -102,13 +99,10 @@ class RankState:
             self.add(section, name, get_state(generator))
 
     def _collect_optimizer(self) -> None:
-        run, saved = self._run, self._run.optimizer.state_dict()
-        states = {key: deferred.state for key, deferred in run.updater.masters.deferred.items()}
-        for number, (entry, _) in run.stepped().items():
-            states[entry.key] = states.get(entry.key) or saved["state"].get(number, {})
+        run, saved = self._run, self._run.optimizer_state().state_dict()
         for entry in run.stage.parameter_index.parameters:
             name = run.stage.fqn(entry.key)
-            for slot, value in states.get(entry.key, {}).items() if self._writes(entry) else ():
+            for slot, value in saved["state"].get(entry.key, {}).items() if self._writes(entry) else ():
                 self._add_like(entry, f"optimizer/{slot}", name, value, f"optimizer/{slot}/{name}")
         if self._leads_stage:
             stage_id = self._grid.stage_id
@@ -133,7 +127,4 @@ def fingerprint(value: Any, path: str) -> int:
     def checksum(_key: str, tensor: Tensor) -> Any:
         return [list(tensor.shape), zlib.crc32(memory_of(local(tensor).cpu().resolve_conj().contiguous()))]
 
-    try:
-        return zlib.crc32(json.dumps(encode(value, path, checksum)).encode())
-    except TypeError as error:
-        raise CheckpointError(f"{error}.") from None
+    return zlib.crc32(json.dumps(encode(value, path, checksum)).encode())

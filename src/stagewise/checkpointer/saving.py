@@ -1,6 +1,7 @@
 """Save a run. Each rank writes its share, and rank 0 then commits them all with one rename."""
 
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -19,6 +20,7 @@ from stagewise.distributed.context import DistributedContext
 from stagewise.errors import CheckpointError
 from stagewise.optim.buckets import bucketed
 
+_logger = logging.getLogger(__name__)
 _FILE_BYTES = 2**30  # so that the ranks can share out the checking evenly
 
 
@@ -52,15 +54,14 @@ class Saver:
                 share.tensors = {key: tensor.to("cpu", copy=True) for key, tensor in share.tensors.items()}
 
         attempt(comm, collect)
-        # A group of its own, since training goes on beside it.
-        group = comm.group([range(comm.size)], "gloo", "saving") if background else None
-        job = _Save(comm, group, folder, name, share, (lambda _: None) if background else comm.begin)
+        job = _Save(comm, folder, name, share, background)
         job.begin()
         if background:
             # Not a daemon, so that a script that ends waits for it.
             self._thread = threading.Thread(target=self._finish, args=(job, is_latest, keep), name="stagewise save")
             self._thread.start()
-            _unawaited[self] = os.getpid()
+            callers = [each for each in (threading.main_thread(), threading.current_thread()) if not each.daemon]
+            threading.Thread(target=self._wait_at_exit, args=(self._thread, callers), daemon=False).start()
         else:
             job.finish(is_latest, keep)
 
@@ -70,7 +71,7 @@ class Saver:
         except Exception as error:
             self._failure = error
             if self._comm.rank == 0:
-                print(f"stagewise: {error}", file=sys.stderr, flush=True)
+                _logger.error("stagewise: %s", error)
 
     def wait(self) -> None:
         """For a save in the background. Its failure is raised here."""
@@ -79,42 +80,38 @@ class Saver:
         with self._comm.call("the wait for a save in the background"):
             self._comm.wait(SimpleNamespace(wait=self._thread.join))
             failure, self._thread, self._failure = self._failure, None, None
-            del _unawaited[self]
             if failure is not None:
                 raise self._comm.mark_collective(failure) if isinstance(failure, CheckpointError) else failure
 
+    def _wait_at_exit(self, save: threading.Thread, callers: list[threading.Thread]) -> None:
+        """If the script ends without waiting for ``save``, wait in its place, and exit with code 1 on failure.
 
-def _wait_at_exit() -> None:
-    """A job whose last save fails must not seem to have ended well."""
-    for saver in [saver for saver, process in _unawaited.items() if process == os.getpid()]:
+        ``atexit`` is too late: its handlers run after the save's thread is joined, which never happens if another
+        rank has frozen, and they do not run in a forked `multiprocessing` child.
+        """
+        while self._thread is save and any(caller.is_alive() for caller in callers):
+            time.sleep(0.1)
         try:
-            saver.wait()
+            if self._thread is save:
+                self.wait()
         except Exception as error:
             sys.stdout.flush()
-            print(f"stagewise: the last checkpoint was not saved: {error}", file=sys.stderr, flush=True)
+            _logger.error("stagewise: the last checkpoint was not saved: %s", error)
             os._exit(1)
-
-
-_unawaited: dict[Saver, int] = {}  # with its process, since a loader's forked workers exit too
-threading._register_atexit(_wait_at_exit)  # type: ignore[attr-defined]  # atexit would come after the threads' ends
 
 
 class _Save:
     def __init__(
-        self,
-        comm: DistributedContext,
-        group: Any,
-        folder: CheckpointDirectory,
-        tag: str,
-        share: RankState,
-        begin: Callable[[str], None],
+        self, comm: DistributedContext, folder: CheckpointDirectory, tag: str, share: RankState, background: bool
     ) -> None:
-        self._comm, self._group, self._folder, self._tag, self._share = comm, group, folder, tag, share
-        self._begin, self._name = begin, ""
+        self._comm, self._folder, self._tag, self._share, self._name = comm, folder, tag, share, ""
+        # A background save has its own process group, since training continues at the same time.
+        self._group = comm.group([range(comm.size)], "gloo", "saving") if background else None
+        self._begin: Callable[[str], None] = (lambda _: None) if background else comm.begin
         self._visibility = Visibility(comm)
 
     def begin(self) -> None:
-        self._name = self._comm.all_gather_json(self._step(lambda: self._folder.begin(self._tag), only_first=True))[0]
+        self._name = self._comm.all_gather_json(self._step(lambda: self._folder.begin(self._tag), on_rank_0=True))[0]
         self._step(self._require_shared)
 
     def _require_shared(self) -> None:
@@ -123,23 +120,19 @@ class _Save:
 
     def finish(self, is_latest: bool, keep: int | None) -> None:
         shares = self._comm.all_gather_json(self._step(self._write), self._group)
-        self._step(
-            lambda: self._folder.commit(self._tag, self._name, _merged(shares), is_latest, self._visibility),
-            only_first=True,
-        )
+        folder, tag = self._folder, self._tag
+        self._step(lambda: folder.commit(tag, self._name, _merged(shares), is_latest, self._visibility), on_rank_0=True)
         attempt(self._comm, lambda: None if self._comm.rank else self._clear_old(keep), self._group)
 
-    def _step(self, function: Callable[[], Any], only_first: bool = False) -> Any:
+    def _step(self, function: Callable[[], Any], on_rank_0: bool = False) -> Any:
         try:
-            return attempt(self._comm, lambda: None if only_first and self._comm.rank else function(), self._group)
+            return attempt(self._comm, lambda: None if on_rank_0 and self._comm.rank else function(), self._group)
         except CheckpointError as error:
             if self._comm.rank == 0:
                 with contextlib.suppress(OSError):  # the next save will try again
                     self._folder.tidy()
             self._comm.all_gather_json(None, self._group)  # a rank that left now could end the job before that is done
-            text = (
-                f"Saving {self._folder.path / self._tag} failed, and the folder still loads as one whole step. {error}"
-            )
+            text = f"Saving {self._folder.path / self._tag} failed, but the folder is still consistent. {error}"
             raise CheckpointError(text) from error.__cause__
 
     def _write(self) -> dict[str, Any]:
@@ -160,7 +153,7 @@ class _Save:
                 self._folder.keep_newest(keep, self._tag)
             self._folder.tidy()
         except (OSError, CheckpointError) as error:
-            print(f"stagewise: the checkpoint is saved, but older files remain: {error}", file=sys.stderr, flush=True)
+            _logger.warning("stagewise: the checkpoint is saved, but older files remain: %s", error)
 
 
 def _merged(shares: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,8 +1,7 @@
-"""Safetensors files, streamed.
+"""Write and read safetensors files, one tensor at a time.
 
-The safetensors library wants all of a file's tensors in host memory at once, and maps the file to
-read it. Here one tensor at a time passes through, the checksum is taken on the way, and a tensor
-is read straight into its place.
+The writer is hand-written because the library's needs all of a file's tensors in host memory at once, and computes
+no checksum. The reader uses ``pread``, since a memory-mapped file would count towards the process's memory.
 """
 
 import json
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 _CODES = {
@@ -29,7 +29,6 @@ _CODES = {
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _LENGTH = struct.Struct("<Q")
-_MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 _BLOCK_BYTES = 1 << 22  # checked and written while it is in the processor's cache
 
 
@@ -91,41 +90,40 @@ def digest_of(path: Path) -> Digest:
 
 
 def memory_of(tensor: Tensor) -> memoryview:
-    """Of a contiguous tensor on the host."""
-    return (
-        tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
-    )
+    """Return a byte view of a contiguous CPU tensor."""
+    size = tensor.numel()
+    return tensor.as_strided((size,), (1,)).view(torch.uint8).numpy().data if size else memoryview(bytearray())
 
 
 class TensorFile:
-    """Raises ValueError for a file that is not what it should be."""
+    """An open safetensors file. Raises ``ValueError`` if the file is damaged."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with open(path, "rb") as file:
-            length = int.from_bytes(file.read(_LENGTH.size), "little")
-            if not 0 < length <= _MOST_HEADER_BYTES:
-                raise ValueError(f"{path} is no safetensors file")
-            self._start, self._entries = _LENGTH.size + length, json.loads(file.read(length))
-        self._entries.pop("__metadata__", None)
-        if (
-            self._start + max((entry["data_offsets"][1] for entry in self._entries.values()), default=0)
-            > path.stat().st_size
-        ):
-            raise ValueError(f"{path} is cut short")
+        self._file = self._checked(lambda: safe_open(path, "pt", backend="pread"))
+
+    def _checked(self, function: Callable[[], Any]) -> Any:
+        try:
+            return function()
+        except SafetensorError as error:
+            raise ValueError(f"{self.path} is cut short, or is not a valid safetensors file: {error}") from None
 
     def names(self) -> list[str]:
-        return list(self._entries)
+        return self._file.offset_keys()
 
     def lazy(self, name: str) -> Lazy:
-        dtype, shape = _DTYPES[self._entries[name]["dtype"]], self._entries[name]["shape"]
+        stored = self._checked(lambda: self._file.get_slice(name))
+        dtype, shape = _DTYPES[stored.get_dtype()], stored.get_shape()
         return Lazy(dtype, shape, lambda: self.read_into(name, torch.empty(shape, dtype=dtype, device="cpu")))
 
     def read_into(self, name: str, target: Tensor) -> Tensor:
-        """`target` is contiguous, on the host, and has the stored tensor's dtype."""
-        start, end = self._entries[name]["data_offsets"]
-        with open(self.path, "rb") as file:
-            file.seek(self._start + start)
-            if end - start != target.nbytes or (target.nbytes and file.readinto(memory_of(target)) != target.nbytes):
-                raise ValueError(f"{name!r} in {self.path} has the wrong size")
+        """Fill ``target``, a contiguous CPU tensor with the dtype that was written.
+
+        Bytes are copied, which also covers dtypes that the format lacks. The library's own tensor is not returned,
+        because its storage is not resizable and is less strictly aligned than torch's.
+        """
+        stored = self._checked(lambda: self._file.get_tensor(name))
+        if stored.nbytes != target.nbytes:
+            raise ValueError(f"{name!r} in {self.path} has the wrong size")
+        memory_of(target)[:] = memory_of(stored)
         return target

@@ -15,11 +15,12 @@ from stagewise.model.chunk import Layer
 from stagewise.model.names import uncompiled
 from stagewise.model.parameter_index import Key, TensorInfo
 from stagewise.model.stage import PipelineStage
+from stagewise.optim.state import OptimizerState
 from stagewise.optim.updater import Updater
 from stagewise.utils.generators import GENERATORS
 from stagewise.utils.tree import map_tensors
 
-_Result = TypeVar("_Result")
+_T = TypeVar("_T")
 
 
 @dataclass
@@ -82,20 +83,14 @@ class TrainState(NamedTuple):
             if type(value) in GENERATORS
         }
 
-    def stepped(self) -> dict[int, tuple[TensorInfo, Tensor]]:
-        """The model's parameters in this rank's optimizer, by their number in its state dict."""
-        master_weights = self.updater.masters.master_weights
-        own = [entry for entry in self.stage.parameter_index.parameters if self.updater.steps(entry.key)]
-        entries = {id(master_weights.get(entry.key, self.stage.tensor(entry))): entry for entry in own}
-        tensors = (tensor for group in self.optimizer.param_groups for tensor in group["params"])
-        return {number: (entries[id(each)], each) for number, each in enumerate(tensors) if id(each) in entries}
+    def optimizer_state(self) -> OptimizerState:
+        return self.updater.state_of(self.optimizer)
 
     def group_numbers(self) -> dict[str, int]:
-        """For each parameter that this stage steps, on whichever replica."""
-        numbers = [number for number, group in enumerate(self.optimizer.param_groups) for _ in group["params"]]
-        found = {entry.key: numbers[index] for index, (entry, _) in self.stepped().items()}
+        """Return the group index of each parameter that this stage steps on any replica."""
+        state = self.optimizer_state()
         own = {entry.key for entry in self.stage.parameter_index.parameters if entry.first.stage == self.stage.id}
-        found |= {key: number for key, number in self.updater.masters.left_out.items() if key in own}
+        found = state.local_groups() | {key: number for key, number in state.remote_groups().items() if key in own}
         return {self.stage.fqn(key): number for key, number in sorted(found.items())}
 
 
@@ -104,9 +99,7 @@ def snapshot(value: Any) -> Any:
     return map_tensors(lambda tensor: tensor.detach().clone(), value)
 
 
-def attempt(
-    comm: DistributedContext, function: Callable[[], _Result], group: dist.ProcessGroup | None = None
-) -> _Result:
+def attempt(comm: DistributedContext, function: Callable[[], _T], group: dist.ProcessGroup | None = None) -> _T:
     """Run code that sends nothing. If it fails on any rank, all raise a CheckpointError, and the job can go on."""
     result: Any = None
     problem = cause = None

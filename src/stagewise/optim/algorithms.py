@@ -106,9 +106,8 @@ class Lamb(_OneByOne):
         change = (mean / spread).add_(weight, alpha=group["weight_decay"])
         size, stride = weight.norm(), change.norm()
         trust = torch.where(size * stride > 0, (size / stride).clamp(group["min_coeff"], group["max_coeff"]), 1.0)
-        weight.sub_(
-            change.mul_(trust), alpha=group["lr"] * (math.sqrt(second) / first if group["bias_correction"] else 1)
-        )
+        correction = math.sqrt(second) / first if group["bias_correction"] else 1
+        weight.sub_(change.mul_(trust), alpha=group["lr"] * correction)
 
 
 class Muon(_OneByOne):

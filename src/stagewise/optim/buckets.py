@@ -44,14 +44,9 @@ class Sum:
     ) -> None:
         sizes = [aligned(weight.numel() * dtype.itemsize) // dtype.itemsize for weight, _ in terms.values()]
         weight, only = next(iter(terms.values()))
-        if (
-            len(terms) == 1
-            and only is not None
-            and not only.is_sparse
-            and only.is_contiguous()
-            and weight.is_contiguous()
-            and is_sole_owner(only)  # autograd may have adopted a gradient that is still on its way to earlier layers
-        ):
+        is_alone = len(terms) == 1 and weight.is_contiguous()
+        # Autograd may have adopted a gradient that is still being propagated to earlier layers.
+        if is_alone and only is not None and not only.is_sparse and only.is_contiguous() and is_sole_owner(only):
             flat, sums = only.view(-1), dict.fromkeys(terms, only)
         else:
             flat, sums = torch.zeros(sum(sizes), dtype=dtype, device=comm.device), {}

@@ -7,7 +7,7 @@ integers, weighted by position and summed modulo 2**64. That is exact, and takes
 import functools
 import itertools
 import random
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -28,10 +28,11 @@ class Fingerprints:
         by_dtype = sorted(tensors.items(), key=lambda item: str(item[1].dtype))  # so that buckets keep this order
         memory = {name: span(tensor) for name, tensor in by_dtype if tensor.numel()}
         self._starts = dict(zip(memory, itertools.accumulate(map(_rows, memory.values()), initial=0), strict=False))
-        self._sums = _running_sums(list(memory.values()), device, limit) if memory else None
+        self.sums = _running_sums(list(memory.values()), device, limit) if memory else None
 
-    def _values(self, sums: list[list[int]]) -> dict[Hashable, int]:
+    def values(self, rows: Iterator[list[int]]) -> dict[Hashable, int]:
         """Positions count from each tensor's own start, so that its neighbours do not matter."""
+        sums = itertools.islice(rows, len(self._starts))
         pairs = zip(self._starts.items(), itertools.pairwise([[0, 0], *sums]), strict=True)
         return {
             name: (2 * (after[1] - before[1]) + (1 - 2 * start) * (after[0] - before[0])) % 2**64
@@ -40,10 +41,10 @@ class Fingerprints:
 
 
 def read(*taken: Fingerprints) -> list[dict[Hashable, int]]:
-    """With one synchronisation."""
-    sums = [each._sums for each in taken if each._sums is not None]
+    """Return the values of several sets of fingerprints, with one device synchronization."""
+    sums = [each.sums for each in taken if each.sums is not None]
     rows = iter(torch.cat(sums).tolist() if sums else ())
-    return [each._values(list(itertools.islice(rows, len(each._starts)))) for each in taken]
+    return [each.values(rows) for each in taken]
 
 
 def _rows(tensor: Tensor) -> int:

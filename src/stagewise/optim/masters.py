@@ -19,7 +19,7 @@ from stagewise.optim.buckets import bucketed
 from stagewise.utils.torch_private import local_tensor
 
 
-class WeightGradQueue(NamedTuple):
+class DeferredState(NamedTuple):
     """A checkpoint's values for a parameter that is frozen or in no group yet. They wait in host memory."""
 
     master: Tensor | None
@@ -32,19 +32,16 @@ class Masters:
         self._bucket_bytes = bucket_bytes
         self.master_weights: dict[Key, Tensor] = {}
         self.left_out: dict[Key, int] = {}  # the group of each parameter that another rank steps
-        self.deferred: dict[Key, WeightGradQueue] = {}
+        self.deferred: dict[Key, DeferredState] = {}
         self._memory: dict[Key, Tensor] = {}  # what a master shares with a weight of its own dtype
 
     def adopt(self, optimizer: Any, parameters: Mapping[Key, Tensor], steps: Callable[[Key], bool]) -> None:
         """Before each update, since groups may have been added, and weights thawed."""
         keys = {id(parameter): key for key, parameter in parameters.items()}
         for number, group in enumerate(optimizer.param_groups):
-            members = (keys.get(id(replacement(tensor))) for tensor in group["params"])
-            self.left_out |= {key: number for key in members if key is not None and not steps(key)}
-            stepped = [
-                self._stepped(optimizer, group, keys.get(id(each)), each, steps)
-                for each in map(replacement, group["params"])
-            ]
+            members = [(keys.get(id(tensor)), tensor) for tensor in map(replacement, group["params"])]
+            self.left_out |= {key: number for key, _ in members if key is not None and not steps(key)}
+            stepped = [self._stepped(optimizer, group, key, tensor, steps) for key, tensor in members]
             if "param_names" in group:
                 names = zip(group["param_names"], stepped, strict=True)
                 group["param_names"] = [name for name, tensor in names if tensor is not None]
@@ -61,11 +58,8 @@ class Masters:
 
     def wider_than(self, parameters: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
         """The masters of these parameters that have memory of their own."""
-        return {
-            key: self.master_weights[key]
-            for key in parameters
-            if key in self.master_weights and key not in self._memory
-        }
+        masters = self.master_weights
+        return {key: masters[key] for key in parameters if key in masters and key not in self._memory}
 
     def follow_weights(self, parameters: Mapping[Key, Tensor]) -> None:
         """Take over the elements that were written to the weights."""
@@ -120,9 +114,7 @@ class Masters:
                 }
         self.deferred.pop(key, None)
         if deferred and deferred.state:
-            optimizer.state[stepped] = {
-                name: _placed(name, value, stepped, group) for name, value in deferred.state.items()
-            }
+            optimizer.state[stepped] = {name: _placed(name, v, stepped, group) for name, v in deferred.state.items()}
         return stepped
 
     def write_back(self, parameters: Mapping[Key, Tensor]) -> None:

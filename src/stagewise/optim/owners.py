@@ -16,7 +16,7 @@ from stagewise.model.stage import PipelineStage
 _MOST_EXCHANGES = 64
 
 
-def deal_parameters(stage: PipelineStage, trains: Sequence[bool]) -> dict[Key, int]:
+def assign_owners(stage: PipelineStage, trains: Sequence[bool]) -> dict[Key, int]:
     """The rank, among this one's replicas, for each parameter that this stage steps."""
     grid, entries = stage.grid, stage.parameter_index.parameters
     owners: dict[Key, int] = {}

@@ -67,17 +67,15 @@ class ReplicaGroup:
         found = sorted(bucketed(kinds, sizes, self._bucket_bytes), key=lambda indices: indices[-1])
         return [[keys[index] for index in indices] for indices in found]
 
-    def start(
-        self, keys: list[Key], parameters: Mapping[Key, Tensor], gradients: Gradients, only_on: int | None
-    ) -> Sum:
+    def start(self, keys: list[Key], weights: Mapping[Key, Tensor], gradients: Gradients, only_on: int | None) -> Sum:
         """Takes the terms out of `gradients`."""
         if only_on is None:
             collective = functools.partial(dist.all_reduce, group=self._group, async_op=True)
         else:
             collective = functools.partial(dist.reduce, dst=only_on, group=self._group, async_op=True)
-        terms = {key: (local(parameters[key]), gradients.pop(key, None)) for key in keys}
+        terms = {key: (local(weights[key]), gradients.pop(key, None)) for key in keys}
         is_kept = only_on in (None, self._comm.rank)
-        return Sum(self._comm, terms, gradient_dtype(parameters[keys[0]]), collective, is_kept)
+        return Sum(self._comm, terms, gradient_dtype(weights[keys[0]]), collective, is_kept)
 
     def all_gather_json(self, value: Any) -> list[Any]:
         return self._comm.all_gather_json(value, self._agreements)
@@ -88,9 +86,7 @@ class ReplicaGroup:
     def copy_alike_from(self, source: int, tensors: dict[str, Tensor]) -> None:
         """Copy those that all members hold in one shape. Any other is a cache that grew with a member's own data."""
         if self._group.size() > 1:
-            views = self.all_gather_json(
-                {name: f"{list(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()}
-            )
+            views = self.all_gather_json({name: f"{list(each.shape)} {each.dtype}" for name, each in tensors.items()})
             alike = [name for name, form in views[0].items() if all(view.get(name) == form for view in views)]
             self.copy_from(source, [tensors[name] for name in alike])
 

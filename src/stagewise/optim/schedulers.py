@@ -224,9 +224,8 @@ def _triangle(params: Section) -> tuple[float, Callable[[int], float]]:
 def _one_cycle(params: Section, optimizer: Optimizer) -> Curves:
     halves = [f"cycle_{half}_{key}" for half in ("first", "second") for key in ("step_size", "stair_count")]
     ranges = [f"cycle_{end}_{key}" for key in ("lr", "mom") for end in ("min", "max")]
-    params.allow_only(
-        (*ranges, *halves, "cycle_momentum", "decay_step_size", "decay_lr_rate", "decay_mom_rate", _START)
-    )
+    decays = "decay_step_size", "decay_lr_rate", "decay_mom_rate"
+    params.allow_only((*ranges, *halves, "cycle_momentum", *decays, _START))
     params.require("cycle_min_lr", "cycle_max_lr")
     lows, highs = (_per_group(params, key, optimizer, None) for key in ("cycle_min_lr", "cycle_max_lr"))
     low_betas = _per_group(params, "cycle_min_mom", optimizer, 0.8)

@@ -1,6 +1,7 @@
 """The end of a step, from the last gradient to the new weights."""
 
 import functools
+import logging
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -19,15 +20,18 @@ from stagewise.optim import multi_tensor
 from stagewise.optim.accumulation import fused_accumulation
 from stagewise.optim.clipping import clip_factor, each_norm, norm_table, whole_norm
 from stagewise.optim.masters import Masters
-from stagewise.optim.owners import deal_parameters
+from stagewise.optim.owners import assign_owners
 from stagewise.optim.probing import dependence_on_split
 from stagewise.optim.replica_group import Gradients, ReplicaGroup
 from stagewise.optim.replicas import ReplicaSums, take_gradients
 from stagewise.optim.scaling import LossScaler
 from stagewise.optim.shards import ModelAxis
+from stagewise.optim.state import OptimizerState
 from stagewise.optim.writes import Copies, Writes
 from stagewise.utils.strides import is_ordinary, without_repeats
 from stagewise.utils.tree import map_tensors
+
+_logger = logging.getLogger(__name__)
 
 
 class _Tie(NamedTuple):
@@ -51,29 +55,28 @@ class Updater:
         self._held = [entry for entry in parameter_index.parameters if grid.stage_id in entry.stages]
         self._own = [entry for entry in self._held if entry.first.stage == grid.stage_id]
         self._places = {entry.key: place for place, entry in enumerate(parameter_index.parameters)}
-        trains = grid.comm.broadcast_json(
-            [entry.first.trains for entry in parameter_index.parameters]
-        )  # ranks that differ are told later
-        self.dealt = deal_parameters(stage, trains)  # who saves each parameter, and under ZeRO who steps it
+        # Ranks that disagree on what is frozen get an error later, when gradients are reduced.
+        trains = grid.comm.broadcast_json([entry.first.trains for entry in parameter_index.parameters])
+        self.owners = assign_owners(stage, trains)  # who saves each parameter, and under ZeRO who steps it
         self._uses_zero = bool(settings.zero_stage) and grid.data_parallel_size > 1
-        self._owners = self.dealt if self._uses_zero else {}
+        self._zero_owners = self.owners if self._uses_zero else {}
         self._gradients: Gradients = {}
         trained = [entry for entry in parameter_index.parameters if entry.first.trains] or parameter_index.parameters
         dtypes = {entry.gradient_dtype.to_real() for entry in trained}
         self._norm_dtype = functools.reduce(torch.promote_types, dtypes or {torch.float32})
 
-        self.masters = Masters(bucket_bytes * (grid.comm.device.type != "cpu"))
+        self._masters = Masters(bucket_bytes * (grid.comm.device.type != "cpu"))
         self._fuses = bool(settings.precision.weights) and grid.comm.device.type != "cpu"
-        self._has_masters = bool(self._owners or settings.precision.weights or grid.slice_parallel_size > 1)
+        self._has_masters = bool(self._zero_owners or settings.precision.weights or grid.slice_parallel_size > 1)
         self._replicas = ReplicaGroup(grid.comm, grid.teams("data"), bucket_bytes)
-        self.replica_sums = ReplicaSums(self._replicas, stage.bounds[1:-1], self._owners.get)
+        self.replica_sums = ReplicaSums(self._replicas, stage.bounds[1:-1], self._zero_owners.get)
         self._model_axis = ModelAxis(grid, self._held, bucket_bytes)
         self._ties = list(self._find_ties(bucket_bytes))
         self._expect_sums({entry.key for entry, flag in zip(parameter_index.parameters, trains, strict=True) if flag})
         held = {entry.key for entry in self._held}
         copies = [Copies(self._model_axis.team, held - self._model_axis.sharded), Copies(self._replicas, held)]
         copies += [Copies(tie.team, {entry.key for entry in tie.weights}) for tie in self._ties]
-        self.writes = Writes(stage, self._held, self.masters, copies, self.steps, bucket_bytes)
+        self._writes = Writes(stage, self._held, self._masters, copies, self._steps, bucket_bytes)
         self.initial_settings: list[dict[str, Any]] = []  # each group's, before a schedule or a step moved them
 
     def _find_ties(self, bucket_bytes: int) -> Iterator[_Tie]:
@@ -91,10 +94,10 @@ class Updater:
     def _tensors(self, entries: Sequence[TensorInfo]) -> dict[Key, Tensor]:
         return {entry.key: self._stage.tensor(entry) for entry in entries}
 
-    def steps(self, key: Key) -> bool:
+    def _steps(self, key: Key) -> bool:
         """Whether this rank's optimizer is one that steps the parameter."""
         entry = self._stage.parameter_index.parameters[self._places[key]]
-        return entry.first.stage == self._grid.stage_id and self._owners.get(key) in (None, self._grid.global_rank)
+        return entry.first.stage == self._grid.stage_id and self._zero_owners.get(key) in (None, self._grid.global_rank)
 
     def make_copies_equal(self) -> None:
         self._model_axis.make_equal(self._tensors(self._held))
@@ -111,33 +114,39 @@ class Updater:
 
     def adopt(self, optimizer: Any) -> None:
         """Called once, by all ranks."""
-        self.take_groups(optimizer)
-        self.writes.settle()
+        self.accept_weights(optimizer)
         has_shards = any(entry.sharding for entry in self._stage.parameter_index.parameters)
         stages = {entry.first.stage for entry in self._stage.parameter_index.parameters}
         if optimizer is not None and (has_shards or self._uses_zero or len(stages) > 1):
             comm = self._grid.comm
-            texts = comm.all_gather_json(
-                dependence_on_split(optimizer, self._stage.definition.rng, comm.device, has_shards)
-            )
-            if text := next(filter(None, texts), None):
+            own = dependence_on_split(optimizer, self._stage.definition.rng, comm.device, has_shards)
+            if text := next(filter(None, comm.all_gather_json(own)), None):
                 self._warn(text)
 
-    def take_groups(self, optimizer: Any) -> None:
+    def state_of(self, optimizer: Any) -> OptimizerState:
+        """Return access to the optimizer's state and the master weights, keyed by parameter."""
+        return OptimizerState(optimizer, self._stage, self._masters, self._steps)
+
+    def accept_weights(self, optimizer: Any) -> None:
+        """Treat the current weights as equal on all their copies, as they are after initialization or loading."""
+        self._adopt_groups(optimizer)
+        self._writes.settle()
+
+    def _adopt_groups(self, optimizer: Any) -> None:
         """Groups may have been added, and weights thawed."""
         if optimizer is None:
             return
         for group in optimizer.param_groups[len(self.initial_settings) :]:
             plain = {key: value for key, value in group.items() if key not in ("params", "param_names")}
             self.initial_settings.append(map_tensors(Tensor.clone, plain))
-        if self._has_masters or self.masters.deferred:
-            steps = self.steps if self._has_masters else lambda _: True
-            self.masters.adopt(optimizer, self._tensors(self._held), steps)
+        if self._has_masters or self._masters.deferred:
+            steps = self._steps if self._has_masters else lambda _: True
+            self._masters.adopt(optimizer, self._tensors(self._held), steps)
 
     def synchronize(self, optimizer: Any) -> None:
         """Called by all ranks before the weights are used or saved."""
-        self.take_groups(optimizer)
-        self.writes.spread()
+        self._adopt_groups(optimizer)
+        self._writes.spread()
 
     def accumulating(self) -> Callable[[list[Any]], AbstractContextManager[None]] | None:
         """What to enter around each of a step's backward passes, given its first nodes."""
@@ -160,7 +169,7 @@ class Updater:
         """Sum over shards, ties and replicas. Return this rank's part of the table of norms that `step` needs."""
         parameters = self._tensors(self._held)
         self._refuse_stray_gradients(optimizer, parameters)
-        self.take_groups(optimizer)
+        self._adopt_groups(optimizer)
         gradients = take_gradients(parameters)
         self._model_axis.sum_partial_gradients(parameters, gradients)
         for tie in self._ties:
@@ -171,17 +180,14 @@ class Updater:
             self._expect_sums({key for key, p in own.items() if p.requires_grad})  # on which they have just agreed
         self._gradients = gradients
         for key, gradient in gradients.items():
-            if key in self.masters.master_weights or not is_distributed(parameters[key]):
-                self.masters.master_weights.get(key, parameters[key]).grad = gradient
-        speaks = bool(self._owners) or self._grid.data_parallel_id == 0
+            if key in self._masters.master_weights or not is_distributed(parameters[key]):
+                self._masters.master_weights.get(key, parameters[key]).grad = gradient
+        speaks = bool(self._zero_owners) or self._grid.data_parallel_id == 0
         return norm_table(self._model_axis.counted_once(each_norm(gradients)) if speaks else {}, self._places)
 
     def step(self, optimizer: Any, norms: Sequence[float], rescale: float, number: int) -> bool:
         """Return whether the optimizer stepped."""
-        norm, rescale = (
-            whole_norm(norms, self._norm_dtype, self._grid.comm.device),
-            rescale / self.scaler.state.scale,
-        )
+        norm, rescale = (whole_norm(norms, self._norm_dtype, self._grid.comm.device), rescale / self.scaler.state.scale)
         norm = norm if norm is None or rescale == 1.0 else norm * rescale
         self.norm = 0.0 if norm is None else float(norm)
         if not self._is_sound(norm, number):
@@ -192,10 +198,10 @@ class Updater:
             multi_tensor.mul_(list(self._gradients.values()), float(factor))
         self._stage.definition.rng.start("update", number)  # an optimizer that draws must draw alike on all replicas
         own = self._tensors(self._own) if self._has_masters else {}
-        self.masters.follow_weights(own)
+        self._masters.follow_weights(own)
         optimizer.step()
         self._spread(own)
-        self.writes.settle()
+        self._writes.settle()
         return True
 
     def _is_sound(self, norm: Tensor | None, number: int) -> bool:
@@ -210,16 +216,15 @@ class Updater:
             self._warn(f"The gradient's norm is {self.norm}, so step {number + 1} is skipped and the weights stay.")
         elif overflowed and self._grid.global_rank == 0:  # a dynamic scale is found by overflowing
             scales = f"at loss scale {before:g}, which is now {self.scaler.state.scale:g}"
-            print(f"stagewise: step {number + 1} is skipped: its gradient overflowed {scales}", flush=True)
+            _logger.info("stagewise: step %d is skipped: its gradient overflowed %s", number + 1, scales)
         return not overflowed
 
     def _spread(self, own: dict[Key, Tensor]) -> None:
         """From each stepped tensor to all its copies."""
-        self.masters.write_back(own)
-        for rank in self._grid.dp_group if self._owners else ():
-            self._replicas.copy_from(
-                rank, [p for key, p in own.items() if p.requires_grad and self._owners[key] == rank]
-            )
+        self._masters.write_back(own)
+        for rank in self._grid.dp_group if self._zero_owners else ():
+            owned = [p for key, p in own.items() if p.requires_grad and self._zero_owners[key] == rank]
+            self._replicas.copy_from(rank, owned)
         for tie in self._ties:
             weights = self._tensors(tie.weights).values()
             tie.team.copy_from(tie.owner, [weight for weight in weights if weight.requires_grad])

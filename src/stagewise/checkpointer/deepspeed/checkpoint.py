@@ -47,33 +47,22 @@ class DeepSpeedCheckpoint:
         if first.get("module") is not None:
             raise CheckpointError(f"{self.path} is from DeepSpeed, but not from its pipeline.")
         self._read_layers()
-        stages = [
-            first,
-            *(files.read(folder / files.stage_file(stage_id)) for stage_id in range(1, first["mp_world_size"])),
-        ]
-        for number, stage_id in enumerate(stages):
-            if stage_id["global_steps"] != first["global_steps"]:
+        stages = [first, *(files.read(folder / files.stage_file(i)) for i in range(1, first["mp_world_size"]))]
+        for number, record in enumerate(stages):
+            if record["global_steps"] != first["global_steps"]:
                 raise CheckpointError(
                     f"{folder} mixes two saves: {files.stage_file(0)} is of step {first['global_steps']}, and "
-                    f"{files.stage_file(number)} of step {stage_id['global_steps']}. Load another tag."
+                    f"{files.stage_file(number)} of step {record['global_steps']}. Load another tag."
                 )
-            schedule = stage_id["lr_scheduler"]
+            schedule = record["lr_scheduler"]
             own = run.scheduler.state_dict() if hasattr(run.scheduler, "state_dict") else {}
             is_like = schedule and ("last_epoch" in schedule) == ("last_epoch" in own)
-            kind = type(run.scheduler).__name__ if is_like else schedule and "another kind"
-            self.state["stages"][str(number)] = {
-                "groups": [],
-                "rest": {},
-                "scheduler": kind or None,
-                "schedule": schedule,
-            }
+            kind = type(run.scheduler).__name__ if is_like else "another kind" if schedule else None
+            self.state["stages"][str(number)] = {"groups": [], "rest": {}, "scheduler": kind, "schedule": schedule}
         if groups is not None:
             self._read_optimizer(stages, groups)
-        counts = {
-            "steps": first["global_steps"],
-            "samples": first["global_samples"],
-            "skipped_steps": first["skipped_steps"],
-        }
+        counts = {name: first[f"global_{name}"] for name in ("steps", "samples")}
+        counts["skipped_steps"] = first["skipped_steps"]
         self.state["run"] = {"counts": counts, "loss_scale": None, "training_data": None}
         self.state["client"]["0"] = self._client_state(stages)
 
@@ -92,9 +81,7 @@ class DeepSpeedCheckpoint:
         for path in sorted(self._folder.iterdir()):
             if found := files.LAYER.fullmatch(path.name):
                 if found[2]:
-                    raise CheckpointError(
-                        f"{path} is a shard along the model axis, and does not say of which dimension."
-                    )
+                    raise CheckpointError(f"{path} is a shard along the model axis, and does not record its dimension.")
                 index = int(found[1])
                 if index >= len(stage.definition.layer_names):
                     raise CheckpointError(f"{path} is for a layer that the model lacks. Build the same model.")
@@ -105,17 +92,16 @@ class DeepSpeedCheckpoint:
                 model[first] = copies[0]
                 self.state["ties"] |= dict.fromkeys(later, first)
                 if stage.grid.global_rank == 0 and not all(torch.equal(copies[0], copy) for copy in copies[1:]):
-                    warnings.warn(
-                        f"{first!r} is tied, but DeepSpeed let its copies drift. The first is taken.", stacklevel=2
-                    )
+                    text = f"{first!r} is tied, but its copies in the DeepSpeed checkpoint differ. Using the first."
+                    warnings.warn(text, stacklevel=2)
 
     def _read_optimizer(self, stages: list[Any], groups: dict[str, int]) -> None:
         stage, parameter_index = self._stage, self._stage.parameter_index
         if any(self._folder.glob("*zero_pp_rank_*")):
-            shards = [self._shards(number, stage_id["dp_world_size"]) for number, stage_id in enumerate(stages)]
+            shards = [self._shards(number, record["dp_world_size"]) for number, record in enumerate(stages)]
             saved = [own[0]["base_optimizer_state"] for own in shards]
             found = [from_flat(number, own, parameter_index) for number, own in enumerate(shards)]
-        elif all(saved := [stage_id["optimizer"] for stage_id in stages]):
+        elif all(saved := [record["optimizer"] for record in stages]):
             if any("base_optimizer_state" in each for each in saved):
                 raise CheckpointError(f"{self._folder} lacks its files of optimizer state, *_optim_states.pt.")
             self._require_model_order()
@@ -138,23 +124,20 @@ class DeepSpeedCheckpoint:
         stage, run = self._stage, self._run
         uses = [pair for index in stage.layers for pair in stage.parameter_index.uses_by(index)]
         places = {entry.key: place for place, entry in enumerate(in_deepspeeds_order(uses))}
-        groups = [number for number, group in enumerate(run.optimizer.param_groups) for _ in group["params"]]
-        order = [(groups[index], places[entry.key]) for index, (entry, _) in run.stepped().items()]
+        order = [(group, places[key]) for key, group in run.optimizer_state().local_groups().items()]
         if order != sorted(order):
             raise CheckpointError(
                 "Its optimizer state has no names, and this optimizer's parameters are not in the model's order, so "
                 "whose it is would be ambiguous. Pass load_optimizer_states=False to go on without it."
             )
 
-    def _take_settings(self, stage_id: dict[str, Any], groups: list[dict[str, Any]]) -> None:
+    def _take_settings(self, record: dict[str, Any], groups: list[dict[str, Any]]) -> None:
         optimizer = self._run.optimizer
         known = {key for group in optimizer.param_groups for key in group}
         is_like = {key for group in groups for key in group} & _TELLING_SETTINGS <= known
         is_like &= known & {"betas", "eps"} <= {key for group in groups for key in group} or "use_muon" in known
-        stage_id["optimizer"] = type(optimizer).__name__ if is_like else "another kind"
-        stage_id["groups"] = [
-            {key: value for key, value in group.items() if key in known - {"params"}} for group in groups
-        ]
+        record["optimizer"] = type(optimizer).__name__ if is_like else "another kind"
+        record["groups"] = [{key: group[key] for key in group if key in known - {"params"}} for group in groups]
 
     def _take_state(self, name: str, found: Found, saved: dict[str, Any]) -> None:
         slots, group = dict(found.slots), saved["param_groups"][found.group]

@@ -6,6 +6,7 @@ stage's parameters, in DeepSpeed's order, have the counts and shapes that its fi
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from stagewise.errors import CheckpointError
 from stagewise.model.parameter_index import Key, ParameterIndex, TensorInfo, TensorRef
 
 _MEND = "Pass load_optimizer_states=False to go on without it."
+_Uses = Sequence[tuple[TensorRef, TensorInfo]]
 _Choice = tuple[tuple[Key, ...], ...]  # for each stage, the parameter behind each of its numbers
 
 
@@ -31,9 +33,7 @@ def from_flat(stage: int, shards: Sequence[Mapping[str, Any]], parameter_index: 
     """`shards` are one stage's, from each of its replicas."""
     uses = [(use, entry) for entry in parameter_index.parameters for use in entry.uses]
     entries = {name: entry for use, entry in uses for name in (f"{use.layer}.{use.name}", use.alias)}
-    if any(
-        not isinstance(shard["base_optimizer_state"], dict) or "param_slice_mappings" not in shard for shard in shards
-    ):
+    if not all(isinstance(each["base_optimizer_state"], dict) and "param_slice_mappings" in each for each in shards):
         raise CheckpointError(f"Its optimizer state is in an older or elastic layout. {_MEND}")
     found = {}
     for group in range(len(shards[0]["param_slice_mappings"])):
@@ -79,9 +79,9 @@ def from_numbers(
         lambda entry: entry.key in groups and entry.first.trains,
         lambda entry: True,
     ]
-    choices = {
-        choice for rule in rules for choice in _Search(stages, parameter_index, layers, groups, rule).from_layer(0, 0)
-    }
+    uses = [parameter_index.uses_by(layer) for layer in range(layers)]
+    searches = (_Search(stages, [[pair for pair in own if rule(pair[1])] for own in uses], groups) for rule in rules)
+    choices = {choice for search in searches for choice in search.from_layer(0, 0)}
     readings = [[_read(stage, stages[stage], keys) for stage, keys in enumerate(choice)] for choice in choices]
     if not readings:
         raise CheckpointError(f"No cut of this model, with these parameter groups, fits its optimizer state. {_MEND}")
@@ -102,24 +102,15 @@ def _read(stage: int, saved: Mapping[str, Any], keys: Sequence[Key]) -> dict[Key
     return {key: Found(stage, group, saved["state"].get(number, {})) for key, (group, number) in pairs}
 
 
-def in_deepspeeds_order(uses: Sequence[tuple[TensorRef, TensorInfo]]) -> list[TensorInfo]:
+def in_deepspeeds_order(uses: _Uses) -> list[TensorInfo]:
     """A stage's parameters, from its uses in model order: those of tied modules first."""
     return list({entry.key: entry for _, entry in sorted(uses, key=lambda pair: pair[0].alias is None)}.values())
 
 
 class _Search:
-    def __init__(
-        self,
-        stages: Sequence[Mapping[str, Any]],
-        parameter_index: ParameterIndex,
-        layers: int,
-        groups: Mapping[Key, int],
-        is_member: Callable[[TensorInfo], bool],
-    ) -> None:
-        self._stages, self._layers, self._groups = stages, layers, groups
-        self._uses = [
-            [pair for pair in parameter_index.uses_by(layer) if is_member(pair[1])] for layer in range(layers)
-        ]
+    def __init__(self, stages: Sequence[Mapping[str, Any]], uses: list[_Uses], groups: Mapping[Key, int]) -> None:
+        """``uses`` lists, for each layer, the uses of the parameters that the optimizer is assumed to hold."""
+        self._stages, self._uses, self._layers, self._groups = stages, uses, len(uses), groups
         self.from_layer = functools.cache(self._from_layer)
 
     def _from_layer(self, stage: int, start: int) -> list[_Choice]:
@@ -135,9 +126,7 @@ class _Search:
             numbers = [self._groups.get(entry.key, 0) for entry in entries]
             members = [[e for e, own in zip(entries, numbers, strict=True) if own == n] for n in sorted(set(numbers))]
             if list(map(len, members)) == list(map(len, wanted)):
-                pairs = [
-                    pair for own, theirs in zip(members, wanted, strict=True) for pair in zip(own, theirs, strict=True)
-                ]
+                pairs = list(zip(itertools.chain(*members), itertools.chain(*wanted), strict=True))
                 if all(_fits(entry, saved["state"].get(number, {})) for entry, number in pairs):
                     keys = tuple(entry.key for entry, _ in pairs)
                     choices.update((keys, *rest) for rest in self.from_layer(stage + 1, stop))
