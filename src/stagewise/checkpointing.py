@@ -1,4 +1,4 @@
-"""Checkpoint a function inside a layer, under DeepSpeed's names."""
+"""Activation checkpointing inside a layer, with the API of `deepspeed.checkpointing`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,9 +18,17 @@ __all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint
 
 
 def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, which is run again in the backward pass. It learns whether or not an input needs a gradient.
+    """Call ``function(*args)`` without saving its activations, and call it again in the backward pass.
 
-    If it is a module, or a method of one, that module's buffers advance once.
+    The function's parameters get gradients even if no input requires grad.
+
+    Args:
+        function: The function to checkpoint. If it is a module or a method of one, the module's buffers are
+            updated only once.
+        *args: Arguments for ``function``. Tensors may be nested in containers.
+
+    Returns:
+        The result of ``function(*args)``.
     """
     owner = getattr(function, "__self__", function)
     layer = Layer(0, "", function, owner if isinstance(owner, nn.Module) else None)
@@ -28,9 +36,9 @@ def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
     structure = Flat(inputs.structure, [], inputs.others)
 
     def call(*tensors: Tensor) -> Any:
-        return function(*structure.build(aliases(tensors, faithful_copy)))  # copies, which it may write into
+        return function(*structure.build(aliases(tensors, faithful_copy)))  # pass copies, which it may modify
 
-    def once_or_again(*tensors: Tensor) -> Any:
+    def call_or_recompute(*tensors: Tensor) -> Any:
         nonlocal has_run
         if not has_run:
             has_run = True
@@ -38,19 +46,23 @@ def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
         with reporting_to(None):
             return forward_state.run(call, *tensors)
 
-    return torch.utils.checkpoint.checkpoint(once_or_again, *inputs.tensors, use_reentrant=False)
+    return torch.utils.checkpoint.checkpoint(call_or_recompute, *inputs.tensors, use_reentrant=False)
 
 
 non_reentrant_checkpoint = checkpoint
 
 
 def configure(*_arguments: Any, **_options: Any) -> None:
-    """DeepSpeed's options say where the inputs are kept, which changes no result. Here they stay where they are."""
+    """Accept DeepSpeed's checkpointing options and ignore them.
+
+    The options choose where the inputs are stored, which does not affect results. Inputs stay on their device.
+    """
 
 
 def is_configured() -> bool:
+    """Return ``True``, because no configuration is needed."""
     return True
 
 
 def reset() -> None:
-    """DeepSpeed frees its buffers here. There are none."""
+    """Do nothing. DeepSpeed frees its checkpointing buffers here, and stagewise has none."""

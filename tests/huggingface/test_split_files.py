@@ -106,9 +106,9 @@ def test_adapters_that_cannot_be_loaded(tmp_path):
     refused("already has an adapter", {}, peft_config=lora_config())
     refused("names no base model", {"base_model_name_or_path": None})
     refused("is an adapter.*cannot be opened", {"base_model_name_or_path": str(tmp_path / "gone")})
-    refused("does not fit", {"r": 3})
-    refused("no place for", {"target_modules": ["q_proj"]})
-    refused("lacks", {"target_modules": ["q_proj", "k_proj", "v_proj"]})
+    refused("does not match", {"r": 3})
+    refused("Unexpected keys", {"target_modules": ["q_proj"]})
+    refused("Missing keys", {"target_modules": ["q_proj", "k_proj", "v_proj"]})
 
 
 def train_own_code(train, folder, out):

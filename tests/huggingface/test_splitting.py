@@ -117,7 +117,7 @@ def recomputed_last(schedule):
     return {action.blocks[-1].stop for action in engine.plan.programs[0] if action.blocks}
 
 
-def test_the_tail_is_recomputed_only_where_that_saves_memory():
+def test_the_head_is_recomputed_only_where_that_saves_memory():
     assert [on_ranks(1, recomputed_last, schedule)[0] for schedule in ("1f1b", "gpipe")] == [{5}, {6}]
 
 
@@ -226,16 +226,14 @@ def test_refusals(tmp_path):
 
     prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     refused("PromptTuningConfig", stagewise.split, peft.get_peft_model(tiny_model("llama"), prompt))
-    refused("no causal language model", stagewise.split, tiny_model("llama").model)
+    refused("not a causal language model", stagewise.split, tiny_model("llama").model)
     refused("layerdrop", stagewise.split, tiny_model("opt", layerdrop=0.1))
     refused("PipelineModule", stagewise.split, nn.Linear(2, 2))
     refused("cannot be opened", stagewise.from_pretrained, tmp_path)
     tiny_model("llama").model.save_pretrained(tmp_path)
-    refused("lack 'lm_head.weight'", stagewise.from_pretrained, tmp_path)
+    refused("Missing keys.*'lm_head.weight'", stagewise.from_pretrained, tmp_path)
     tiny_model("llama").save_pretrained(tmp_path)
-    refused(
-        "start from the model's weights", stagewise.from_pretrained, tmp_path, peft_config=lora_config(use_dora=True)
-    )
+    refused("initialized from the model's", stagewise.from_pretrained, tmp_path, peft_config=lora_config(use_dora=True))
     refused("differ in the files", stagewise.from_pretrained, tmp_path, model_arguments={"tie_word_embeddings": True})
     refused("'typo'", stagewise.from_pretrained, tmp_path, model_arguments={"typo": 1})
     (file := tmp_path / "model.safetensors").write_bytes(file.read_bytes()[:-1])

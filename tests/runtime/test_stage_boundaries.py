@@ -1,4 +1,4 @@
-"""Whatever a layer returns reaches the next stage as it was, or is refused by name."""
+"""Whatever a layer returns reaches the next stage unchanged, or raises an error that names the layer."""
 
 import dataclasses
 import enum
@@ -76,7 +76,7 @@ def describe(value):
 
 
 def hand_over(name, pipeline):
-    """What the first layer returned, and what the last one got, two cuts later."""
+    """What the first layer returned, and what the last one got, two stages later."""
     values, seen = [VALUES[name](index) for index in range(4)], []
 
     def last(pair):
@@ -111,10 +111,10 @@ def strand(name, stages):
 
 
 @pytest.mark.parametrize("name", STRANDED)
-def test_what_cannot_cross_is_named_with_its_layer(name):
+def test_what_cannot_be_sent_is_named_with_its_layer(name):
     for ending in on_fresh_ranks(2, strand, name, 2):
         assert ending.error.startswith("PipelineError")
-        for part in ("layer 1 (Dense)", "['extra'][1]", name, "cannot cross"):
+        for part in ("layer 1 (Dense)", "['extra'][1]", name, "cannot be sent"):
             assert part in ending.error
 
 

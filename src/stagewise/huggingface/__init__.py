@@ -1,1 +1,1 @@
-"""Split, load and save Transformers' causal language models. Only `entry` can be imported without Transformers."""
+"""Split, load and save causal language models from Transformers."""

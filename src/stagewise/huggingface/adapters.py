@@ -1,4 +1,4 @@
-"""Add PEFT's adapters, new or saved, to a model whose weights have not been read."""
+"""Add new or saved PEFT adapters to a model whose weights have not been loaded yet."""
 
 import re
 from pathlib import Path
@@ -11,43 +11,44 @@ from stagewise.errors import ConfigError
 from stagewise.huggingface.weights import REPLACES_EMBEDDINGS, StoredWeights
 from stagewise.utils.text import listed
 
-_PEFTS_COPY = re.compile(r"\.modules_to_save\.[^.]+")
-_PLAIN_STARTS = True, False, "gaussian"
-_KEEP_THE_BASE = "eva", "orthogonal"  # unlike PiSSA and its kin, whose saved adapters need a changed base
+_PEFT_COPY = re.compile(r"\.modules_to_save\.[^.]+")
+_PLAIN_INITS = True, False, "gaussian"
+_BASE_PRESERVING_INITS = "eva", "orthogonal"  # saved adapters of PiSSA and similar methods need a modified base
 
 
 def saved_config(file: str) -> Any:
     config = peft.PeftConfig.from_pretrained(str(Path(file).parent))
-    config.inference_mode, config.base_model_name_or_path = False, None  # PEFT enters the base that it is given
+    # PEFT fills in the name of the base model that it receives.
+    config.inference_mode, config.base_model_name_or_path = False, None
     return config
 
 
 def with_adapters(model: Any, config: Any, weights: StoredWeights, saved: dict[str, Tensor] | None = None) -> nn.Module:
-    """`saved` is the content of an adapter's file."""
-    refusal = ConfigError(
-        "These adapters start from the model's weights, which no rank has in full. Load the model, add them with "
-        "PEFT, and pass the result to stagewise.split."
+    """Return the model with adapters. `saved` is the content of an adapter file, if there is one."""
+    unsupported = ConfigError(
+        "These adapters are initialized from the model's weights, which no rank has in full. Load the model, add "
+        "them with PEFT, and pass the result to stagewise.split."
     )
-    if getattr(config, "init_lora_weights", True) not in _PLAIN_STARTS + (_KEEP_THE_BASE if saved else ()):
-        raise refusal
+    if getattr(config, "init_lora_weights", True) not in _PLAIN_INITS + (_BASE_PRESERVING_INITS if saved else ()):
+        raise unsupported
     adapted = peft.get_peft_model(model, config)
     for name, parameter in adapted.named_parameters():
-        if _PEFTS_COPY.search(name):
-            weights.add_copy(parameter, adapted.get_parameter(_PEFTS_COPY.sub(".original_module", name)))
+        if _PEFT_COPY.search(name):
+            weights.add_copy(parameter, adapted.get_parameter(_PEFT_COPY.sub(".original_module", name)))
     for name, buffer in adapted.named_buffers():
-        if _PEFTS_COPY.search(name):
-            original = adapted.get_buffer(_PEFTS_COPY.sub(".original_module", name))
+        if _PEFT_COPY.search(name):
+            original = adapted.get_buffer(_PEFT_COPY.sub(".original_module", name))
             if original in weights:
                 weights.add_copy(buffer, original)
     if saved is not None:
         _load(adapted, saved, weights)
     if any(parameter not in weights and parameter.isnan().any() for parameter in adapted.parameters()):
-        raise refusal
+        raise unsupported
     return adapted
 
 
 def _load(adapted: Any, saved: dict[str, Tensor], weights: StoredWeights) -> None:
-    """PEFT translates the names. A tensor that replaces one of the base model's is read when that would have been."""
+    """Load through PEFT, which maps the names. A tensor that replaces a base weight is loaded lazily instead."""
     own, loaded = adapted.state_dict(keep_vars=True), set[Tensor]()
 
     def divert(_module: nn.Module, state: dict[str, Tensor], *_: Any) -> None:
@@ -55,15 +56,15 @@ def _load(adapted: Any, saved: dict[str, Tensor], weights: StoredWeights) -> Non
             loaded.add(own[name])
             if own[name] in weights:
                 weights.add(own[name], name, state.pop(name).clone)
-                if not own[name].requires_grad:  # PEFT would take it for the base's, and not save it again
+                if not own[name].requires_grad:  # otherwise PEFT treats it as a base weight and does not save it
                     vars(adapted)[REPLACES_EMBEDDINGS] = True
 
     try:
         with adapted.register_load_state_dict_pre_hook(divert):
             unknown = peft.set_peft_model_state_dict(adapted, saved).unexpected_keys
     except (KeyError, RuntimeError) as error:
-        raise ConfigError(f"The adapter does not fit its base model: {error}") from error
+        raise ConfigError(f"The adapter does not match its base model: {error}") from error
     if unknown:
-        raise ConfigError(f"The adapter has {listed(unknown)}, which its base model has no place for.")
+        raise ConfigError(f"Unexpected keys in the adapter's file: {listed(unknown)}.")
     if missing := [name for name, each in adapted.named_parameters() if each.requires_grad and each not in loaded]:
-        raise ConfigError(f"The adapter's file lacks {listed(missing)}, which its config asks for.")
+        raise ConfigError(f"Missing keys in the adapter's file: {listed(missing)}. Its config requires them.")

@@ -1,4 +1,4 @@
-"""A micro-batch of a language model: the dict that the model itself takes."""
+"""Parse a language model's micro-batch, which is the dict that the model itself accepts."""
 
 import hashlib
 from collections.abc import Mapping
@@ -11,28 +11,29 @@ from stagewise.checkpointer.tensor_files import memory_of
 from stagewise.utils.tree import flatten
 
 _LABELS = "labels", "shift_labels"
-_ENGINES = "use_cache", "return_dict", "num_items_in_batch"  # the engine's to say
+_SET_BY_ENGINE = "use_cache", "return_dict", "num_items_in_batch"
 _NOT_TEXT = "pixel_values", "pixel_values_videos", "input_features", "encoder_hidden_states", "inputs_embeds"
-_LEARNED = "completion_mask", "assistant_masks"  # as TRL and chat templates mark the tokens to learn
+_LOSS_MASKS = "completion_mask", "assistant_masks"  # how TRL and chat templates mark the tokens to train on
 IGNORED_LABEL = -100
 
 
 class Batch(NamedTuple):
     inputs: dict[str, Any]
     labels: dict[str, Any]
-    digest: str  # of the inputs, so that a block can tell whether they have been rehearsed without reading a GPU
+    digest: str  # a hash of the inputs, which detects a repeated dry run without a GPU read
 
 
 def read_batch(item: Any, longest: float, has_own_loss: bool = True) -> Batch:
-    """`item` may also be a pair of that dict, or the token ids alone, and the labels.
+    """Validate a micro-batch and separate its labels from its inputs.
 
-    Only the model's own loss needs labels that are token ids.
+    `item` is a dict, or a pair of inputs (a dict or token ids) and labels. Labels must be token ids only if the
+    model's own loss is used.
     """
     if isinstance(item, tuple | list) and len(item) == 2:
         item = {**(item[0] if isinstance(item[0], Mapping) else {"input_ids": item[0]}), "labels": item[1]}
     if not isinstance(item, Mapping):
         raise TypeError(f"a micro-batch must be a dict with 'input_ids' and 'labels', but is a {type(item).__name__}")
-    given = {name: value for name, value in item.items() if value is not None and name not in _ENGINES}
+    given = {name: value for name, value in item.items() if value is not None and name not in _SET_BY_ENGINE}
     for name in given.keys() & {*_NOT_TEXT, "past_key_values", "cache", "logits_to_keep"}:
         raise TypeError(f"a split model takes whole rows of token ids, and no {name!r}")
     ids = given.get("input_ids")
@@ -44,14 +45,14 @@ def read_batch(item: Any, longest: float, has_own_loss: bool = True) -> Batch:
     if labels:
         labels.setdefault("labels", labels.get("shift_labels"))
     if has_own_loss:
-        masks = {name: given.pop(name) for name in _LEARNED if name in given and labels.keys() == {"labels"}}
+        masks = {name: given.pop(name) for name in _LOSS_MASKS if name in given and labels.keys() == {"labels"}}
         for name, tensor in (labels | masks).items():
             if not isinstance(tensor, Tensor) or tensor.shape != ids.shape:
                 shape = list(ids.shape)
                 raise TypeError(f"a micro-batch's {name!r} must be a tensor of the shape of its 'input_ids', {shape}")
         for name, mask in masks.items():
             if mask.is_floating_point() and ((mask != 0) & (mask != 1)).any():
-                raise TypeError(f"a micro-batch's {name!r} must hold 0 and 1. To weight tokens, pass split a loss_fn")
+                raise TypeError(f"a micro-batch's {name!r} must hold 0 and 1. To weight tokens, use a custom loss_fn")
             labels["labels"] = labels["labels"].masked_fill(mask == 0, IGNORED_LABEL)
     return Batch({"input_ids": ids} | given, labels, _digest(given))
 
@@ -65,6 +66,6 @@ def _digest(inputs: dict[str, Any]) -> str:
 
 
 def counted_labels(labels: dict[str, Tensor], shifts: bool) -> Tensor:
-    """What the model's own mean loss divides by."""
+    """Return the number of labels that the model's own loss averages over."""
     targets = labels.get("shift_labels", labels["labels"][:, 1:]) if shifts else labels["labels"]
     return torch.count_nonzero(targets != IGNORED_LABEL)

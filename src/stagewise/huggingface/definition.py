@@ -1,11 +1,11 @@
-"""How a split language model reads batches, names its tensors, builds its layers and is saved."""
+"""The `ModelDefinition` of a split language model: its batch format, tensor names, layers and export."""
 
 import contextlib
-import dataclasses
 import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,15 +27,15 @@ from stagewise.utils.averages import Mean
 from stagewise.utils.text import listed
 
 
-@dataclasses.dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class LanguageModelDefinition(ModelDefinition):
-    averages_outputs = False  # a mean of different rows' logits is of no use
+    averages_outputs = False  # averaging the logits of different rows is meaningless
 
     context: SplitContext
     skeleton: Any  # the model without its weights
     sources: list[Source]
     known_inputs: set[str]
-    paths: list[str]  # of the layers in the model
+    paths: list[str]  # each layer's path in the model
     longest_row: float
 
     def set_precision(self, precision: Precision) -> None:
@@ -45,7 +45,7 @@ class LanguageModelDefinition(ModelDefinition):
     def parse_batch(self, item: Any) -> tuple[Any, Any]:
         batch = read_batch(item, self.longest_row, self.ends_in_loss())
         self._warn_of_unread_keys(batch)
-        # The labels are never None, which would send the last stage to an iterator of its own.
+        # Never return None as the labels, which would make the last stage read them from its own iterator.
         if self.ends_in_loss():
             return batch, ()
         return batch._replace(labels={}), batch.labels.get("labels", ())
@@ -57,8 +57,8 @@ class LanguageModelDefinition(ModelDefinition):
         if unread := unread - self.known_inputs:
             self.known_inputs |= unread
             warnings.warn(
-                f"The micro-batch has {listed(sorted(unread))}, which neither the model nor the loss takes. To leave "
-                "tokens out of the loss, set their labels to -100. A loss_fn of your own gets whatever is under "
+                f"The micro-batch has {listed(sorted(unread))}, which neither the model nor the loss takes. To "
+                "exclude tokens from the loss, set their labels to -100. A custom loss_fn receives the value of "
                 "'labels', which may be a dict.",
                 stacklevel=1,
             )
@@ -74,7 +74,7 @@ class LanguageModelDefinition(ModelDefinition):
         return (1, 8, 64) if can_slice and not any(self.context.outer_hooks) else (1,)
 
     def least_loss_bytes(self, inputs: Any, slices: int) -> int:
-        """The backward pass of a cross entropy holds its result and two gradients, all in fp32."""
+        """Return a lower bound: the backward pass of cross entropy holds its output and two gradients, in fp32."""
         if not self.loss_slices()[1:]:
             return 0
         logits = inputs.inputs["input_ids"].numel() * self.skeleton.config.get_text_config().vocab_size
@@ -88,42 +88,39 @@ class LanguageModelDefinition(ModelDefinition):
         return self.paths[key.layer] + key.name if key.layer < len(self.paths) else super().fqn(key)
 
     def save_pretrained(self, stage: PipelineStage, folder: str | os.PathLike[str], gather: Gather) -> None:
-        if (inner := self.context.outer_hooks[0].module()) is not None:  # the script may have set another
+        if (inner := self.context.outer_hooks[0].module()) is not None:  # the script may have replaced this config
             unwrapped(self.skeleton)[0].generation_config = inner.generation_config
         save_pretrained(stage, self.skeleton, self.sources, folder, gather)
 
 
-def own_loss(scored: LossOutput, _labels: object) -> Mean:
-    if scored.loss is None:
-        raise ValueError("the micro-batch has no 'labels'. To learn every token, give it its 'input_ids' as those")
-    return scored.loss
+def own_loss(output: LossOutput, _labels: object) -> Mean:
+    if output.loss is None:
+        raise ValueError("the micro-batch has no 'labels'. To train on every token, set 'labels' to 'input_ids'")
+    return output.loss
 
 
-def _given_loss(loss_fn: Callable[[Any, Any], Any], scored: LossOutput, labels: Any) -> Any:
-    loss = loss_fn(scored.logits, labels)
-    if scored.router_loss is None:
+def _user_loss(loss_fn: Callable[[Any, Any], Any], output: LossOutput, labels: Any) -> Any:
+    loss = loss_fn(output.logits, labels)
+    if output.router_loss is None:
         return loss
     if isinstance(loss, Mean):
-        return Mean(loss.total + scored.router_loss * loss.count, loss.count)
-    return loss + scored.router_loss
+        return Mean(loss.total + output.router_loss * loss.count, loss.count)
+    return loss + output.router_loss
 
 
 def unwrapped(model: Any) -> tuple[Any, str]:
-    """The Transformers model, with any adapters in it, and what its names start with."""
+    """Return the Transformers model inside any PEFT wrapper, and the prefix of its parameter names."""
     if not hasattr(type(model), "get_base_model"):
         return model, ""
     for config in model.peft_config.values():
-        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None) or _has_own_pass(config):
+        has_own_forward = config.peft_type.name in ("XLORA", "POLY", "ADALORA")
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None) or has_own_forward:
             raise ConfigError(
                 f"These {type(config).__name__} adapters change the forward pass outside the model's modules, so the "
                 "model cannot be split. Use LoRA, or another kind that only replaces modules."
             )
     inner = model.get_base_model()
     return inner, next(f"{path}." for path, part in model.named_modules() if part is inner)
-
-
-def _has_own_pass(config: Any) -> bool:
-    return config.peft_type.name in ("XLORA", "POLY", "ADALORA")
 
 
 class PartList(LayerList):
@@ -133,12 +130,8 @@ class PartList(LayerList):
         self.names[0], self.names[-1] = "Front", "Tail"
 
     def build(self, indices: Iterable[int]) -> list[Layer]:
-        layers = [
-            dataclasses.replace(
-                layer, function=self._parts[layer.index], takes_options=layer.index == len(self._parts) - 1
-            )
-            for layer in super().build(indices)
-        ]
+        built, last = super().build(indices), len(self._parts) - 1
+        layers = [replace(each, function=self._parts[each.index], takes_options=each.index == last) for each in built]
         if self._stored is not None:
             self._stored.fill(nn.ModuleList(self.entries[layer.index] for layer in layers))
         return layers
@@ -147,7 +140,7 @@ class PartList(LayerList):
         layer, given = super().loss(), self.loss_fn
         if layer is None or given is None or given is own_loss:
             return layer
-        return dataclasses.replace(layer, function=functools.partial(_given_loss, given))
+        return replace(layer, function=functools.partial(_user_loss, given))
 
     def recipe(self, index: int) -> Any:
         own = set(self.entries[index].parameters())
@@ -164,5 +157,5 @@ class PartList(LayerList):
                 self._stored.empty(self.entries[layer.index])
 
     def count_parameters(self) -> list[int]:
-        """Frozen ones too: under LoRA they are nearly all of the memory and the time."""
+        """Count frozen parameters too, since under LoRA they take nearly all of the memory and time."""
         return [sum(parameter.numel() for parameter in entry.parameters()) for entry in self.entries]

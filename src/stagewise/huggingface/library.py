@@ -1,4 +1,4 @@
-"""Every use of Transformers' inner workings, so that a new release of it needs one file read."""
+"""All uses of Transformers internals, so that only this file needs review for a new Transformers release."""
 
 import contextlib
 import copy
@@ -15,13 +15,14 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers import HfQuantizer
 from transformers.utils import TransformersKwargs, output_capturing
 
-_FOR_SHOW = re.compile(r"_.*|hidden_states|.*attentions")
+_NOT_FOR_LOSS = re.compile(r"_.*|hidden_states|.*attentions")
 
 
 def use_torch_kernels(model: Any) -> None:
-    """Transformers picks hub kernels for the model's device and mode, and a stage changes both behind its back.
+    """Disable hub kernels.
 
-    A model is loaded in evaluation mode, whose kernels may have no backward pass.
+    Transformers picks them for the model's device and mode, and a stage changes both without telling it. A model is
+    loaded in eval mode, whose kernels may have no backward pass.
     """
     if getattr(model, "use_kernels", False):
         if getattr(model, "kernel_config", None) is not None:
@@ -30,23 +31,23 @@ def use_torch_kernels(model: Any) -> None:
 
 
 def known_inputs(model: Any) -> set[str]:
-    """A model takes any other keyword too, and hands it down until it is dropped."""
+    """Return the keywords that the model uses. It accepts others too, but silently drops them."""
     kinds = {type(part) for part in model.modules()}
     signatures = [inspect.signature(kind.forward).parameters for kind in kinds]
-    takers = [each for each in signatures if any(p.kind is p.VAR_KEYWORD for p in each.values())]
+    with_kwargs = [each for each in signatures if any(p.kind is p.VAR_KEYWORD for p in each.values())]
     own = inspect.signature(type(model).forward).parameters
-    return {*TransformersKwargs.__annotations__, *own, *(name for each in takers for name in each)}
+    return {*TransformersKwargs.__annotations__, *own, *(name for each in with_kwargs for name in each)}
 
 
 def router_loss_weight(model: Any) -> float | None:
-    """What the model's own loss multiplies its output's `aux_loss` by."""
+    """Return the coefficient of `aux_loss` in the model's own loss."""
     names = "router_aux_loss_coef", "aux_loss_coef"
     owners = model, model.config.get_text_config()
     return next((getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)), None)
 
 
 def is_saved_as_state_dict(model: Any) -> bool:
-    """Some quantizers cannot be saved, and others first convert the whole model's weights."""
+    """Return false for quantizers that cannot be saved, or that must first convert the whole model's weights."""
     quantizer: Any = getattr(model, "hf_quantizer", None)
     return quantizer is None or (
         bool(quantizer.is_serializable())
@@ -59,17 +60,16 @@ def recordable(model: Any) -> set[str]:
 
 
 def prepare_to_record(model: Any) -> None:
-    """The model would add its hooks at its first forward pass, and then to stubs."""
-    for part in model.modules():
-        if getattr(part, "_can_record_outputs", None):
-            return output_capturing.maybe_install_capturing_hooks(part)
-    return None
+    """Install the output-capturing hooks now. The model would do so in its first forward pass, on the stubs."""
+    recorders = [part for part in model.modules() if getattr(part, "_can_record_outputs", None)]
+    if recorders:
+        output_capturing.maybe_install_capturing_hooks(recorders[0])
 
 
 def records() -> dict[str, list[Tensor]]:
-    """Inside a forward pass: the lists in which it gathers what its loss needs of the blocks."""
+    """Return the lists in which the running forward pass collects the block outputs that its loss needs."""
     lists = output_capturing._active_collector.get() or {}
-    return {name: found for name, found in lists.items() if not _FOR_SHOW.fullmatch(name)}
+    return {name: found for name, found in lists.items() if not _NOT_FOR_LOSS.fullmatch(name)}
 
 
 @contextlib.contextmanager
@@ -82,13 +82,13 @@ def recording(lists: dict[str, list[Tensor]]) -> Iterator[dict[str, list[Tensor]
 
 
 def wider_dtypes(model: Any, dtype: torch.dtype) -> Callable[[str], torch.dtype | None]:
-    """For the tensors that a model in half precision keeps in fp32."""
+    """Return a function that gives fp32 for the tensors that a half-precision model keeps in fp32."""
     patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
     return lambda name: torch.float32 if any(re.search(pattern, name) for pattern in patterns) else None
 
 
 def conversions(model: Any, stored: Mapping[str, Callable[[], Tensor]]) -> dict[str, Callable[[], Tensor]]:
-    """How to get each of the model's tensors from the files', which may have other names, or be fused or apart."""
+    """Return a loader for each model tensor. The stored tensors may be renamed, fused or split."""
     transforms, state = get_model_conversion_mapping(model), model.state_dict()
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
@@ -120,5 +120,5 @@ def conversions(model: Any, stored: Mapping[str, Callable[[], Tensor]]) -> dict[
 
 
 def as_stored(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The reverse of `conversions`, for some whole modules' tensors."""
+    """Convert the tensors of complete modules to their stored form. This is the inverse of `conversions`."""
     return loading.revert_weight_conversion(model, state)

@@ -1,4 +1,4 @@
-"""Build a pretrained model with hollow weights, and read each layer's from the files when a rank needs it."""
+"""Build a pretrained model with placeholder weights, and load each layer's weights when a rank needs them."""
 
 import contextlib
 import functools
@@ -27,12 +27,13 @@ from stagewise.utils.text import listed
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _WHERE = "revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download"
+_Getters = dict[str, Callable[[], Tensor]]  # a function that reads each tensor
 
 
 def find_adapter(name: str | os.PathLike[str], arguments: dict[str, Any]) -> tuple[str, str | None]:
-    """The base model's name, and the adapter's if `name` holds one.
+    """Return the base model's name, and the adapter's name if `name` contains an adapter.
 
-    As in Transformers, a model in the adapter's own folder goes before the one that the adapter's config names.
+    As in Transformers, a model in the adapter's directory takes precedence over the one named in its config.
     """
     name, where = os.fspath(name), _where(arguments)
     with explained(name):
@@ -41,9 +42,7 @@ def find_adapter(name: str | os.PathLike[str], arguments: dict[str, Any]) -> tup
         if Path(name, where.get("subfolder") or "", "config.json").is_file():
             return name, name
         if not (base := json.loads(Path(file).read_bytes()).get("base_model_name_or_path")):
-            raise ConfigError(
-                f"The adapter {name!r} names no base model. Set base_model_name_or_path in its {ADAPTER_CONFIG}."
-            )
+            raise ConfigError(f"{name!r} names no base model. Set base_model_name_or_path in its {ADAPTER_CONFIG}.")
     return base, name
 
 
@@ -52,7 +51,7 @@ def _where(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _find(name: str, file: str, where: dict[str, Any]) -> str | None:
-    # Offline, the cache cannot tell a file that is absent from one that was never asked for.
+    # Offline, the cache cannot distinguish a missing file from one that was never requested.
     quiet = {"_raise_exceptions_for_connection_errors": False} if file == ADAPTER_CONFIG else {}
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **quiet, **where)
 
@@ -65,7 +64,7 @@ def open_pretrained(
         return _open_base(base, dtype, arguments)
     if adapter is not None and peft_config is not None:
         raise ConfigError(
-            f"{adapter!r} already has an adapter. Leave out peft_config (--lora) to go on training it, or name a "
+            f"{adapter!r} already has an adapter. Omit peft_config (--lora) to continue training it, or use a "
             "model without one."
         )
     require_extra("peft")
@@ -79,7 +78,7 @@ def open_pretrained(
             peft_config = saved_config(str(_find(adapter, ADAPTER_CONFIG, _where(arguments))))
             tensors = TensorFile(Path(file))
             saved = {key: tensors.lazy(key).get() for key in tensors.names()}
-        if base != adapter:  # the revision and the subfolder were the adapter's
+        if base != adapter:  # the revision and subfolder referred to the adapter
             sources.append(Source(adapter, _where(arguments)))
             arguments = arguments | {"revision": peft_config.revision, "subfolder": ""}
     try:
@@ -117,12 +116,12 @@ def _open_base(name: str, dtype: Any, arguments: dict[str, Any]) -> tuple[nn.Mod
         elif isinstance(tensor, nn.Parameter):
             missing.append(own[0])
     if missing:
-        raise ConfigError(f"The files of {name!r} lack {listed(missing)}. Are they a causal language model's?")
+        raise ConfigError(f"Missing keys in {name!r}: {listed(missing)}. Check that it is a causal language model.")
     return model, weights
 
 
-def _read(getters: dict[str, Callable[[], Tensor]]) -> Tensor:
-    """One tensor, which the files may hold under several names."""
+def _read(getters: _Getters) -> Tensor:
+    """Read one tensor, which may be stored under several names."""
     first, *others = getters.values()
     tensor = first()
     if others and not torch.equal(tensor, others[0]()):
@@ -141,6 +140,7 @@ def _block_prefixes(model: Any) -> tuple[str, ...]:
 
 @contextlib.contextmanager
 def explained(name: str | os.PathLike[str]) -> Iterator[None]:
+    """Convert errors from opening the model `name` to `ConfigError`."""
     try:
         yield
     except ConfigError:
@@ -150,20 +150,18 @@ def explained(name: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def build_empty(name: str | os.PathLike[str], dtype: Any, arguments: dict[str, Any]) -> Any:
-    """Parameters start on the meta device. Buffers are made as usual, since the files lack some."""
+    """Build the model with placeholder parameters. Buffers are initialized as usual, since the files omit some."""
     with explained(name):
         config, rest = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **arguments)
     if getattr(config, "quantization_config", None):
-        raise ConfigError(
-            f"{os.fspath(name)!r} is quantized, which from_pretrained cannot read. Use an unquantized copy."
-        )
+        raise ConfigError(f"from_pretrained cannot load the quantized {os.fspath(name)!r}. Use an unquantized copy.")
     dtype = (config.dtype or "float32") if dtype == "auto" else dtype
     dtype = vars(torch).get(dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
         raise ConfigError(f'dtype is {dtype!r}, but must be "float32", "bfloat16", "float16" or "auto".')
     options = {key: value for key, value in (arguments | rest).items() if key.endswith(("_implementation", "_code"))}
     if unknown := rest.keys() - options.keys() - {*_WHERE, "name_or_path", "_from_auto"}:
-        raise ConfigError(f"model_arguments has {listed(unknown)}, which {type(config).__name__} does not know.")
+        raise ConfigError(f"model_arguments has {listed(unknown)}, which {type(config).__name__} does not accept.")
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
@@ -172,19 +170,17 @@ def build_empty(name: str | os.PathLike[str], dtype: Any, arguments: dict[str, A
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
     wider = library.wider_dtypes(model, dtype)
     for key, parameter in model.named_parameters():
-        stand_in = nn.Parameter(placeholder(parameter.shape, wider(key) or parameter.dtype), parameter.requires_grad)
-        torch.utils.swap_tensors(parameter, stand_in)
+        empty = nn.Parameter(placeholder(parameter.shape, wider(key) or parameter.dtype), parameter.requires_grad)
+        torch.utils.swap_tensors(parameter, empty)
     return model.eval()
 
 
-def _stored_tensors(
-    name: str, where: dict[str, Any], on_progress: Callable[[str], None]
-) -> dict[str, Callable[[], Tensor]]:
-    """How to read each tensor. A folder's files are checked now; a hub's shard is downloaded when first read."""
+def _stored_tensors(name: str, where: dict[str, Any], on_progress: Callable[[str], None]) -> _Getters:
+    """Return a reader for each tensor. Local files are checked now; a hub shard is downloaded on first use."""
 
     find = functools.partial(_find, name, where=where)
 
-    def opened(*paths: str) -> dict[str, Callable[[], Tensor]]:
+    def opened(*paths: str) -> _Getters:
         files = [TensorFile(Path(path)) for path in paths]
         return {key: file.lazy(key).get for file in files for key in file.names()}
 
@@ -196,14 +192,14 @@ def _stored_tensors(
     if os.path.isdir(name):
         paths = {shard: find(shard) for shard in sorted(set(shard_of.values()))}
         if missing := [shard for shard, path in paths.items() if path is None]:
-            raise ConfigError(f"{name!r} lacks {listed(missing)}, which its {INDEX} names.")
+            raise ConfigError(f"{name!r} is missing {listed(missing)}, which its {INDEX} lists.")
         return opened(*filter(None, paths.values()))
 
-    # From the index's commit, or a push to the repository in the meantime would mix two models.
+    # Pin the index's commit. Otherwise a push to the repository during loading would mix two models.
     pinned = where | {"revision": extract_commit_hash(index, None) or where.get("revision")}
 
     @functools.cache
-    def downloaded(shard: str) -> dict[str, Callable[[], Tensor]]:
+    def downloaded(shard: str) -> _Getters:
         class Progress(tqdm):  # type: ignore[misc]
             def update(self, n: float | None = 1) -> Any:
                 on_progress(f"the download of {shard}")
@@ -214,14 +210,14 @@ def _stored_tensors(
 
     def read(key: str) -> Tensor:
         if key not in (getters := downloaded(shard_of[key])):
-            raise ConfigError(f"{shard_of[key]} of {name!r} lacks {key!r}, which its {INDEX} places there.")
+            raise ConfigError(f"{shard_of[key]} of {name!r} lacks {key!r}, which its {INDEX} lists.")
         return getters[key]()
 
     return {key: functools.partial(read, key) for key in shard_of}
 
 
 def usual_lora(rank: int) -> Any:
-    """What the commands' --lora means."""
+    """Return the LoRA config that the `--lora` flag selects."""
     import peft
 
     return peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")

@@ -1,4 +1,4 @@
-"""A Transformers or PEFT model as a pipeline: its front, each of its blocks, and its tail."""
+"""A Transformers or PEFT model as a pipeline: an embedding layer, one layer per block, and a head layer."""
 
 import math
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ from stagewise.model.definition import ModelDefinition
 from stagewise.model.layer_list import LayerList
 from stagewise.model.parameter_index import Key
 from stagewise.splitting.original import OuterHooks, SplitModule
-from stagewise.splitting.stubs import make_view, without_weights
+from stagewise.splitting.stubs import make_stubbed, without_weights
 from stagewise.utils import torch_private
 
 
@@ -29,7 +29,7 @@ class LanguageModel(SplitModule):
         for hooks in outer_hooks:
             hooks.require_only_forward_hooks()
         _unwrap_compiled(inner)
-        if getattr(inner, "is_activation_checkpointing", False):  # the engine's own needs no input gradient
+        if getattr(inner, "is_activation_checkpointing", False):  # the engine's version needs no input gradient
             inner.activation_checkpointing_disable()
             arguments.setdefault("activation_checkpoint_interval", 1)
         structure = analyze(inner)
@@ -37,18 +37,16 @@ class LanguageModel(SplitModule):
         context = SplitContext(inner, structure, outer_hooks)
         blocks = list(inner.get_submodule(structure.blocks).named_children())
         if len(blocks) != structure.depth:
-            raise ConfigError(
-                f"{type(inner).__name__} cannot be split: it runs {structure.depth} of its blocks, not all."
-            )
+            raise ConfigError(f"{type(inner).__name__} cannot be split: it runs only {structure.depth} of its blocks.")
         parts = [
-            Embedding(make_view(inner, structure.blocks, structure.front), context),
+            Embedding(make_stubbed(inner, structure.blocks, structure.embedding), context),
             *(Block(block, context, number) for number, (_, block) in enumerate(blocks)),
-            Head(make_view(inner, structure.blocks, structure.tail), context),
+            Head(make_stubbed(inner, structure.blocks, structure.head), context),
         ]
         topology = arguments.get("topology")
         if topology is not None and topology.get_dim("model") > 1 and arguments.get("tensor_parallel") is None:
             arguments["tensor_parallel"] = styles_of(inner, structure.blocks, topology.get_dim("model"))
-        # Past nn.Module, which is not set up yet, and would make the skeleton a part of every stage.
+        # Bypass nn.Module, which is not initialized yet and would register the skeleton on every stage.
         vars(self)["_stored"] = weights
         vars(self)["_fields"] = {
             "context": context,
@@ -61,18 +59,21 @@ class LanguageModel(SplitModule):
         arguments["loss_fn"] = arguments.get("loss_fn") or own_loss
         super().__init__(model, parts, num_stages, **arguments)
         self.config, context.has_own_loss = inner.config, self.pipeline_definition.ends_in_loss()
-        self.training = inner.training  # Transformers loads in evaluation mode, which train_batch then leaves
+        self.training = inner.training  # Transformers loads in eval mode; train_batch switches to training
 
     def _list_layers(self, layers: Iterable[Any], *arguments: Any) -> LayerList:
         if (stored := vars(self).pop("_stored")) is not None:
-            stored.on_progress = self._grid.comm.begin  # a long download is no stall
+            stored.on_progress = self._grid.comm.begin  # so that a long download is not reported as a stall
         return PartList(list(layers), stored, *arguments)
 
     def _define(self, **fields: Any) -> ModelDefinition:
         return LanguageModelDefinition(**vars(self).pop("_fields"), **fields)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        """Take the whole model's names for the two ends as well. torch cannot match a child whose name has dots."""
+        """Also accept the original model's names for the embedding and head layers.
+
+        torch cannot match a child whose name contains dots.
+        """
         stage = self._placed()
         for index in stage.layers.keys() & {0, stage.bounds[-1] - 1}:
             for name in stage.state_of(stage.layers[index]).keys() & {key.removeprefix(prefix) for key in state}:
@@ -84,14 +85,14 @@ class LanguageModel(SplitModule):
 
 
 def _callers(model: Any, inner: nn.Module) -> list[nn.Module]:
-    """The modules that a call of the model goes through, from the inside out."""
+    """Return the modules that a call of the model passes through, innermost first."""
     if model is inner:
         return [inner]
     return [inner, model] if type(model).__name__ == "PeftModel" else [inner, model.base_model, model]
 
 
 def _unwrap_compiled(module: nn.Module) -> None:
-    """`torch.compile`'s wrapper would hide a module's class from Transformers, and change its weights' names."""
+    """Remove `torch.compile` wrappers, which hide a module's class from Transformers and rename its weights."""
     children = torch_private.own_children(module)
     for name, child in children.items():
         if child is not None and torch_private.is_compiled_wrapper(child):

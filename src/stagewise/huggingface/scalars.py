@@ -1,7 +1,7 @@
-"""Read each value that a model's forward pass branches on from the device once.
+"""Read each value that a model's forward pass branches on from the device only once.
 
-Transformers looks at the attention mask and the positions to choose a mask, and the host then waits
-for the device. That code runs again on every stage, so the first stage sends its answers along.
+Transformers inspects the attention mask and positions to choose a mask, which synchronizes with the device. That
+code runs again on every stage, so the first stage sends the values along with its output.
 """
 
 import inspect
@@ -14,13 +14,13 @@ from torch.overrides import TorchFunctionMode
 
 from stagewise.utils.strides import to_device
 
-Scalars = dict[str, bool | int | float]  # by the place in the code, and the count of visits to it
+Scalars = dict[str, bool | int | float]  # keyed by source location and visit count
 
 _READS = Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.item, Tensor.equal, torch.equal
 
 
 class ScalarCache(TorchFunctionMode):
-    """For one forward pass, up to its first block. What is not in `known` is read and added to it."""
+    """Caches reads in one forward pass, up to its first block. Values missing from `known` are read and added."""
 
     def __init__(self, known: Scalars) -> None:
         super().__init__()
@@ -33,10 +33,10 @@ class ScalarCache(TorchFunctionMode):
             return to_device(func(*args, **kwargs | {"device": "cpu"}), torch.device(kwargs["device"] or "cpu"))
         if not (self.is_active and func in _READS):
             return func(*args, **kwargs)
-        # Not stored in a local variable, which would put the current frame in a reference cycle.
+        # Storing the current frame in a local variable would create a reference cycle.
         caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
-        place = f"{caller.f_code.co_qualname}:{caller.f_lineno}"
-        self._visits[place] += 1
-        if (key := f"{place}:{self._visits[place]}") not in self._known:
+        location = f"{caller.f_code.co_qualname}:{caller.f_lineno}"
+        self._visits[location] += 1
+        if (key := f"{location}:{self._visits[location]}") not in self._known:
             self._known[key] = func(*args, **kwargs)
         return self._known[key]

@@ -1,4 +1,4 @@
-"""Turn a model's own plan for tensor parallelism into `tensor_parallel=`."""
+"""Convert a model's `tp_plan` to the `tensor_parallel` argument."""
 
 import fnmatch
 from typing import Any
@@ -17,11 +17,14 @@ _STYLES = {
 
 
 def styles_of(model: Any, blocks: str, shards: int) -> dict[str, str]:
-    """A part of a block, such as its experts, stays whole unless all that the plan says of it can be followed."""
+    """Return the sharding style of each module.
+
+    A part of a block, such as its experts, stays replicated unless all of its entries in the plan are supported.
+    """
     config, groups = model.config.get_text_config(), dict[str, dict[str, str | None]]()
     for key in ("num_attention_heads", "num_key_value_heads"):
         if (heads := getattr(config, key, None)) and heads % shards:
-            raise ConfigError(f"The model's {key} is {heads}, which {shards} shards cannot share evenly.")
+            raise ConfigError(f"The model's {key} is {heads}, which is not divisible by {shards} shards.")
     for block in model.get_submodule(blocks):
         parts = dict(block.named_modules()) | dict(block.named_parameters())
         for pattern, style in (model.tp_plan or {}).items():
@@ -44,5 +47,5 @@ def _for_part(name: str, part: Any, theirs: str) -> dict[str, str | None]:
     is_lora = isinstance(getattr(part, "base_layer", None), nn.Linear) and hasattr(part, "lora_A")
     if not (style and is_lora) or part.lora_variant:
         return {name: None}
-    # Of an adapter's two matrices, one touches the sharded side. The other sees whole values.
+    # Only one of an adapter's two matrices touches the sharded dimension. The other sees replicated values.
     return {f"{name}.base_layer": style, f"{name}.lora_{'B' if style.startswith('colwise') else 'A'}.*": style}

@@ -1,4 +1,4 @@
-"""Weights that stay in their files until a rank needs their layer."""
+"""Weights that stay on disk until a rank needs their layer."""
 
 import itertools
 import math
@@ -10,16 +10,16 @@ from stagewise.errors import ConfigError
 from stagewise.huggingface.companions import Source
 from stagewise.splitting.stubs import placeholder
 
-REPLACES_EMBEDDINGS = "_stagewise_replaces_embeddings"  # set on a PEFT model whose adapter came with its own
+REPLACES_EMBEDDINGS = "_stagewise_replaces_embeddings"  # set on a PEFT model whose adapter includes embeddings
 
 
 class StoredWeights:
-    """A weight that has not been read is NaN, so it cannot be trained on unnoticed."""
+    """Loads weights on demand. An unloaded weight is NaN, so training on it cannot go unnoticed."""
 
     def __init__(self) -> None:
         self._getters: dict[Tensor, tuple[str, Callable[[], Tensor]]] = {}
         self._filled: set[Tensor] = set()
-        self.sources: list[Source] = []  # an adapter's before its base's
+        self.sources: list[Source] = []  # the adapter's source comes before the base model's
         self.on_progress: Callable[[str], None] = lambda _activity: None  # called while a download advances
 
     def add(self, tensor: Tensor, name: str, get: Callable[[], Tensor]) -> None:
@@ -33,14 +33,12 @@ class StoredWeights:
         return tensor in self._getters
 
     def fill(self, module: nn.Module) -> None:
-        # The largest first, so that what a cast takes beside it comes when little else is there.
+        # Load the largest first, so that the temporary copy of a cast is made while little else is in memory.
         for tensor in sorted(self._own(module), key=Tensor.numel, reverse=True):
             name, get = self._getters[tensor]
             if tensor not in self._filled:
                 if (found := get()).shape != tensor.shape:
-                    raise ConfigError(
-                        f"{name!r} is {list(found.shape)} in the files, but {list(tensor.shape)} by the config."
-                    )
+                    raise ConfigError(f"{name!r} has shape {[*found.shape]}, but the config needs {[*tensor.shape]}.")
                 tensor.data = found.to(tensor.dtype).contiguous()
                 self._filled.add(tensor)
                 del found

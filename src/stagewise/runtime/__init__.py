@@ -1,1 +1,1 @@
-"""Carry out a plan: the executor, the wire and recomputation."""
+"""Execute a plan: the executor, activation checkpointing and deferred weight gradients."""

@@ -1,7 +1,7 @@
-"""Start a new autograd graph at some tensors, and catch the gradients that reach its start.
+"""Start a new autograd graph at given tensors and collect the gradients that reach them.
 
-Leaves would not do. A layer may not write into one, it would keep its data alive to the end of
-the backward pass, and its `.grad` is a copy with other strides.
+Leaf tensors are not suitable: a layer cannot modify a leaf in place, a leaf keeps its data alive until the end of
+the backward pass, and its `.grad` is a copy with different strides.
 """
 
 import itertools
@@ -18,16 +18,18 @@ Gradients = Sequence[Tensor | None]
 
 
 def mark() -> Tensor:
-    """An extra input that makes autograd call a function's backward, though no real input needs a gradient."""
+    """Return a dummy input that makes autograd call a function's backward even if no real input requires grad."""
     return torch.empty(0, requires_grad=True)
 
 
 class GraphInputs:
+    """The start of an autograd graph, which collects the gradients of its inputs."""
+
     def __init__(self) -> None:
-        self.gradients: list[Tensor | None] = []  # one for each tensor that needs a gradient; None if it got none
+        self.gradients: list[Tensor | None] = []  # one per input that requires grad; None if it received none
 
     def admit(self, tensors: Sequence[Tensor], requires_grad: Sequence[bool]) -> list[Tensor]:
-        """`tensors` have no graph."""
+        """Return `tensors`, which must have no graph, as the inputs of a new graph."""
         if not any(requires_grad) or not torch.is_grad_enabled():
             return list(tensors)
         wanted = select(tensors, requires_grad)
@@ -36,10 +38,10 @@ class GraphInputs:
 
 
 class GraphOutputs:
-    """Where a graph ends. It holds no output, so their memory can go."""
+    """The end of an autograd graph. It holds no reference to the outputs, so their memory can be freed."""
 
     def __init__(self, outputs: Sequence[Tensor], lets_go: bool) -> None:
-        """With `lets_go`, each gradient is freed once it is used, and not at the end of the backward pass."""
+        """If `lets_go` is true, each gradient is freed after its use instead of at the end of the backward pass."""
         self.gradients: list[Tensor | None] = []  # one for each output
         self.edges = list(map(get_gradient_edge, outputs))
         self._root = apply_directly(_Release, self.gradients, *outputs) if lets_go and outputs else None
@@ -53,15 +55,18 @@ class GraphOutputs:
 
 
 def aliases(tensors: Sequence[Tensor], make: Callable[[Tensor], Tensor] = Tensor.detach) -> list[Tensor]:
-    """Tensors that pass their gradients on to these, but whose history a layer can rewrite without harm."""
+    """Return tensors that pass their gradients to `tensors`, and whose history a layer can safely rewrite."""
     requires_grad = [tensor.requires_grad for tensor in tensors]
     wanted = select(tensors, requires_grad)
     others = [tensor if tensor.requires_grad or make is Tensor.detach else make(tensor) for tensor in tensors]
-    return merge(others, requires_grad, _StandIn.apply(make, *wanted) if wanted else ())
+    return merge(others, requires_grad, _Alias.apply(make, *wanted) if wanted else ())
 
 
 def propagate(roots: Sequence[Tensor | GradientEdge], gradients: Gradients) -> None:
-    """An absent gradient is not a zero: a parameter behind it must keep `grad=None`."""
+    """Backpropagate from the roots that have a gradient.
+
+    A missing gradient is not treated as zero, because the parameters behind it must keep `grad=None`.
+    """
     pairs = [(root, gradient) for root, gradient in zip(roots, gradients, strict=True) if gradient is not None]
     if pairs:
         run_backward(*zip(*pairs, strict=True))
@@ -72,7 +77,7 @@ def select(tensors: Sequence[Tensor], flags: Sequence[bool]) -> list[Tensor]:
 
 
 def merge(tensors: Sequence[Tensor], flags: Sequence[bool], replacements: Sequence[Tensor]) -> list[Tensor]:
-    """The reverse of `select`."""
+    """Replace the flagged tensors with `replacements`. This is the inverse of `select`."""
     fresh = iter(replacements)
     return [next(fresh) if flag else tensor for tensor, flag in zip(tensors, flags, strict=True)]
 
@@ -105,7 +110,7 @@ class _Release(torch.autograd.Function):
         return None, *gradients
 
 
-class _StandIn(torch.autograd.Function):
+class _Alias(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, make: Callable[[Tensor], Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)

@@ -1,8 +1,8 @@
-"""Let a micro-batch see the buffers as they were when it went forward.
+"""Give each micro-batch's backward pass the buffer values of its own forward pass.
 
-In a plain loop, a backward pass follows its own forward pass. In a pipeline other micro-batches
-come between them and move the buffers on, and recomputation would move them on a second time.
-Values are written back in place, since a graph or a layer may hold on to the very tensor.
+In single-process training, a backward pass directly follows its forward pass. In a pipeline, other micro-batches
+run in between and update the buffers, and recomputation would update them a second time. Values are restored in
+place, because a graph or a layer may hold a reference to the tensor.
 """
 
 import bisect
@@ -21,8 +21,8 @@ from stagewise.utils.references import reachable
 from stagewise.utils.strides import is_ordinary, span
 
 Slot = tuple[nn.Module, str]
-_LARGE_BYTES = 1 << 12  # above this a buffer is copied only if it is written
-_SEARCH_DEPTH = 2  # for generators: an attribute, a global or a closure, and what that holds
+_LARGE_BYTES = 1 << 12  # larger buffers are copied on write
+_SEARCH_DEPTH = 2  # how deep to search for generators: an attribute, global or closure, and its contents
 
 
 def _modules_of(layers: Iterable[Layer]) -> Iterable[nn.Module]:
@@ -30,7 +30,7 @@ def _modules_of(layers: Iterable[Layer]) -> Iterable[nn.Module]:
 
 
 def code_of(layers: Collection[Layer]) -> list[Any]:
-    """The layers' functions and all their modules."""
+    """Return the layers' functions and all their modules."""
     return [*(layer.function for layer in layers), *_modules_of(layers)]
 
 
@@ -44,12 +44,12 @@ def _buffer(slot: Slot) -> Tensor | None:
 
 class Recorded(NamedTuple):
     tensor: Tensor | None
-    memory: Tensor | None = None  # where the tensor lay, since `.data` can be assigned
+    memory: Tensor | None = None  # the tensor's original memory, since `.data` can be reassigned
     copy: Tensor | None = None
     version: int = 0
 
     def differs(self) -> bool | Tensor:
-        """A tensor where only the device can tell, so that the caller can read many at once."""
+        """Return whether the tensor changed. A result on the device stays there, so the caller can batch reads."""
         if self.tensor is None or self.memory is None or self.copy is None:
             return False
         if not self.tensor.is_set_to(self.memory):
@@ -75,12 +75,16 @@ def _is_same_memory(one: Tensor, other: Tensor) -> bool:
 
 
 def record(tensor: Tensor | None, is_constant: bool | None = None) -> Recorded:
-    """One that is large or known to be constant is copied on write. No write then shows with no wait for a GPU."""
+    """Record a tensor's value.
+
+    A large or constant tensor is copied on write, so the absence of a write is detected without a GPU
+    synchronization.
+    """
     if tensor is None or not is_ordinary(tensor) or tensor.is_inference() or tensor.grad_fn is not None:
         return Recorded(tensor)
     memory = tensor.data
     is_lazy = is_constant is not False and memory.nbytes > _LARGE_BYTES
-    if memory.is_cpu:  # a write moves the tensor, which would leave a NumPy view of it behind
+    if memory.is_cpu:  # a write reallocates the tensor, which would leave a NumPy view of it stale
         is_lazy = is_lazy and memory.untyped_storage().resizable()
     else:  # torch makes the delayed copy on the default stream, which other streams do not wait for
         is_lazy = bool(is_lazy or is_constant) and torch.cuda.current_stream() == torch.cuda.default_stream()
@@ -97,35 +101,28 @@ class Snapshot:
         self._values = {slot: record(_buffer(slot), _is_constant(slot, constant)) for slot in slots}
 
     def changed(self, among: Iterable[Slot]) -> set[Slot]:
-        """With at most one wait for the device."""
+        """Return the slots whose buffers changed, with at most one device synchronization."""
         values = {slot: self._values[slot] for slot in among}
         found = {slot: _buffer(slot) is not value.tensor or value.differs() for slot, value in values.items()}
         if unread := {slot: flag for slot, flag in found.items() if isinstance(flag, Tensor)}:
             found |= zip(unread, torch.stack(list(unread.values())).tolist(), strict=True)
         return {slot for slot, has_changed in found.items() if has_changed}
 
-    @contextlib.contextmanager
-    def restored(self, only: Collection[Slot]) -> Iterator[None]:
+    def restore_within(self, stack: contextlib.ExitStack, only: Collection[Slot]) -> None:
+        """Restore the buffers in `only` until `stack` exits."""
         slots = [slot for slot in self._values if slot in only]
-        present = Snapshot(slots)
-        self._apply(slots)
-        try:
-            yield
-        finally:
-            present._apply(slots)
+        stack.callback(Snapshot(slots).restore)
+        self.restore(slots)
 
-    def restore(self) -> None:
-        self._apply(list(self._values))
-
-    def _apply(self, slots: Sequence[Slot]) -> None:
-        for module, name in slots:
+    def restore(self, slots: Iterable[Slot] | None = None) -> None:
+        for module, name in self._values if slots is None else slots:
             value = self._values[module, name]
             torch_private.own_buffers(module)[name] = value.tensor
             value.restore()
 
 
 class Stateful(NamedTuple):
-    """What a forward pass may move on in some layers."""
+    """The buffers and generators that a forward pass of some layers may update."""
 
     slots: list[Slot]
     generators: list[Any]
@@ -137,27 +134,27 @@ class Stateful(NamedTuple):
 
 
 class LayerState:
-    """Buffers, the layers' own generators, and the plain attributes of modules that have buffers.
+    """A snapshot of buffers, the layers' own generators, and the plain attributes of modules with buffers.
 
-    Such attributes describe the buffers, as a cached table's length does. Old buffers with new
-    attributes would be a state that never was.
+    Such attributes can describe the buffers, for example the length of a cached table. Old buffers with new
+    attributes would be an inconsistent state.
     """
 
     def __init__(self, parts: Stateful) -> None:
         self._parts, self.buffers = parts, Snapshot(parts.slots)
         self._attributes = {module: vars(module).copy() for module in {module for module, _ in parts.slots}}
-        self._draws = list(map(generators.get_state, parts.generators))
+        self._generator_states = list(map(generators.get_state, parts.generators))
 
     def restore(self) -> None:
         for module, attributes in self._attributes.items():
             vars(module).update(attributes)
-        for generator, state in zip(self._parts.generators, self._draws, strict=True):
+        for generator, state in zip(self._parts.generators, self._generator_states, strict=True):
             generators.set_state(generator, state)
         self.buffers.restore()
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        """Inside, the layers are as they were. Afterwards nothing that happened inside shows."""
+        """Restore the snapshot temporarily. Changes made inside the context are discarded."""
         present = LayerState(self._parts)
         self.restore()
         try:
@@ -167,9 +164,9 @@ class LayerState:
 
 
 class _Statistics:
-    """Batch norms' running statistics, which a backward pass reads if its forward pass used them.
+    """Batch norm running statistics, which a backward pass reads if its forward pass used them.
 
-    A model has hundreds, and all of them move, so they are copied with foreach kernels and never compared.
+    A model can have hundreds and all of them change, so they are copied with foreach kernels and never compared.
     """
 
     def __init__(self, slots: Iterable[Slot]) -> None:
@@ -179,14 +176,10 @@ class _Statistics:
     def _copies(self) -> Sequence[Tensor]:
         return torch_private.foreach("mul")(self._memory, 1) if self._memory else ()
 
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        present = self._copies()
+    def restore_within(self, stack: contextlib.ExitStack) -> None:
+        """Restore the statistics until `stack` exits."""
+        stack.callback(self._write, self._copies())
         self._write(self._values)
-        try:
-            yield
-        finally:
-            self._write(present)
 
     def _write(self, values: Sequence[Tensor]) -> None:
         if self._memory:
@@ -194,46 +187,50 @@ class _Statistics:
 
 
 class BufferValues(NamedTuple):
-    """As one forward pass left them."""
+    """The buffer values after one forward pass."""
 
     snapshot: Snapshot
     statistics: _Statistics
 
 
 class BufferHistory:
-    """One chunk's buffers during one step."""
+    """Tracks the buffers of one chunk during one step."""
 
     def __init__(self, layers: Iterable[Layer]) -> None:
         slots = slots_of(layers)
         self._slots = [slot for slot in slots if not torch_private.is_batch_norm(slot[0])]
         self._norms = [slot for slot in slots if torch_private.is_batch_norm(slot[0]) and "running_" in slot[1]]
         self._latest = Snapshot(())
-        self._moving: set[Slot] = set()
+        self._mutated: set[Slot] = set()
         self._constant: set[Slot] = set()  # so far in this step
 
     def before_forward(self) -> None:
         if self._slots:
-            self._latest = Snapshot((slot for slot in self._slots if slot not in self._moving), self._constant)
+            self._latest = Snapshot((slot for slot in self._slots if slot not in self._mutated), self._constant)
 
     def after_forward(self) -> BufferValues | None:
         if not (self._slots or self._norms):
             return None
-        self._moving |= self._latest.changed(slot for slot in self._slots if slot not in self._moving)
-        self._constant = set(self._slots) - self._moving
-        snapshot, self._latest = Snapshot(self._slots, self._constant) if self._moving else self._latest, Snapshot(())
+        self._mutated |= self._latest.changed(slot for slot in self._slots if slot not in self._mutated)
+        self._constant = set(self._slots) - self._mutated
+        snapshot, self._latest = Snapshot(self._slots, self._constant) if self._mutated else self._latest, Snapshot(())
         return BufferValues(snapshot, _Statistics(self._norms))
 
     def as_of(self, values: BufferValues | None) -> contextlib.AbstractContextManager[Any]:
-        """Only buffers that a forward pass moves: a backward pass may keep its own counts in the others."""
+        """Restore `values` temporarily.
+
+        Only buffers that a forward pass modifies are restored, since a backward pass may keep counters in the
+        others.
+        """
         stack = contextlib.ExitStack()
         if values is not None:
-            stack.enter_context(values.snapshot.restored(self._moving))
-            stack.enter_context(values.statistics.restored())
+            values.snapshot.restore_within(stack, self._mutated)
+            values.statistics.restore_within(stack)
         return stack
 
 
 class BufferWatch:
-    """A whole stage's buffers, from the start of a step."""
+    """A snapshot of all of a stage's buffers at the start of a step."""
 
     def __init__(self, stage: PipelineStage) -> None:
         self._stage = stage
@@ -244,19 +241,16 @@ class BufferWatch:
         self._start.restore()
 
     def refuse_shared_changes(self) -> None:
-        """Chunks take their turns in another order than a plain loop's, so they cannot share a moving buffer."""
-        stage, cuts = self._stage, self._stage.bounds[1:-1]
-        shared = [
-            entry
-            for entry in stage.parameter_index.buffers
-            if stage.id in entry.stages and len({bisect.bisect_right(cuts, use.layer) for use in entry.uses}) > 1
-        ]
+        """Raise if a buffer shared by chunks changed, since chunks run in a different order than in one process."""
+        stage, splits = self._stage, self._stage.bounds[1:-1]
+        local = [entry for entry in stage.parameter_index.buffers if stage.id in entry.stages]
+        shared = [entry for entry in local if len({bisect.bisect_right(splits, use.layer) for use in entry.uses}) > 1]
         tensors = {id(stage.tensor(entry)) for entry in shared}
         slots = [slot for slot in self._slots if id(_buffer(slot)) in tensors]
         changed = {id(_buffer(slot)) for slot in self._start.buffers.changed(slots)}
         for entry in shared:
             if id(stage.tensor(entry)) in changed:
                 raise PipelineError(
-                    f"The buffer {entry.key} changes in training, and layer {entry.uses[-1].layer} uses it across a "
-                    "cut. Give each layer its own, or cut the model so that they lie together."
+                    f"The buffer {entry.key} changes during training, and layer {entry.uses[-1].layer} shares it with "
+                    "another chunk. Give each layer its own buffer, or split the model so that they are in one chunk."
                 )

@@ -1,4 +1,4 @@
-"""One micro-batch's way through one chunk: which layers run whole, which are recomputed, and how."""
+"""Run the layers of one chunk on one micro-batch, checkpointing the blocks that the plan selects."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,6 +17,8 @@ from stagewise.utils.tree import flatten, map_tensors
 
 
 class ChunkContext:
+    """The `Context` through which a chunk calls its layers, for one micro-batch."""
+
     def __init__(
         self, runner: Runner, state: PassState, labels: Any, blocks: Sequence[Block] = (), deferring: bool = False
     ) -> None:
@@ -44,17 +46,17 @@ class ChunkContext:
             block = self._blocks.get(layers[position].index)
             group = layers[position : position + (block.stop - block.start if block else 1)]
             position += len(group)
-            # Torch's own layers seldom fail in a later backward pass, so they share one name there.
+            # Built-in layers rarely fail in the backward pass, so consecutive ones share one name in error messages.
             is_named = runner.is_checking or not runner.properties(group).is_builtin
             if is_named and self._unnamed:
                 self._name_in_backward(tuple(self._unnamed), None, value)
-            given = value
+            inputs = value
             if block:
-                value = checkpoint_block(group, block.method, given, self._activations)
+                value = checkpoint_block(group, block.method, inputs, self._activations)
             else:
-                value = self._activations.call(group, given)
+                value = self._activations.call(group, inputs)
             if is_named:
-                self._name_in_backward(group, given, value)
+                self._name_in_backward(group, inputs, value)
             else:
                 self._unnamed += group
         return value
@@ -64,10 +66,12 @@ class ChunkContext:
         self._activations.shared_copies.clear()
 
     def recompute_last_block(self) -> None:
+        """Recompute the last non-reentrant block before its backward pass needs it."""
         if self._activations.last_frame is not None and (frame := self._activations.last_frame()):
             frame.recompute()
 
     def go_backward(self, layers: Layers, propagate: Callable[[], None]) -> None:
+        """Run the backward pass `propagate`, and queue weight gradients if they are deferred."""
         if self.deferred is None:
             return propagate()
         self.deferred.is_open = True
@@ -78,13 +82,14 @@ class ChunkContext:
         if self.deferred is not None:
             self.deferred.flush()
 
-    def _name_in_backward(self, layers: Layers, given: Any, value: Any) -> None:
+    def _name_in_backward(self, layers: Layers, inputs: Any, value: Any) -> None:
+        """Register hooks so that an error in the backward pass is attributed to `layers`."""
         self._unnamed.clear()
         if type(value) is Tensor:
-            made = [] if value is given else [value]
+            created = [] if value is inputs else [value]
         else:
-            passed_on = set(map(id, flatten(given).tensors))
-            made = [tensor for tensor in flatten(value).tensors if id(tensor) not in passed_on]
-        for tensor in made:
+            forwarded = set(map(id, flatten(inputs).tensors))
+            created = [tensor for tensor in flatten(value).tensors if id(tensor) not in forwarded]
+        for tensor in created:
             if (node := tensor.grad_fn) is not None:
                 node.register_prehook(functools.partial(self.state.note, layers))

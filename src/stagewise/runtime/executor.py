@@ -1,4 +1,4 @@
-"""Run any list of actions. Schedules differ only in their lists."""
+"""Execute a list of actions. Every schedule uses this executor and differs only in its list."""
 
 import contextlib
 import functools
@@ -28,28 +28,31 @@ from stagewise.utils.strides import faithful_copy, to_device
 from stagewise.utils.torch_private import awaited, is_profiling, version
 from stagewise.utils.tree import flatten
 
-_EVALUATION_BACKLOG = 2  # no gradient comes back to say that a message was taken, so the sender waits instead
+_EVALUATION_BACKLOG = 2  # in evaluation no gradient acknowledges a message, so the sender limits how many are pending
 
 
 @dataclass
 class Step:
-    key: tuple[int | str, ...]  # of its random streams
-    training: bool  # otherwise nothing is kept for a backward pass
+    """The inputs and callbacks of one training or evaluation step."""
+
+    key: tuple[int | str, ...]  # identifies the step's RNG streams
+    training: bool  # if false, nothing is saved for a backward pass
     options: StepOptions
     metrics: dict[str, MeanAccumulator]
-    batches: Sequence[MicroBatch]  # as this rank read them, if it reads
-    has_own_labels: bool  # the labels are in `batches`, and do not travel
-    # Given the last chunk's output and a way to compute the loss; returns what to back-propagate, and its gradient.
+    batches: Sequence[MicroBatch]  # the micro-batches that this rank loaded, if any
+    has_own_labels: bool  # the labels are in `batches` and are not sent between stages
+    # Takes the last chunk's output and a function that computes the loss. Returns the tensor to backpropagate from and
+    # its gradient.
     conclude: Callable[[Any, Callable[[], Any]], tuple[Tensor, Tensor] | None]
-    # Entered for a chunk's very last backward work.
+    # Entered around a chunk's last backward action in the step.
     completing: Callable[[int], contextlib.AbstractContextManager[None]] | None = None
-    # Entered for each backward pass, given the nodes at which it starts.
+    # Entered around each backward pass, with the autograd nodes at which it starts.
     around_backward: Callable[[list[Any]], contextlib.AbstractContextManager[None]] | None = None
 
 
 @dataclass(slots=True)
 class _MicroBatchState:
-    """A micro-batch between its forward and the last of its backward work."""
+    """The state of a micro-batch from its forward pass until its last backward action."""
 
     context: ChunkContext
     graph_inputs: GraphInputs = field(default_factory=GraphInputs)
@@ -64,14 +67,14 @@ class _MicroBatchState:
 
 
 class _PreparedProgram(NamedTuple):
-    """A program with all that can be worked out before it runs."""
+    """A program together with everything that can be computed before it runs."""
 
     program: Program
-    actions: list[tuple[Action, Message | None, int]]  # with its message and the stage at the other end, if it has one
+    actions: list[tuple[Action, Message | None, int]]  # each action with its message and peer stage, if any
     sources: Counter[int]
     deferring: set[tuple[int, int]]
-    last_micro_batch: int
-    overlapping: set[int]  # the chunks that run a forward pass, or one again, while a backward pass is due
+    final: set[tuple[Any, ...]]  # the kind, chunk and micro-batch of each chunk's last backward action
+    overlapping: set[int]  # chunks that run or recompute a forward pass while a backward pass is pending
 
     @classmethod
     def of(cls, program: Program, layout: Layout) -> "_PreparedProgram":
@@ -82,12 +85,14 @@ class _PreparedProgram(NamedTuple):
             actions.append((action, message, peer))
         sources = Counter(peer for action, _, peer in actions if action.kind in RECEIVES)
         last = max((action.micro_batch for action in program), default=0)
+        deferring, chunks = with_kind(program, Kind.WEIGHTS), range(layout.chunks)
+        final = {(Kind.WEIGHTS if (chunk, last) in deferring else Kind.BACKWARD, chunk, last) for chunk in chunks}
         in_flight, overlapping = Counter[int](), set()
         for kind, chunk, _, blocks in program:
             in_flight[chunk] += (kind is Kind.FORWARD) - (kind is Kind.BACKWARD)
             if blocks or in_flight[chunk] > 1:
                 overlapping.add(chunk)
-        return cls(program, actions, sources, with_kind(program, Kind.WEIGHTS), last, overlapping)
+        return cls(program, actions, sources, deferring, final, overlapping)
 
 
 def _dense(gradient: Tensor | None) -> Tensor | None:
@@ -95,30 +100,32 @@ def _dense(gradient: Tensor | None) -> Tensor | None:
 
 
 class Executor:
+    """Runs the actions of one pipeline stage."""
+
     def __init__(self, stage: PipelineStage, runner: Runner) -> None:
         layout, chunks, loss = stage.layout, stage.chunks, stage.loss
         self.p2p = P2P(stage.grid)
         self._grid, self._layout, self._chunks, self._loss, self._runner = stage.grid, layout, chunks, loss, runner
-        self._state: PassState | None = None  # of the action that is running
+        self._state: PassState | None = None  # the state of the running action
         runner.check_layers(stage.module)
         self._last = layout.chunks - 1
         self._layers = {index: tuple(chunk.layers) for index, chunk in chunks.items()}
         if loss and self._last in chunks:
             self._layers[self._last] += (loss,)
-        self._prepared = [_PreparedProgram.of((), layout)] * 2  # the last evaluation's and the last step's
+        self._prepared = [_PreparedProgram.of((), layout)] * 2  # the latest evaluation and training programs
         self._in_flight: dict[tuple[int, int], _MicroBatchState] = {}
-        self._deferring: set[tuple[int, int]] = set()
         self._histories: dict[int, BufferHistory] = {}
         self._is_profiled = False
         self._weight_writes: list[WeightWrites] = []
 
     def run(self, program: Program, step: Step, bundle: int = 1) -> None:
+        """Run `program` for one step."""
         begin, p2p, is_training = self._grid.comm.begin, self.p2p, step.training
         if self._prepared[is_training].program is not program:
             self._prepared[is_training] = _PreparedProgram.of(program, self._layout)
         prepared = self._prepared[is_training]
         self._runner.start_step(is_training)
-        self._deferring, self._is_profiled = prepared.deferring, is_profiling()
+        self._is_profiled = is_profiling()
         if is_training:
             self._histories = {chunk: BufferHistory(layers) for chunk, layers in self._layers.items()}
         p2p.expect(prepared.sources, bundle)
@@ -127,8 +134,9 @@ class Executor:
                 begin(action)
                 if message is None:
                     p2p.catch_up()
-                    if step.completing and action.micro_batch == prepared.last_micro_batch:
-                        self._complete(action, step, step.completing)
+                    if step.completing and action[:3] in prepared.final:
+                        with step.completing(action.chunk):
+                            self._compute(action, step)
                     else:
                         self._compute(action, step)
                 elif action.kind in RECEIVES:
@@ -143,14 +151,9 @@ class Executor:
             self._in_flight.clear()
             self._histories, self._weight_writes = {}, []
 
-    def _complete(self, action: Action, step: Step, completing: Callable[[int], Any]) -> None:
-        final = Kind.WEIGHTS if (action.chunk, action.micro_batch) in self._deferring else Kind.BACKWARD
-        with completing(action.chunk) if action.kind is final else contextlib.nullcontext():
-            self._compute(action, step)
-
     def _compute(self, action: Action, step: Step) -> None:
-        micro_batch = self._in_flight.get((action.chunk, action.micro_batch))
-        self._state = micro_batch.context.state if micro_batch else None
+        pending = self._in_flight.get((action.chunk, action.micro_batch))
+        self._state = pending.context.state if pending else None
         if self._state is not None:
             self._state.layers = ()
         try:
@@ -183,7 +186,7 @@ class Executor:
 
     def _forward(self, action: Action, step: Step) -> None:
         _, chunk, index, blocks = action
-        graph_inputs = GraphInputs()
+        graph_inputs, deferring = GraphInputs(), self._prepared[step.training].deferring
         aliased: list[tuple[Tensor, int]] = []
         if chunk == 0:
             inputs, labels = step.batches[index].inputs, step.batches[index].labels
@@ -200,69 +203,66 @@ class Executor:
         if step.has_own_labels:
             labels = step.batches[index].labels if chunk == self._last else None
 
-        place = index * self._grid.data_parallel_size + self._grid.data_parallel_id
-        self._state = state = PassState(self._runner.rng.number(*step.key, place), step.options)
-        context = ChunkContext(self._runner, state, labels, blocks, (chunk, index) in self._deferring)
-        micro_batch, history = _MicroBatchState(context, graph_inputs), self._histories.get(chunk)
+        position = index * self._grid.data_parallel_size + self._grid.data_parallel_id
+        self._state = state = PassState(self._runner.rng.number(*step.key, position), step.options)
+        context = ChunkContext(self._runner, state, labels, blocks, (chunk, index) in deferring)
+        pending, history = _MicroBatchState(context, graph_inputs), self._histories.get(chunk)
         if history:
             history.before_forward()
         value = self._chunks[chunk](value, context)
         if aliased and any(version(tensor) != before for tensor, before in aliased):
             state.layers = ()
             raise PipelineError(
-                "it writes into a tensor that shared its memory with another before the cut, and the other no longer "
-                "sees the write. Write out of place, or cut the model elsewhere"
+                "it modifies in place a tensor that shared its memory with another on the previous stage, and the "
+                "other tensor no longer sees the change. Use an out-of-place operation, or split the model elsewhere"
             )
         if chunk == self._last:
             loss = self._loss
-            micro_batch.loss = step.conclude(
-                value, lambda: context.run([loss], value, context.labels) if loss else value
-            )
+            pending.loss = step.conclude(value, lambda: context.run([loss], value, context.labels) if loss else value)
         else:
-            micro_batch.graph_outputs = self._send_output(Message(chunk, index, False), value, labels)
+            pending.graph_outputs = self._send_output(Message(chunk, index, False), value, labels)
         context.end_forward()
         if history:
-            micro_batch.buffers = history.after_forward()
-            self._in_flight[chunk, index] = micro_batch
+            pending.buffers = history.after_forward()
+            self._in_flight[chunk, index] = pending
 
     def _send_output(self, message: Message, value: Any, labels: Any) -> GraphOutputs:
         flat = flatten((value, labels), to_send=True)
         try:
             self.p2p.put(message, flat)
         except CannotSend as error:
+            name, fix = "its output", "Return dense tensors and plain values, or split the model elsewhere"
             if error.path.startswith("[1]"):
-                raise PipelineError(
-                    f"labels{error.path[3:]} is {error.what}, which cannot cross to the next stage. Use tensors and "
-                    'plain values, or set "labels": "last_stage" in the config\'s "pipeline" section'
-                ) from None
-            raise PipelineError(
-                f"its output{error.path[3:]} is {error.what}, which cannot cross to the next stage. Return dense "
-                "tensors and plain values, or cut the model elsewhere"
-            ) from None
+                name, fix = "labels", 'Use tensors and plain values, or set "pipeline": {"labels": "last_stage"}'
+            problem = f"{name}{error.path[3:]} is {error.what}, which cannot be sent to the next stage"
+            raise PipelineError(f"{problem}. {fix}") from None
         outputs = [tensor for tensor in flat.tensors if tensor.requires_grad]
         return GraphOutputs(outputs, lets_go=sum(tensor.nbytes for tensor in outputs) > HEADER_BYTES)
 
     def _backward(self, action: Action, step: Step) -> None:
         _, chunk, index, _ = action
-        micro_batch = self._in_flight.pop((chunk, index))
+        pending = self._in_flight.pop((chunk, index))
         start: Callable[[], None]
-        if micro_batch.graph_outputs is not None:
-            micro_batch.graph_outputs.gradients += self._take_gradients(Message(chunk, index, True))
-            start = micro_batch.graph_outputs.propagate
+        if pending.graph_outputs is not None:
+            pending.graph_outputs.gradients += self._take_gradients(Message(chunk, index, True))
+            start = pending.graph_outputs.propagate
         else:
-            loss = micro_batch.loss or ()
+            loss = pending.loss or ()
             start = functools.partial(propagate, loss[:1], loss[1:])
-        around = step.around_backward(micro_batch.roots()) if step.around_backward else contextlib.nullcontext()
-        with around, self._histories[chunk].as_of(micro_batch.buffers):
-            micro_batch.context.go_backward(self._layers[chunk], start)
-        if micro_batch.context.deferred is not None:
-            self._in_flight[chunk, index] = _MicroBatchState(micro_batch.context, buffers=micro_batch.buffers)
+        around = step.around_backward(pending.roots()) if step.around_backward else contextlib.nullcontext()
+        with around, self._histories[chunk].as_of(pending.buffers):
+            pending.context.go_backward(self._layers[chunk], start)
+        if pending.context.deferred is not None:
+            self._in_flight[chunk, index] = _MicroBatchState(pending.context, buffers=pending.buffers)
         if chunk > 0:
-            dense = map(_dense, micro_batch.graph_inputs.gradients)
+            dense = map(_dense, pending.graph_inputs.gradients)
             self.p2p.put(Message(chunk - 1, index, True), flatten(tuple(dense)))
 
     def _take_gradients(self, message: Message) -> Sequence[Tensor | None]:
-        """A message is one allocation, so the last of several gradients to be used would keep all the others."""
+        """Receive gradients, and copy them if there are several.
+
+        A message is one allocation, so the last gradient in use would otherwise keep all the others alive.
+        """
         flat = self.p2p.take(message)[0]
         return flat.build(list(map(faithful_copy, flat.tensors)) if flat.tensors[1:] else flat.tensors)
 
@@ -270,9 +270,9 @@ class Executor:
         self._in_flight[action.chunk, action.micro_batch].run.recompute_last_block()
 
     def _weights(self, action: Action, _step: Step) -> None:
-        micro_batch = self._in_flight.pop((action.chunk, action.micro_batch))
-        with self._histories[action.chunk].as_of(micro_batch.buffers):
-            micro_batch.context.compute_weight_gradients()
+        pending = self._in_flight.pop((action.chunk, action.micro_batch))
+        with self._histories[action.chunk].as_of(pending.buffers):
+            pending.context.compute_weight_gradients()
 
     # Plain functions, because bound methods stored on the instance would form a reference cycle.
     _HANDLERS: ClassVar[dict[Kind, Callable[["Executor", Action, Step], None]]] = {

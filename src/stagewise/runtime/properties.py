@@ -1,4 +1,4 @@
-"""What can be known of a layer without running it. Each fact spares work that would otherwise be done to be safe."""
+"""Properties of a layer that are known without running it. Each one lets the runtime skip a precaution."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from stagewise.utils import torch_private
 
 
 class LayerProperties(NamedTuple):
-    is_builtin: bool  # only torch's own code runs in it, which draws from no generator but torch's
+    is_builtin: bool  # runs only torch code, and so uses only torch's random number generators
     may_write_input: bool
     state: Stateful
     parameters: list[Tensor]
@@ -20,21 +20,18 @@ class LayerProperties(NamedTuple):
 def properties_of(layers: Iterable[Layer]) -> LayerProperties:
     layers = list(layers)
     modules = [part for layer in layers if layer.module is not None for part in layer.module.modules()]
-    is_builtin = all(_is_builtin(layer.function) for layer in layers) and all(map(_is_untouched, modules))
-    # A bare function of torch's may be one that works in place.
+    is_builtin = all(_is_builtin(layer.function) for layer in layers) and all(map(_is_unmodified, modules))
+    # A plain torch function may operate in place.
     writes = any(layer.module is None for layer in layers) or any(vars(part).get("inplace") for part in modules)
     parameters: list[Tensor] = [p for layer in layers if layer.module is not None for p in layer.module.parameters()]
     return LayerProperties(is_builtin, writes or not is_builtin, Stateful.of(layers), parameters)
 
 
 def _is_builtin(function: Any) -> bool:
-    home = getattr(function, "__module__", None)
-    return home is not None and (home in ("torch", "torch.nn.functional") or home.startswith("torch.nn.modules."))
+    module_name = getattr(function, "__module__", None) or ""
+    return module_name in ("torch", "torch.nn.functional") or module_name.startswith("torch.nn.modules.")
 
 
-def _is_untouched(module: nn.Module) -> bool:
-    return (
-        _is_builtin(module)
-        and not torch_private.has_call_hooks(module)
-        and all(_is_builtin(value) for value in vars(module).values() if callable(value))
-    )
+def _is_unmodified(module: nn.Module) -> bool:
+    callables = filter(callable, vars(module).values())
+    return _is_builtin(module) and not torch_private.has_call_hooks(module) and all(map(_is_builtin, callables))

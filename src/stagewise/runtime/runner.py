@@ -1,4 +1,4 @@
-"""Call layers, each under its own random stream, and remember what all passes on a rank share."""
+"""Call layers, each with its own RNG stream, and hold the state that all passes on a rank share."""
 
 import contextlib
 import functools
@@ -22,8 +22,8 @@ from stagewise.utils.averages import reporting_to
 from stagewise.utils.strides import to_device
 
 Layers = tuple[Layer, ...]
-Around = Callable[[], contextlib.AbstractContextManager[Any]] | None  # entered for each layer's call
-Watcher = Callable[[Layer, int, Any], None]  # called with each layer, its random stream and its output
+Around = Callable[[], contextlib.AbstractContextManager[Any]] | None  # entered around each layer call
+Watcher = Callable[[Layer, int, Any], None]  # called with each layer, its RNG stream and its output
 _NOTHING = contextlib.nullcontext()
 _SLOW_RNN_DROPOUT = (
     "An nn.RNN, nn.LSTM or nn.GRU has dropout > 0. Each layer call has its own seed, so cuDNN rebuilds its dropout "
@@ -32,7 +32,7 @@ _SLOW_RNN_DROPOUT = (
 
 
 class Call(NamedTuple):
-    """A call's arguments, where they are more than one value."""
+    """The arguments of a call that takes anything other than one positional value."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -40,11 +40,11 @@ class Call(NamedTuple):
 
 @dataclass(slots=True)
 class PassState:
-    """One micro-batch's progress through one chunk."""
+    """The progress of one micro-batch through one chunk."""
 
-    stream: int  # keys its random numbers
+    stream: int  # identifies its RNG stream
     options: StepOptions
-    layers: Sequence[Layer] = ()  # those that are running, for error messages
+    layers: Sequence[Layer] = ()  # the running layers, for error messages
     in_forward: bool = True
 
     def note(self, layers: Layers, _gradients: object = None) -> None:
@@ -53,12 +53,14 @@ class PassState:
     def check_not_in_forward(self) -> None:
         if self.in_forward:
             raise PipelineError(
-                "it takes a gradient through an earlier block, which reentrant checkpointing cannot give. "
+                "it computes a gradient through an earlier block, which reentrant checkpointing does not support. "
                 'Set "use_reentrant": false in the config\'s "pipeline" section'
             )
 
 
 class Runner:
+    """Calls layers under the model's RNG and autocast settings, and collects warnings about them."""
+
     def __init__(
         self,
         definition: ModelDefinition,
@@ -66,19 +68,19 @@ class Runner:
         checks: bool = False,
         watcher: Watcher | None = None,
     ) -> None:
-        """With `checks`, layers that would make the result inexact are named in warnings."""
+        """If `checks` is true, warn about layers that make results differ from single-process training."""
         grid = definition.grid
         self.rng, self.device, self.loss_fn = definition.rng, grid.comm.device, definition.loss_fn
         self.user_function, self._watcher = checkpoint_function, watcher
         self._autocast = definition.precision.autocast
         self._shard, self._shards = grid.get_slice_parallel_rank(), grid.slice_parallel_size
         self._is_bare = self._autocast is None and self._shards == 1 and watcher is None
-        self._drawing: set[int] = set()  # layers that have been seen to draw on sharded values
+        self._sharded_rng_layers: set[int] = set()  # layers seen to use random numbers on sharded tensors
 
-        self.is_checking = checks  # in steps 1, 2, 4, 8 and so on: checks that are too slow for every step
+        self.is_checking = checks  # true in steps 1, 2, 4, 8, ..., since the checks are too slow for every step
         self.properties: Callable[[Layers], LayerProperties] = functools.cache(properties_of)
         self._checks, self._steps = checks, 0
-        self._witnessed: set[Layers] = set()
+        self._checked_blocks: set[Layers] = set()
         self._expected: list[tuple[Tensor, Callable[[int], str]]] = []
         self._warned: set[str] | None = set() if checks and grid.data_parallel_id == self._shard == 0 else None
 
@@ -91,7 +93,7 @@ class Runner:
         self.forget_layers()  # the user may have changed them
         self._steps += training
         self.is_checking = self._checks and self._steps.bit_count() == 1
-        self._witnessed.clear()
+        self._checked_blocks.clear()
         self._expected.clear()
 
     def forget_layers(self) -> None:
@@ -104,47 +106,49 @@ class Runner:
             if around is None and self._is_bare:
                 value = _apply(layer, value, state.options)
             else:
-                with self._casting(), self._shard_draws(layer, state.stream), around() if around else _NOTHING:
+                with self._autocast_context(), self._sharded_rng(layer, state.stream), around() if around else _NOTHING:
                     value = _apply(layer, value, state.options)
                 if self._watcher is not None:
                     self._watcher(layer, state.stream, value)
         return value
 
-    def _casting(self) -> contextlib.AbstractContextManager[Any]:
-        """For each layer on its own, so that which casts of a weight are shared does not depend on the cuts."""
+    def _autocast_context(self) -> contextlib.AbstractContextManager[Any]:
+        """Autocast is entered per layer, so that which weight casts are cached does not depend on the split."""
         return _NOTHING if self._autocast is None else torch.autocast(self.device.type, self._autocast)
 
-    def _shard_draws(self, layer: Layer, stream: int) -> contextlib.AbstractContextManager[Any]:
-        """Following values through a layer is slow, so one that has never drawn on a shard is seldom watched."""
-        if self._shards == 1 or not (self.is_checking or layer.index in self._drawing):
+    def _sharded_rng(self, layer: Layer, stream: int) -> contextlib.AbstractContextManager[Any]:
+        """Tracking sharded tensors is slow, so layers not known to need it are tracked only in checking steps."""
+        if self._shards == 1 or not (self.is_checking or layer.index in self._sharded_rng_layers):
             return _NOTHING
         shards = [local(p) for p in self.properties((layer,)).parameters if sharding_of(p, self._shards)]
-        key = stream, layer.index, self._shard
-        return ShardedRNG(self.rng, key, shards, lambda: self._drawing.add(layer.index)) if shards else _NOTHING
+        key, on_draw = (stream, layer.index, self._shard), lambda: self._sharded_rng_layers.add(layer.index)
+        return ShardedRNG(self.rng, key, shards, on_draw) if shards else _NOTHING
 
     def call_again(self, layers: Layers, state: PassState, around: Around, value: Any) -> Any:
+        """Recompute layers."""
         if not state.in_forward:
             return self.call(layers, state, around, value)
-        # A later layer that takes a gradient inside its forward gets here in the midst of its own draws.
+        # A later layer that computes a gradient in its forward pass gets here while its own RNG stream is active.
         with self.rng.fork_rng(), reporting_to(None):
             return self.call(layers, state, around, value)
 
     def check(self, layers: Layers) -> DeterminismCheck | None:
-        if not self.is_checking or layers in self._witnessed:
+        """Return a determinism check for a block, once per checking step."""
+        if not self.is_checking or layers in self._checked_blocks:
             return None
-        self._witnessed.add(layers)
+        self._checked_blocks.add(layers)
         text = (
             f"{title_of(layers)} computed other values when it was recomputed, so its gradients are wrong. Keep the "
-            "state that its forward pass changes in buffers, or leave it out with checkpointable_layers."
+            "state that its forward pass modifies in buffers, or exclude it with checkpointable_layers."
         )
         return DeterminismCheck(lambda agrees: self.expect(agrees, lambda _: text))
 
     def expect(self, flags: Tensor, problem: Callable[[int], str]) -> None:
-        """At the end of the step, warn with `problem(index)` of the first flag that is false."""
+        """At the end of the step, warn with `problem(index)` for the first flag that is false."""
         self._expected.append((to_device(flags.flatten(), self.device), problem))
 
     def end_step(self) -> None:
-        """All flags are read with one wait for the device."""
+        """Issue the warnings of `expect`, with one device synchronization."""
         values = iter(torch.cat([flags for flags, _ in self._expected]).tolist() if self._expected else ())
         for flags, problem in self._expected:
             if not all(own := list(itertools.islice(values, len(flags)))):

@@ -1,8 +1,8 @@
-"""Under tensor parallelism, give each shard its own random draws on sharded values.
+"""Under tensor parallelism, give each shard its own random numbers for sharded tensors.
 
-The ranks along the model axis share a layer's stream, as they must for dropout on a replicated
-value. To tell the two kinds of value apart, this follows them through the layer: what is computed
-from a sharded weight is sharded, until a collective makes it the same everywhere again.
+Tensor-parallel ranks share a layer's RNG stream, which dropout on a replicated tensor requires. To tell sharded
+tensors from replicated ones, this module tracks them through the layer: a tensor computed from a sharded weight is
+sharded until a collective replicates it again.
 """
 
 import re
@@ -21,7 +21,7 @@ _MAKES_EQUAL = re.compile(r"c10d.*::_?(all_?reduce|all_?gather|broadcast)")
 
 
 class ShardedRNG(TorchDispatchMode):
-    """For one call of one layer."""
+    """Tracks the sharded tensors of one layer call."""
 
     supports_higher_order_operators = True
 
@@ -32,18 +32,16 @@ class ShardedRNG(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        return True  # or a compiled layer would run uncompiled
+        return True  # otherwise a compiled layer would run eagerly
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            return NotImplemented  # DTensor goes first, and its local operations come back here
+            return NotImplemented  # DTensor dispatches first, and its local operators come back here
         kwargs = kwargs or {}
         if not any(storage in self._sharded for storage in _storages((args, list(kwargs.values())))):
             return func(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
-            result = self._draw(func, args, kwargs)
-        else:
-            result = func(*args, **kwargs)
+        is_random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        result = self._draw(func, args, kwargs) if is_random else func(*args, **kwargs)
         if _MAKES_EQUAL.search(func.name()):
             self._sharded.difference_update(_storages(result))
         else:
@@ -51,7 +49,7 @@ class ShardedRNG(TorchDispatchMode):
         return result
 
     def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """The shared stream stays where it was, so uneven shards cannot put it out of step."""
+        """Run a random operator without advancing the shared stream, which uneven shards would desynchronize."""
         generators = self._rng.generators
         shared = [generator.get_state() for generator in generators]
         self._rng.start_branch(self._rng.number(*self._key), self._count, torch_only=True)
@@ -59,7 +57,8 @@ class ShardedRNG(TorchDispatchMode):
         try:
             return func(*args, **kwargs)
         finally:
-            if not torch.equal(unused, generators[-1].get_state()):  # attention is marked even without dropout
+            # Attention is tagged as random even without dropout.
+            if not torch.equal(unused, generators[-1].get_state()):
                 self._count += 1
                 self._on_draw()
             for generator, state in zip(generators, shared, strict=True):

@@ -1,4 +1,4 @@
-"""Notice what layers do beside returning a value, where that makes a pipeline differ from a plain loop."""
+"""Detect side effects of layers that make pipelined training differ from single-process training."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _LOSS_DEPTH, _LAYER_DEPTH = 6, 3
 
 
 class SideOutputs:
-    """Tensors with a graph that a forward pass leaves where the loss looks, or appends to a list."""
+    """Detects tensors with a graph that a forward pass stores where the loss can read them, or appends to a list."""
 
     def __init__(self, layers: Sequence[Layer], loss_fn: Any) -> None:
         self._layers, self._loss_fn = layers, loss_fn
@@ -31,18 +31,18 @@ class SideOutputs:
         return {id(value): value for value in found if isinstance(value, Tensor) and value.grad_fn is not None}
 
     def problem(self) -> str | None:
-        """Called after the forward pass."""
+        """Return a warning if such a tensor has appeared. Call this after the forward pass."""
         if self._find().keys() <= self._before.keys():
             return None
         return (
-            f"{title_of(self._layers)} left a tensor that needs a gradient in a list or an attribute, as for an "
-            "auxiliary loss. It is not sent to later stages, so the loss will not count it. Return it with the "
+            f"{title_of(self._layers)} stored a tensor that requires grad in a list or an attribute, such as an "
+            "auxiliary loss. It is not sent to later stages, so the loss will not include it. Return it with the "
             "layer's output, or detach it if it is only for logging."
         )
 
 
 class WeightWrites:
-    """Weights that change after a chunk's first forward pass, while its backward pass still needs them."""
+    """Detects weights that change after a chunk's first forward pass, while its backward pass still needs them."""
 
     def __init__(self, layers: Sequence[Layer], device: torch.device) -> None:
         self._device = device
@@ -51,25 +51,25 @@ class WeightWrites:
             for layer in layers
             if layer.module is not None
             for path, part in layer.module.named_modules()
-            if not getattr(part, "max_norm", None) or not isinstance(part, nn.Embedding)  # its backward reads none
+            if not getattr(part, "max_norm", None) or not isinstance(part, nn.Embedding)  # its backward ignores weights
             for name, weight in part.named_parameters(recurse=False)
             if is_ordinary(weight) and weight.is_floating_point() and weight.element_size() > 1
         ]
         self._before = self._norms()
 
     def _norms(self) -> Tensor:
-        """By value, since a write through `.data` leaves no other sign."""
+        """Weights are compared by value, because a write through `.data` does not change the version counter."""
         norms = foreach("norm")([weight.detach() for _, _, weight in self.weights], 1) if self.weights else []
         return torch.stack([to_device(norm, self._device) for norm in norms]) if norms else torch.empty(0)
 
     def unchanged(self) -> Tensor:
-        """A flag for each weight, on the device."""
+        """Return one flag per weight, on the device."""
         return torch.isclose(self._before, self._norms(), 0.0, 0.0, equal_nan=True)
 
     def problem(self, index: int) -> str:
         layer, name, _ = self.weights[index]
         return (
             f"{layer.title} writes into its parameter {name!r} during a pass. Other micro-batches or a recomputation "
-            "come between a forward pass and its backward pass, so the result differs from a plain loop's. Make it a "
-            "buffer, or write it between steps."
+            "run between a forward pass and its backward pass, so results differ from single-process training. Make "
+            "it a buffer, or modify it between steps."
         )

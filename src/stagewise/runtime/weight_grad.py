@@ -18,10 +18,10 @@ from stagewise.utils import torch_private
 
 
 class WeightGradQueue:
-    """One pass's weight gradients, waiting to be computed."""
+    """The pending weight gradients of one backward pass."""
 
     def __init__(self) -> None:
-        self.is_open = False  # during the engine's own backward pass
+        self.is_open = False  # true during the engine's backward pass
         self._queue: dict[tuple[int, ...], tuple[tuple[Any, ...], list[Callable[[], Gradients]]]] = {}
         self._gradients: list[tuple[Tensor, int]] = []
 
@@ -29,7 +29,7 @@ class WeightGradQueue:
         return bool(self._queue)
 
     def accepts(self) -> bool:
-        """Not from a layer's own `autograd.grad`, which wants its answer now."""
+        """Return whether a gradient can be deferred. A layer's own `autograd.grad` call needs it immediately."""
         return self.is_open and not torch.is_grad_enabled() and torch_private.is_whole_backward()
 
     def add(self, parameters: tuple[Tensor | None, ...], gradient: Tensor, compute: Callable[[], Gradients]) -> None:
@@ -37,7 +37,11 @@ class WeightGradQueue:
         self._gradients.append((gradient, torch_private.version(gradient)))
 
     def close(self, parameters: Iterable[Tensor]) -> None:
-        """Autograd may adopt a view of a queued gradient as some `.grad`, and the next micro-batch would add to it."""
+        """Stop accepting gradients, and clone each `.grad` that shares memory with a queued one.
+
+        Autograd may use a view of a queued gradient as a `.grad`, and the next micro-batch would accumulate into
+        it.
+        """
         self.is_open = False
         queued = {torch_private.storage_address(gradient) for gradient, _ in self._gradients}
         for parameter in parameters if queued else ():
@@ -46,8 +50,9 @@ class WeightGradQueue:
                 parameter.grad = grad.clone()
 
     def flush(self) -> None:
+        """Compute the queued gradients and accumulate them into their parameters."""
         if any(torch_private.version(gradient) != version for gradient, version in self._gradients):
-            raise PipelineError('a backward function wrote into its incoming gradient. Use the "1f1b" schedule')
+            raise PipelineError('a backward function modified its gradient input in place. Use the "1f1b" schedule')
         self._gradients = []
         while self._queue:
             parameters, uses = self._queue.pop(next(iter(self._queue)))
@@ -59,7 +64,7 @@ class WeightGradQueue:
 
 
 def _cast(gradients: Gradients, parameters: Sequence[Any]) -> list[Tensor | None]:
-    """Autograd, too, casts each use's gradient before it adds them."""
+    """Cast the gradients of one use of the parameters, as autograd does before it sums them."""
     pairs = zip(gradients, parameters, strict=True)
     return [None if gradient is None else gradient.to(gradient_dtype(parameter)) for gradient, parameter in pairs]
 
@@ -69,7 +74,10 @@ def _add(first: Gradients, second: Gradients) -> list[Tensor | None]:
 
 
 class DeferredParameter(torch.autograd.Function):
-    """For a call that is left to torch. Its weight's gradient must still wait behind earlier micro-batches'."""
+    """Defers the gradient of a parameter whose operator runs unmodified.
+
+    The gradient must still be accumulated after the queued gradients of earlier micro-batches.
+    """
 
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, deferred: WeightGradQueue) -> Tensor:

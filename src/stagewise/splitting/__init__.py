@@ -1,1 +1,1 @@
-"""Split an existing module into layers, with no knowledge of Transformers."""
+"""Split an existing module into layers. This package does not depend on Transformers."""

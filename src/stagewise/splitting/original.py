@@ -1,7 +1,8 @@
-"""The model that a script passed to `split`, and may go on using.
+"""Support for the original model, which a script may keep using after it calls `split`.
 
-Its layers are the pipeline's, but each rank updates only those of its own stage, and nothing calls
-the model itself. So its hooks must be run for it, and it must not pass old weights off as trained.
+The model shares its layers with the pipeline, but each rank updates only its own stage, and the model's `forward`
+is never called. The pipeline must therefore run the model's hooks, and the model must not save or use stale
+weights.
 """
 
 import weakref
@@ -19,7 +20,7 @@ from stagewise.utils import torch_private
 
 
 class OuterHooks:
-    """The hooks of a module around the layers, also later ones. This keeps none of its weights alive."""
+    """The hooks of a module that encloses the layers, including later ones. Keeps none of its weights alive."""
 
     def __init__(self, module: nn.Module) -> None:
         self.name, self.module = type(module).__name__, weakref.ref(module)
@@ -36,23 +37,23 @@ class OuterHooks:
                 "it on a submodule, or change the micro-batches in the collate function."
             )
 
-    def run(self, stand_in: nn.Module, inputs: dict[str, Any], output: Any) -> Any:
-        """`stand_in` gives the mode, and takes the module's place if the script has let go of that."""
+    def run(self, fallback: nn.Module, inputs: dict[str, Any], output: Any) -> Any:
+        """Run the forward hooks. `fallback` sets the training mode, and replaces the module if that was freed."""
         if not self:
             return output
         self.require_only_forward_hooks()
         module = self.module()
-        module = stand_in if module is None else module
-        module.training = stand_in.training
+        module = fallback if module is None else module
+        module.training = fallback.training
         return torch_private.run_forward_hooks(self._holder, module, inputs, output)
 
 
 class SplitModule(PipelineModule):
-    """A pipeline over the layers of a model."""
+    """A pipeline made of the layers of an existing model."""
 
     def __init__(self, model: nn.Module, layers: Any, num_stages: int | None, **arguments: Any) -> None:
         super().__init__(layers, num_stages, **arguments)
-        self._originals, self._updates = [weakref.ref(part) for part in model.modules()], _Updates()
+        self._originals, self._updates = [weakref.ref(part) for part in model.modules()], _UpdateCounter()
 
     def finalize_stage(self, plan: Plan | None) -> PipelineStage:
         stage = super().finalize_stage(plan)
@@ -63,7 +64,7 @@ class SplitModule(PipelineModule):
         held = {*self.modules(), *self.parameters()}
         for part in originals:
             if part not in held and list(part.parameters()):
-                guard = _Guard(self._updates)
+                guard = _StaleWeightGuard(self._updates)
                 part.register_state_dict_pre_hook(guard.before_save)
                 part.register_load_state_dict_pre_hook(guard.before_load)
                 part.register_load_state_dict_post_hook(guard.after_load)
@@ -76,21 +77,22 @@ class SplitModule(PipelineModule):
         self._updates.count += 1
 
     def forward(self, value: Any) -> Any:
-        self._updates.count += self.training  # also on a stage that is frozen
+        self._updates.count += self.training  # counted on frozen stages too
         return super().forward(value)
 
 
-class _Updates:
-    """Counts the times that other ranks may have changed their weights.
+class _UpdateCounter:
+    """Counts how often other ranks may have changed their weights.
 
-    Besides training, that is when a sample of this rank's own has changed, as by a checkpoint or a swap of averages.
+    Besides training steps, it counts each change in a sample of this rank's weights, such as from loading a
+    checkpoint or swapping in averaged weights.
     """
 
     def __init__(self) -> None:
         self.count = 0
         self._watched: list[Tensor] = []
         self._seen = self._sample()
-        self._loads = 0  # of the original's modules, in progress; they write this stage's weights too
+        self._loads = 0  # loads in progress into the original model, which also write this stage's weights
 
     def watch(self, parameters: Iterable[Tensor]) -> None:
         dense = [each for each in parameters if each.is_floating_point() and not each.is_sparse]
@@ -112,23 +114,23 @@ class _Updates:
             self._seen = self._sample()
 
     def _sample(self) -> str:
-        """As text, in which NaN equals itself."""
+        """Return the sample as text, in which NaN equals NaN."""
         return str([local(each).flatten()[-16:].tolist() for each in self._watched])
 
 
-class _Guard:
-    """For a module of which this rank holds old weights, unless the script has loaded the new ones into it."""
+class _StaleWeightGuard:
+    """Raises if a module is used while this rank's copy is stale, unless the script has loaded new weights."""
 
-    def __init__(self, updates: _Updates | None = None) -> None:
-        self._updates = updates or _Updates()
+    def __init__(self, updates: _UpdateCounter | None = None) -> None:
+        self._updates = updates or _UpdateCounter()
         self._current_at = self._updates.count
 
     def before_save(self, *_: Any) -> None:
         if self._current_at != self._updates.current():
             raise ConfigError(
                 "This model was split, so each rank has updated only its own stage's weights, and the others are "
-                "old. Call engine.save_pretrained(folder) or engine.full_state_dict() on all ranks. To use the model "
-                "itself again, load that state dict into it."
+                "stale. Call engine.save_pretrained(folder) or engine.full_state_dict() on all ranks. To use the "
+                "original model again, load that state dict into it."
             )
 
     def before_forward(self, module: nn.Module, _args: Any) -> None:
@@ -144,6 +146,6 @@ class _Guard:
         self._updates.end_load()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For `torch.save(model)` and `deepcopy`. A copy is no part of the pipeline."""
+        """Support `torch.save(model)` and `deepcopy`. A copy is not part of the pipeline."""
         self.before_save()
-        return _Guard, ()
+        return _StaleWeightGuard, ()

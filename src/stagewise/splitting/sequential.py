@@ -1,4 +1,4 @@
-"""An `nn.Sequential` as a pipeline whose tensors keep their names."""
+"""Split an `nn.Sequential` into a pipeline that keeps its parameter and buffer names."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,17 +22,17 @@ class _NamedDefinition(ModelDefinition):
 class SplitSequential(SplitModule):
     def __init__(self, model: nn.Sequential, num_stages: int | None, **arguments: Any) -> None:
         self._names, self._outer_hooks = list(own_children(model)), OuterHooks(model)
-        self._refuse_own_code(type(model).forward is not nn.Sequential.forward)
+        self._check_no_custom_code(type(model).forward is not nn.Sequential.forward)
         super().__init__(model, model, num_stages, **arguments)
 
     def forward(self, value: Any) -> Any:
-        self._refuse_own_code()
+        self._check_no_custom_code()
         return super().forward(value)
 
-    def _refuse_own_code(self, has_forward: bool = False) -> None:
+    def _check_no_custom_code(self, has_forward: bool = False) -> None:
         if has_forward or self._outer_hooks:
             raise ConfigError(
-                f"This {self._outer_hooks.name} has a forward or hooks of its own, which its layers alone would lack. "
+                f"This {self._outer_hooks.name} has a forward or hooks of its own, which a split model cannot run. "
                 "Move that code into a layer."
             )
 

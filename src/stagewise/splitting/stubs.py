@@ -1,38 +1,32 @@
 """Run a model's own forward pass with only some of its weights.
 
-A view is a copy of the modules around the blocks. It shares the modules and weights that it keeps,
-and has stubs for blocks. While it runs, each other weight is hollow: one number, stretched to its
-shape. So masks, rotary tables, scales and caps all come from the model's own code.
+A stubbed model is a copy of the modules around the blocks, with a stub in place of each block. It shares the
+modules and weights that it keeps. While it runs, every other weight is a placeholder: one value expanded to the
+weight's shape. Masks, rotary tables, scales and soft caps therefore all come from the model's own code.
 
-A copy shares its original's hooks, unless all its weights are hollow: what it computes then means nothing.
+A copied module shares the hooks of its original, unless all its weights are placeholders, which makes its output
+meaningless.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from stagewise.utils.torch_private import (
-    own_buffers,
-    own_children,
-    own_parameters,
-    shallow_copy,
-    share_call_hooks,
-    transient_buffers,
-)
+from stagewise.utils import torch_private
+from stagewise.utils.torch_private import own_buffers, own_children, own_parameters, shallow_copy, share_call_hooks
 
 OnBlock = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]  # (number, args, kwargs) -> the block's result
 _SWITCH = "_stagewise_switch"
 
 
 class Stop(Exception):
-    """Raised from a stub, to skip the rest of the forward pass."""
+    """Raised by a stub to skip the rest of the forward pass."""
 
 
-class _Absent(NamedTuple):
+class _Omitted(NamedTuple):
     owner: nn.Module
     name: str
     path: str
@@ -42,7 +36,7 @@ class _Absent(NamedTuple):
 
 class _Switch:
     def __init__(self) -> None:
-        self.absent: list[_Absent] = []
+        self.omitted: list[_Omitted] = []
         self.on_block: Any = None
 
     def call(self, number: int, *args: Any, **kwargs: Any) -> Any:
@@ -53,8 +47,8 @@ def placeholder(shape: torch.Size, dtype: torch.dtype, device: Any = "cpu", valu
     return torch.full((), value, dtype=dtype, device=device).expand(shape)
 
 
-def make_view(model: nn.Module, blocks: str, kept: Collection[str]) -> nn.Module:
-    """`blocks` is the path of the list of blocks, and `kept` names parameters and buffers."""
+def make_stubbed(model: nn.Module, blocks: str, kept: Collection[str]) -> nn.Module:
+    """Return a stubbed model. `blocks` is the path of the block list; `kept` names the tensors to keep."""
     switch = _Switch()
 
     def visit(module: nn.Module, path: str) -> nn.Module:
@@ -64,66 +58,62 @@ def make_view(model: nn.Module, blocks: str, kept: Collection[str]) -> nn.Module
             stored = module.state_dict(prefix=path, keep_vars=True)
             if all(name in kept for name in stored.keys() & dict(module.named_buffers(path[:-1]))):
                 return module
-        view = shallow_copy(module)
-        share_call_hooks(module if is_around_blocks or any(weights) or not weights else nn.Module(), view)
+        stubbed = shallow_copy(module)
+        share_call_hooks(module if is_around_blocks or any(weights) or not weights else nn.Module(), stubbed)
         for name, parameter in own_parameters(module).items():
             if parameter is not None and path + name not in kept:
-                own_parameters(view)[name] = None
-                switch.absent.append(_Absent(view, name, path + name, parameter.shape, parameter.dtype))
+                own_parameters(stubbed)[name] = None
+                switch.omitted.append(_Omitted(stubbed, name, path + name, parameter.shape, parameter.dtype))
         for name, buffer in own_buffers(module).items():
             if buffer is not None and path + name not in kept:
-                own_buffers(view)[name] = buffer.clone()
-                transient_buffers(view).add(name)
+                own_buffers(stubbed)[name] = buffer.clone()
+                torch_private.transient_buffers(stubbed).add(name)
+        children, is_block = own_children(stubbed), path == f"{blocks}."
         for number, (name, child) in enumerate(own_children(module).items()):
             if child is not None:
-                is_block = path == f"{blocks}."
-                own_children(view)[name] = _stub(child, switch, number) if is_block else visit(child, f"{path}{name}.")
-        return view
+                children[name] = _stub(child, switch, number) if is_block else visit(child, f"{path}{name}.")
+        return stubbed
 
-    view = visit(model, "")
-    vars(view)[_SWITCH] = switch
-    return view
+    stubbed = visit(model, "")
+    vars(stubbed)[_SWITCH] = switch
+    return stubbed
 
 
 def _stub(block: nn.Module, switch: _Switch, number: int) -> nn.Module:
-    """Of the block's class and with its plain attributes, which some models read in their loop."""
+    """Return a stub with the block's class and plain attributes, which some models read in their loop."""
     stub = shallow_copy(block)
     vars(stub).update(vars(nn.Module()), forward=functools.partial(_Switch.call, switch, number))
     return stub
 
 
-def absent_weights(view: nn.Module, make: Callable[[torch.Size, torch.dtype], Tensor]) -> dict[str, Tensor]:
-    return {each.path: make(each.shape, each.dtype) for each in vars(view)[_SWITCH].absent}
+def placeholder_weights(stubbed: nn.Module, make: Callable[[torch.Size, torch.dtype], Tensor]) -> dict[str, Tensor]:
+    return {each.path: make(each.shape, each.dtype) for each in vars(stubbed)[_SWITCH].omitted}
 
 
-def run_view(view: nn.Module, batch: dict[str, Any], weights: dict[str, Tensor], on_block: OnBlock) -> Any:
-    """The model's output, or None if a stub stopped it."""
-    with _completed(vars(view)[_SWITCH], weights, on_block), contextlib.suppress(Stop):
-        return view.forward(**batch, use_cache=False, return_dict=True)
-    return None
-
-
-@contextlib.contextmanager
-def _completed(switch: _Switch, weights: dict[str, Any], on_block: OnBlock) -> Iterator[None]:
+def run_stubbed(stubbed: nn.Module, batch: dict[str, Any], weights: dict[str, Any], on_block: OnBlock) -> Any:
+    """Run a stubbed model. Return its output, or None if a stub raised `Stop`."""
+    switch = vars(stubbed)[_SWITCH]
     switch.on_block = on_block
-    for each in switch.absent:
+    for each in switch.omitted:
         own_parameters(each.owner)[each.name] = weights[each.path]
     try:
-        yield
+        return stubbed.forward(**batch, use_cache=False, return_dict=True)
+    except Stop:
+        return None
     finally:
         switch.on_block = None
-        for each in switch.absent:
+        for each in switch.omitted:
             own_parameters(each.owner)[each.name] = None
 
 
 def without_weights(module: nn.Module) -> Any:
-    """A copy with all its names and shapes, for the libraries' saving code to look at."""
+    """Return a copy with placeholder weights, whose names and shapes Transformers and PEFT read when saving."""
     copy = shallow_copy(module)
     for name, parameter in own_parameters(module).items():
         if parameter is not None:
-            stand_in = nn.Parameter(placeholder(parameter.shape, parameter.dtype), parameter.requires_grad)
+            empty = nn.Parameter(placeholder(parameter.shape, parameter.dtype), parameter.requires_grad)
             if type(parameter) is not nn.Parameter:  # a quantized layer's state_dict asks its weight for the scales
-                vars(stand_in).update(dict.fromkeys(vars(parameter)))
-            own_parameters(copy)[name] = stand_in
+                vars(empty).update(dict.fromkeys(vars(parameter)))
+            own_parameters(copy)[name] = empty
     own_children(copy).update({name: without_weights(child) for name, child in module.named_children()})
     return copy

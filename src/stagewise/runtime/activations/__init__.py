@@ -1,1 +1,1 @@
-"""Keep or recompute the tensors that a backward pass needs."""
+"""Save or recompute the activations that a backward pass needs."""

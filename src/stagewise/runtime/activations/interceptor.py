@@ -1,13 +1,11 @@
-"""Take over a layer's matrix products and convolutions, to do one of two things with them.
+"""Intercept the matmuls and convolutions of a layer.
 
-Defer: the backward pass returns the input's gradient at once, and queues the weight's for a moment
-when the stage would be idle. One pass over the graph serves both, so a block is recomputed once.
+One interceptor serves two features. It sends weight gradients to a `WeightGradQueue`, which computes them later. It
+also stores operator outputs in a policy's `SavedOutputs`, so that recomputation repeats only the cheap operators
+between them.
 
-Keep: a recomputed block gets the products' results from its first pass, and repeats only the cheap
-operations between them.
-
-The gradients come from the very kernels that autograd would call, so the bits are the same.
-Wherever that is in doubt, the call is left to torch.
+Gradients are computed by the same kernels that autograd would call, so results are bitwise identical. A call for
+which that is not certain runs unmodified.
 """
 
 from collections.abc import Callable, Sequence
@@ -39,17 +37,18 @@ class _Linear:
 
 class _Convolution(NamedTuple):
     function: Callable[..., Tensor]
-    stride: list[int]
-    padding: list[int]
-    dilation: list[int]
-    groups: int
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    groups: int = 1
     needs_input_for_shape: bool = True
 
     def forward(self, batch: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self.function(batch, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
     def gradients(self, gradient: Tensor, batch: Any, weight: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-        shape = self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups
+        per_axis = [_per_axis(setting, weight.dim() - 2) for setting in (self.stride, self.padding, self.dilation)]
+        shape = *per_axis, False, [0] * len(per_axis[0]), self.groups
         found = torch.ops.aten.convolution_backward(gradient, batch, weight, [len(weight)], *shape, list(wanted))
         return [tensor if flag else None for tensor, flag in zip(found, wanted, strict=True)]
 
@@ -77,6 +76,8 @@ class _InterceptedOp(torch.autograd.Function):
 
 
 class OpInterceptor(TorchFunctionMode):
+    """Intercepts one call of one layer. `is_replay` is true if the call is a recomputation."""
+
     def __init__(self, deferred: WeightGradQueue | None, saved: SavedOutputs | None, frame: FrameRef, is_replay: bool):
         super().__init__()
         self._deferred, self._saved, self._is_replay = deferred, saved, is_replay
@@ -88,7 +89,7 @@ class OpInterceptor(TorchFunctionMode):
             if func is F.linear:
                 return self._linear(*args, **kwargs or {})
             if func is F.conv2d or func is F.conv1d or func is F.conv3d:
-                return self._convolution(func, *args, **kwargs or {})
+                return self._conv(func, *args, **kwargs or {})
         return func(*args, **kwargs or {})
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -99,30 +100,19 @@ class OpInterceptor(TorchFunctionMode):
             return F.linear(input, *self._deferred_parameters(weight, bias))
         if input.dim() == 2:
             return self._run(_Linear(), input, weight, bias)
-        rows = input.view(-1, input.shape[-1])
-        return self._run(_Linear(), rows, weight, bias).view(*input.shape[:-1], len(weight))
+        return self._run(_Linear(), input.view(-1, input.shape[-1]), weight, bias).view(*input.shape[:-1], len(weight))
 
-    def _convolution(
-        self,
-        function: Callable[..., Tensor],
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
-        groups: int = 1,
-    ) -> Tensor:
-        if not self._applies(input, weight, bias) or isinstance(padding, str):
-            return function(input, weight, bias, stride, padding, dilation, groups)
+    def _conv(self, func: Any, input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+        kernel = _Convolution(func, *args, **kwargs)
+        if not self._applies(input, weight, bias) or isinstance(kernel.padding, str):
+            return kernel.forward(input, weight, bias)
         if input.dim() != weight.dim():
-            return function(input, *self._deferred_parameters(weight, bias), stride, padding, dilation, groups)
-        each = [_per_axis(setting, weight.dim() - 2) for setting in (stride, padding, dilation)]
-        return self._run(_Convolution(function, each[0], each[1], each[2], groups), input, weight, bias)
+            return kernel.forward(input, *self._deferred_parameters(weight, bias))
+        return self._run(kernel, input, weight, bias)
 
     def _applies(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return (
-            type(weight) is nn.Parameter  # a computed weight has a graph of its own behind it
+            type(weight) is nn.Parameter  # a computed weight has an autograd graph of its own
             and (bias is None or (type(bias) is nn.Parameter and bias.dim() == 1))
             and (self._saved is not None or self._defers(weight, bias))
             and type(x) is Tensor
@@ -132,22 +122,21 @@ class OpInterceptor(TorchFunctionMode):
             and torch.is_grad_enabled()
             and not torch.is_autocast_enabled(x.device.type)
             and not torch_private.is_transforming()
-            # A layer's own checkpoint would run its second pass without this mode, and save other tensors.
+            # A layer's own checkpoint would recompute without this mode, and would then save different tensors.
             and torch_private.saved_tensor_hooks() == self._hooks
         )
 
     def _defers(self, weight: Tensor, bias: Tensor | None) -> bool:
-        """A hook on the tensor would be called with no gradient, and later again."""
+        """Return whether to defer. A gradient hook rules it out: it would run once with no gradient, then again."""
         hooked = any(torch_private.has_gradient_hooks(tensor) for tensor in (weight, bias) if tensor is not None)
         return self._deferred is not None and weight.requires_grad and not hooked
 
     def _deferred_parameters(self, weight: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
-        if not self._defers(weight, bias):
-            return weight, bias
-        return tuple(
-            DeferredParameter.apply(tensor, self._deferred) if tensor is not None and tensor.requires_grad else tensor
-            for tensor in (weight, bias)
-        )
+        def defer(tensor: Tensor | None) -> Any:
+            needs_grad = tensor is not None and tensor.requires_grad
+            return DeferredParameter.apply(tensor, self._deferred) if needs_grad else tensor
+
+        return (defer(weight), defer(bias)) if self._defers(weight, bias) else (weight, bias)
 
     def _run(self, kernel: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         saved_output = None
@@ -155,7 +144,7 @@ class OpInterceptor(TorchFunctionMode):
             saved_output = self._saved.take() if self._saved is not None else None
             saves = 1 + (weight.requires_grad or kernel.needs_input_for_shape)
             if self._frame is not None and self._frame.ends_with(saves) and (x.requires_grad or weight.requires_grad):
-                saved_output = x.new_empty(0)  # saving its inputs ends the second pass, and nothing reads the result
+                saved_output = x.new_empty(0)  # saving the inputs ends the recomputation, so the output is never read
         deferred = self._deferred if self._defers(weight, bias) else None
         result = _InterceptedOp.apply(x, weight, bias, (kernel, deferred, saved_output))
         if not self._is_replay and self._saved is not None and self._frame is not None:

@@ -1,8 +1,8 @@
-"""Non-reentrant recomputation: keep a block's graph, but release_tensors it of tensors, and refill it when they are needed.
+"""Non-reentrant recomputation: keep a block's graph, free its saved tensors, and recompute them when needed.
 
-The graph stays as the layers built it, so it does not matter which inputs need a gradient. This is
-torch's method too. It is done here because the plan says when to refill, and because the second
-pass must see the first one's containers and buffers.
+The graph stays as the layers built it, so it does not matter which inputs require grad. `torch.utils.checkpoint`
+works the same way. It is reimplemented here because the plan decides when to recompute, and because the
+recomputation must see the containers and buffers of the forward pass.
 """
 
 import weakref
@@ -16,19 +16,19 @@ from stagewise.runtime.activations.replay import Replay
 from stagewise.utils import torch_private
 
 _NOT_REPEATABLE = (
-    "the block did not do the same when it was recomputed ({}). Keep its state in buffers and draw random "
-    "numbers from the default generators, or leave it out of checkpointing"
+    "the block behaved differently when it was recomputed ({}). Keep its state in buffers and use the default "
+    "random number generators, or exclude it from activation checkpointing"
 )
 
 
 class RecomputationDone(Exception):
-    """Ends the second pass early: the rest of the block saves nothing."""
+    """Stops a recomputation early, because the rest of the block saves no tensors."""
 
 
 class _Slot:
-    """What the graph holds where it would hold a tensor. The tensor goes when the graph's node is done with it."""
+    """What the graph stores in place of a saved tensor. The tensor is freed when its node no longer needs it."""
 
-    __slots__ = ("__weakref__", "frame", "was_modified", "tensor")
+    __slots__ = ("__weakref__", "frame", "tensor", "was_modified")
 
     def __init__(self, frame: "Frame", tensor: Tensor) -> None:
         self.frame = frame
@@ -37,24 +37,28 @@ class _Slot:
 
 
 class Frame:
+    """The tensors that one checkpointed block saves for its backward pass."""
+
     def __init__(self) -> None:
         self._replay: Replay | None = None
         self._is_recomputing = False
         self._slots: list[tuple[weakref.ref[_Slot], int, torch.Size, torch.dtype]] = []
         self._recomputed: list[Tensor] = []
-        self._checked: list[int] = []  # results on the way to the loss: a kernel's spare outputs may hold anything
+        # Indices of the tensors to check: only those with a graph, since a kernel's auxiliary outputs may be
+        # uninitialized.
+        self._checked: list[int] = []
 
     def recording(self) -> torch.autograd.graph.saved_tensors_hooks:
-        """For the first pass, after which comes `release_tensors` or `keep_tensors`."""
+        """Return the hooks for the forward pass. Call `release_tensors` or `keep_tensors` afterwards."""
         return torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
 
     def keep_tensors(self) -> None:
         for reference, *_ in self._slots:
             if (slot := reference()) and slot.tensor is not None:
-                slot.tensor = slot.tensor.detach()  # a result that its own graph holds would never be freed
+                slot.tensor = slot.tensor.detach()  # an output saved by its own graph would never be freed
 
     def release_tensors(self, replay: Replay) -> None:
-        """Not until the block has ended, so that a layer can take gradients inside its own forward."""
+        """Free the saved tensors. This waits for the block's end, so a layer can compute gradients in `forward`."""
         self._replay = replay
         if replay.check is not None:
             live = {at: slot.tensor for at, entry in enumerate(self._slots) if (slot := entry[0]())}
@@ -81,13 +85,12 @@ class Frame:
             with torch.autograd.graph.saved_tensors_hooks(self._pack_recomputed, lambda tensor: tensor):
                 replay()
         except Exception:
-            # TorchScript, or a layer's own handler, may have turned Refilled into something else.
+            # TorchScript or a layer's exception handler may have converted RecomputationDone to another exception.
             if self._missing():
                 raise
         if self._missing():
-            raise PipelineError(
-                _NOT_REPEATABLE.format(f"it saved {len(self._recomputed)} of {len(self._slots)} tensors")
-            )
+            difference = f"it saved {len(self._recomputed)} of {len(self._slots)} tensors"
+            raise PipelineError(_NOT_REPEATABLE.format(difference))
         for (reference, _, shape, dtype), tensor in zip(self._slots, self._recomputed, strict=True):
             if (tensor.shape, tensor.dtype) != (shape, dtype):
                 difference = f"{list(shape)} {dtype} became {list(tensor.shape)} {tensor.dtype}"
@@ -99,24 +102,23 @@ class Frame:
         self._slots, self._recomputed = [], []
 
     def saved(self) -> int:
-        """How many tensors the first pass has saved, up to the last that is still needed."""
+        """Return how many tensors the forward pass has saved, up to the last one that is still needed."""
         count = len(self._slots)
         while count and self._slots[count - 1][0]() is None:
             count -= 1
         return count
 
     def ends_with(self, saves: int) -> bool:
-        """Whether a second pass is under way that is over once it has saved so many more tensors."""
+        """Return whether a recomputation is running and will end after saving `saves` more tensors."""
         return self._is_recomputing and self._missing() <= saves
 
     def _missing(self) -> int:
-        """How many tensors the second pass has yet to save."""
+        """Return how many tensors the recomputation has yet to save."""
         return len(self._slots) - len(self._recomputed)
 
     def _pack_recomputed(self, tensor: Tensor) -> Tensor:
         tensor = tensor.detach()
-        missing = self._missing()
-        if missing:
+        if missing := self._missing():
             self._recomputed.append(tensor)
         if missing <= 1:
             raise RecomputationDone
@@ -127,7 +129,7 @@ FrameRef = weakref.ref[Frame] | None
 
 
 class SavedOutputs:
-    """The results of one block's products, from its first pass to its second."""
+    """The outputs of a block's matmuls and convolutions, kept from its forward pass until its recomputation."""
 
     def __init__(self) -> None:
         self._results: deque[tuple[Tensor, int, int] | None] = deque()
@@ -136,20 +138,21 @@ class SavedOutputs:
         self._results.append((result.detach(), torch_private.version(result), saved_so_far))
 
     def prune(self, total_saved: int) -> None:
-        """Let go of what the block has written into, and of what comes after the second pass's end."""
+        """Drop the outputs that were modified in place, and those after the point where recomputation stops."""
         self._results = deque(
             entry if entry and torch_private.version(entry[0]) == entry[1] and entry[2] < total_saved else None
             for entry in self._results
         )
 
     def take(self) -> Tensor | None:
+        """Return the next operator's output, or None if it must be recomputed."""
         entry = self._results.popleft() if self._results else None
         return entry[0] if entry and torch_private.version(entry[0]) == entry[1] else None
 
 
 def _unpack(slot: _Slot) -> Tensor:
     if slot.was_modified:
-        raise PipelineError("a tensor needed for the gradient was changed by an in-slot operation after it was used")
+        raise PipelineError("a tensor needed for gradient computation was modified by an in-place operation")
     if slot.tensor is None:
         slot.frame.recompute()
     if slot.tensor is None:

@@ -1,8 +1,8 @@
-"""Reentrant checkpointing: replace a block's graph with one node, whose backward pass runs the block again.
+"""Reentrant checkpointing: replace a block's graph with one node whose backward pass reruns the block.
 
-Torch's version runs the block with no graph, so it cannot tell which outputs need a gradient. It
-marks them all if any input does, and none otherwise, and then the block never learns. Here the
-first pass builds a graph, empty of tensors, reads the answer from it and lets it go.
+`torch.utils.checkpoint` runs the block without a graph, so it cannot tell which outputs require grad. It marks all
+of them if any input does and none otherwise, in which case the block gets no gradients. Here the forward pass
+builds a graph without saved tensors, reads which outputs require grad, and discards the graph.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from stagewise.utils.tree import Flat, flatten
 
 
 def reenter(inputs: Flat, outputs: Flat, replay: Replay, check: Callable[[], None]) -> Any:
-    """The first pass's outputs, cut from its graph. `check` runs before the second pass."""
+    """Return the outputs, detached from the block's graph. `check` is called before the recomputation."""
     needed = [tensor.requires_grad for tensor in outputs.tensors]
     if not any(needed):
         return outputs.build()
@@ -30,19 +30,19 @@ def reenter(inputs: Flat, outputs: Flat, replay: Replay, check: Callable[[], Non
     def backward(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         check()
         graph_inputs = GraphInputs()
-        again = flatten(replay(graph_inputs)).tensors
-        if [tensor.requires_grad for tensor in again] != needed:
-            raise PipelineError("the block returned other tensors when it was recomputed. Keep its state in buffers")
+        recomputed = flatten(replay(graph_inputs)).tensors
+        if [tensor.requires_grad for tensor in recomputed] != needed:
+            raise PipelineError("the block returned different tensors when recomputed. Keep its state in buffers")
         if replay.check is not None:
-            replay.check.compare(select(again, needed))
-        roots = [torch.autograd.graph.get_gradient_edge(tensor) for tensor in select(again, needed)]
-        del again
+            replay.check.compare(select(recomputed, needed))
+        roots = [torch.autograd.graph.get_gradient_edge(tensor) for tensor in select(recomputed, needed)]
+        del recomputed
         propagate(roots, gradients)
         return graph_inputs.gradients
 
     sources = [tensor for tensor in inputs.tensors if tensor.requires_grad]
-    cut = torch_private.apply_directly(_Reenter, backward, select(outputs.tensors, needed), mark(), *sources)
-    return outputs.build(merge(outputs.tensors, needed, cut))
+    detached = torch_private.apply_directly(_Reenter, backward, select(outputs.tensors, needed), mark(), *sources)
+    return outputs.build(merge(outputs.tensors, needed, detached))
 
 
 class _Reenter(torch.autograd.Function):
@@ -54,7 +54,7 @@ class _Reenter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        backward, ctx.run_backward = ctx.run_backward, None  # frees the block's inputs now, not with the graph
+        backward, ctx.run_backward = ctx.run_backward, None  # frees the block's inputs before the graph is freed
         if all(gradient is None for gradient in gradients):
             return (None,) * len(ctx.needs_input_grad)
         return None, None, None, *backward(gradients)
@@ -63,17 +63,17 @@ class _Reenter(torch.autograd.Function):
 def through_user_function(
     function: Callable[..., Any], call: BlockFn, fallback: BlockFn, inputs: Flat, forward_state: ForwardState
 ) -> Any:
-    """Checkpoint with `function(block, *tensors)`, and see to it that the block learns even so.
+    """Checkpoint with `function(block, *tensors)`, and make sure that the block gets gradients.
 
-    If the function runs the block with no graph, the block is run `fallback`, non-reentrantly. That
-    graph is used if the function then returns outputs that need no gradient, and is let go otherwise.
+    If `function` runs the block with gradients disabled, the block runs through `fallback`, which is non-reentrant.
+    That graph is used if the outputs of `function` do not require grad, and is discarded otherwise.
     """
     structure = Flat(inputs.structure, [], inputs.others)
     first: list[Flat] = []
     has_run = False
 
     def run(mode: BlockFn, tensors: Sequence[Tensor]) -> Flat:
-        # Copies, since the function keeps these very tensors for the second pass.
+        # Pass copies, because the function saves these same tensors for the recomputation.
         copies = aliases(tensors, faithful_copy)
         versions = [torch_private.version(copy) for copy in copies]
         outputs = flatten(mode(structure.build(copies)))
@@ -99,7 +99,7 @@ def through_user_function(
 
     returned = function(block, *inputs.tensors)
     if not first:
-        raise PipelineError("activation_checkpoint_func must call its first argument, and return what that returns")
+        raise PipelineError("activation_checkpoint_func must call its first argument, and return the result")
     outputs = first.pop()
     theirs = [returned] if isinstance(returned, Tensor) else returned
     pairs = zip(outputs.tensors, theirs, strict=True)

@@ -1,4 +1,4 @@
-"""Keep what a block needs in order to run again exactly as it first ran."""
+"""Save what a block needs to repeat its forward pass exactly."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -15,19 +15,21 @@ from stagewise.utils import torch_private
 from stagewise.utils.strides import faithful_copy, is_ordinary, overlapping, to_device
 from stagewise.utils.tree import Flat
 
-# Copies that are still true to their originals, which stay alive here so that their ids stay theirs.
+# Copies that still equal their originals, by the original's id. Each entry keeps its original alive so that the id is
+# not reused.
 SharedCopies = dict[int, tuple[Tensor, int, Tensor]]
 BlockFn = Callable[[Any], Any]  # runs a block on its input
 
 
 class ForwardState:
-    """The state around a block: its buffers and autocast. Random streams need none, since each layer seeds its own."""
+    """The buffers and autocast state of a forward pass. RNG state is not needed, since each layer is reseeded."""
 
     def __init__(self, parts: Stateful) -> None:
         self._state = LayerState(parts) if any(parts) else None
         self._autocast = _autocast_state()
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call `function` in the recorded state, with gradients enabled."""
         present = _autocast_state()
         with torch.enable_grad():
             if self._state is None and self._autocast == present:
@@ -51,9 +53,9 @@ def _autocast_state() -> list[torch.dtype | None]:
 class SavedInputs:
     """A block's inputs as they were before it ran.
 
-    Whether a block that may write into an input does so is known only afterwards, so each is copied
-    first. The copy is let go if the block left the input alone, and did not hand it on to layers
-    that might not.
+    Whether a block modifies an input in place is known only afterwards, so the inputs of a block that might are
+    copied first. A copy is dropped if the block neither modified the input nor returned it to later layers, which
+    might modify it.
     """
 
     def __init__(self, inputs: Flat, shared: SharedCopies, may_write: bool) -> None:
@@ -65,19 +67,22 @@ class SavedInputs:
         self._tensors = [_copy(tensor, shared) for tensor in inputs.tensors] if may_write else list(inputs.tensors)
 
     def finalize(self, inputs: Flat, outputs: Flat, shared: SharedCopies) -> bool:
-        """Return whether a second pass can be true to the first. Copies cannot repeat a write through an alias."""
-        handed_on, kept, still_shared = list(map(_memory, outputs.tensors)), self._tensors, {}
+        """Drop unneeded copies, and return whether the block can be recomputed.
+
+        It cannot if it wrote through an alias, because copies do not share memory.
+        """
+        returned, kept, still_shared = list(map(_memory, outputs.tensors)), self._tensors, {}
         for index, tensor in enumerate(inputs.tensors):
             if torch_private.version(tensor) != self._versions[index]:
                 self._written.append(index)
                 continue
-            is_handed_on = _memory(tensor) in handed_on
-            # One with no history may be a buffer, which later micro-batches change.
-            if tensor.grad_fn is not None and not is_handed_on:
+            is_returned = _memory(tensor) in returned
+            # A tensor without a graph may be a buffer, which later micro-batches modify.
+            if tensor.grad_fn is not None and not is_returned:
                 kept[index] = tensor
             elif kept[index] is tensor:
                 kept[index] = _copy(tensor, shared)
-            if is_handed_on:  # a mask needs one copy for all blocks
+            if is_returned:  # all blocks then share one copy of a mask
                 still_shared[id(tensor)] = tensor, self._versions[index], kept[index]
         shared.clear()
         shared |= still_shared
@@ -85,10 +90,10 @@ class SavedInputs:
         return not self._written or overlapping(inputs.tensors).isdisjoint(self._written)
 
     def restore(self, graph_inputs: GraphInputs | None) -> Any:
-        """The inputs in fresh containers. Their gradients go to `graph_inputs`; without one, none will be asked for."""
+        """Return the inputs in new containers. Their gradients, if they are needed, go to `graph_inputs`."""
         tensors = self._tensors
         if list(map(torch_private.version, tensors)) != self._versions:
-            raise PipelineError("an input of this block was changed in place after the block ran, by other code")
+            raise PipelineError("an input of this block was modified in place by other code after the block ran")
         requires_grad = [tensor.requires_grad for tensor in tensors]
         if graph_inputs is not None or self._written or requires_grad != self._requires_grad:
             fresh = [faithful_copy(each) if at in self._written else each.detach() for at, each in enumerate(tensors)]
@@ -106,6 +111,8 @@ def _memory(tensor: Tensor) -> int | None:
 
 
 class Replay(NamedTuple):
+    """Repeats the forward pass of a block."""
+
     call: BlockFn
     inputs: SavedInputs
     forward_state: ForwardState
@@ -116,10 +123,10 @@ class Replay(NamedTuple):
 
 
 class DeterminismCheck:
-    """Notices a block whose second pass computes other values, as one does that keeps a counter in Python."""
+    """Detects a block that computes different values when recomputed, such as one with a Python counter."""
 
     def __init__(self, report: Callable[[Tensor], None]) -> None:
-        """`report` gets whether the passes agree, as a tensor, so that the host need not wait for it."""
+        """`report` receives whether the passes agree, as a tensor, to avoid a device synchronization."""
         self._report = report
         self._first: list[Tensor] = []
 
@@ -130,10 +137,10 @@ class DeterminismCheck:
         if pairs := list(zip(self._first, _fingerprints(tensors), strict=False)):
             device = pairs[0][0].device
             first, second = (torch.stack([to_device(x, device) for x in each]) for each in zip(*pairs, strict=True))
-            tolerance = 1e-6 if first.is_cpu else 1e-2  # a GPU's kernels need not repeat themselves
+            tolerance = 1e-6 if first.is_cpu else 1e-2  # GPU kernels may be nondeterministic
             self._report(torch.isclose(first, second.to(first.dtype), tolerance, 0.0, equal_nan=True).all())
 
 
 def _fingerprints(tensors: Iterable[Tensor]) -> list[Tensor]:
-    telling = (tensor for tensor in tensors if is_ordinary(tensor) and tensor.is_floating_point())
-    return [torch.linalg.vector_norm(tensor.detach(), 1) for tensor in telling]
+    floats = (tensor for tensor in tensors if is_ordinary(tensor) and tensor.is_floating_point())
+    return [torch.linalg.vector_norm(tensor.detach(), 1) for tensor in floats]
