@@ -180,9 +180,9 @@ def test_damage_is_refused_by_name(tmp_path, capsys):
     ("last", "text"),
     [
         ([nn.Linear(8, 9)], "'4.weight' was saved with shape [8, 8], but has [9, 8]"),
-        ([nn.Linear(8, 8), nn.Linear(8, 8)], "It lacks the model's '5.bias', '5.weight'"),
-        ([], "The model lacks its '4.bias', '4.weight'"),
-        ([nn.Linear(8, 8)], "Its optimizer is 'AdamW', not 'SGD'"),
+        ([nn.Linear(8, 8), nn.Linear(8, 8)], "Missing keys in checkpoint: '5.bias', '5.weight'"),
+        ([], "Unexpected keys in checkpoint: '4.bias', '4.weight'"),
+        ([nn.Linear(8, 8)], "The saved optimizer is 'AdamW', not 'SGD'"),
     ],
 )
 def test_another_model_is_refused(tmp_path, last, text):

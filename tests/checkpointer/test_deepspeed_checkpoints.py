@@ -84,7 +84,7 @@ def test_what_cannot_be_trusted_is_refused(exported, tmp_path):
 
     refused("no optimizer state")
     with_state(folder, [2, 2])
-    refused("No cut of this model")
+    refused("No split of this model")
     refused("ambiguous", True)
     second = folder / "mp_rank_01_model_states.pt"
     torch.save(torch.load(second) | {"global_steps": 20, "out": Path("mine")}, second)

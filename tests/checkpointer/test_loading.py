@@ -66,8 +66,8 @@ def cosine(length):
     return {"type": "CosineAnnealingLR", "params": {"T_max": length}}
 
 
-def warm_up(rate):
-    return {"type": "WarmupLR", "params": {"warmup_min_lr": rate, "warmup_max_lr": 0.1}}
+def warm_up(lr):
+    return {"type": "WarmupLR", "params": {"warmup_min_lr": lr, "warmup_max_lr": 0.1}}
 
 
 def in_a_row(optimizer, gamma):
@@ -81,7 +81,7 @@ def without_initial_settings(content):
     return content
 
 
-RATE = "'lr' is 0.125 in the checkpoint, not 0.03"
+LR_CHANGE = "'lr' is 0.125 in the checkpoint, not 0.03"
 ONE_CYCLE = functools.partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=20)
 
 
@@ -89,11 +89,11 @@ ONE_CYCLE = functools.partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=2
 @pytest.mark.parametrize(
     ("before", "after", "text"),
     [
-        (({},), ({"lr": 0.03},), RATE),
+        (({},), ({"lr": 0.03},), LR_CHANGE),
         (({},), ({"betas": [0.8, 0.9]},), "'betas' is [0.9, 0.999] in the checkpoint, not [0.8, 0.9]"),
-        (({}, cosine(9)), ({"lr": 0.03}, cosine(9)), RATE),
+        (({}, cosine(9)), ({"lr": 0.03}, cosine(9)), LR_CHANGE),
         (({}, cosine(9)), ({}, cosine(20)), "'T_max' is 9 in the checkpoint, not 20"),
-        (({}, "own"), ({"lr": 0.03}, "own"), RATE),
+        (({}, "own"), ({"lr": 0.03}, "own"), LR_CHANGE),
         (
             ({}, functools.partial(in_a_row, gamma=0.9)),
             ({}, functools.partial(in_a_row, gamma=0.5)),
@@ -151,7 +151,7 @@ def test_compilation_is_no_part_of_a_checkpoint(tmp_path):
     assert_same(got, on_ranks(2, train_unbroken, 5)[0])
 
 
-def thaw_in_the_loop(folder, steps, stages, config, adds_group):
+def unfreeze_in_the_loop(folder, steps, stages, config, adds_group):
     model = layers()
     late = list(model[1].requires_grad_(False).parameters())
 
@@ -174,10 +174,10 @@ def thaw_in_the_loop(folder, steps, stages, config, adds_group):
     "arguments",
     [(2, BF16, False), (2, BF16, True), (2, {}, True), (1, BF16 | {"zero_optimization": {"stage": 1}}, True)],
 )
-def test_layers_that_thaw_after_loading_get_their_state(tmp_path, arguments):
-    for steps in (3, 3, 6):  # the second job saves before it thaws
-        got = on_ranks(2, thaw_in_the_loop, tmp_path / "resumed", steps, *arguments)[0]
-    assert_same(got, on_ranks(2, thaw_in_the_loop, tmp_path / "unbroken", 6, *arguments)[0])
+def test_layers_unfrozen_after_loading_get_their_state(tmp_path, arguments):
+    for steps in (3, 3, 6):  # the second job saves before it unfreezes them
+        got = on_ranks(2, unfreeze_in_the_loop, tmp_path / "resumed", steps, *arguments)[0]
+    assert_same(got, on_ranks(2, unfreeze_in_the_loop, tmp_path / "unbroken", 6, *arguments)[0])
 
 
 class Counting(nn.Module):

@@ -74,9 +74,9 @@ def test_groups_keep_their_own_settings():
 
 
 def test_a_tensor_rate_is_copied():
-    rate = torch.tensor(0.5)
-    build_optimizer(Choice("Adam", {"lr": rate}), [weight()]).param_groups[0]["lr"].zero_()
-    assert rate == 0.5
+    lr = torch.tensor(0.5)
+    build_optimizer(Choice("Adam", {"lr": lr}), [weight()]).param_groups[0]["lr"].zero_()
+    assert lr == 0.5
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_refusals(name, params, message):
 
 
 def by_formula(name):
-    """Three steps on single numbers, at a rate of 0.1, a decay of 0.5 and the default betas."""
+    """Three steps on single numbers, at a learning rate of 0.1, a decay of 0.5 and the default betas."""
     weights, means, squares = weight().tolist(), [0.0] * 6, [0.0] * 6
     for step in (1, 2, 3):
         gradients = list(map(math.exp, weights))
@@ -116,8 +116,8 @@ def by_formula(name):
             continue
         means, squares = blended, [0.999 * s + 0.001 * g * g for s, g in zip(squares, gradients, strict=True)]
         changes = [m / (s**0.5 + 1e-8) + 0.5 * w for m, s, w in zip(means, squares, weights, strict=True)]
-        rate = 0.1 * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step) * math.hypot(*weights) / math.hypot(*changes)
-        weights = [w - rate * change for w, change in zip(weights, changes, strict=True)]
+        lr = 0.1 * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step) * math.hypot(*weights) / math.hypot(*changes)
+        weights = [w - lr * change for w, change in zip(weights, changes, strict=True)]
     return weights
 
 

@@ -123,7 +123,7 @@ def find_the_scale():
     )
     broken = [(torch.full((4, 8), torch.nan), torch.zeros(4, 8))] * 8
     engine.train_batch(data := iter(broken))
-    with pytest.raises(stagewise.PipelineError, match="least loss scale"):
+    with pytest.raises(stagewise.PipelineError, match="minimum loss scale"):
         engine.train_batch(data)
     return scales
 

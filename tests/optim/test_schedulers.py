@@ -5,7 +5,7 @@ from stagewise.config import Choice
 from stagewise.errors import ConfigError
 from stagewise.optim.schedulers import build_scheduler
 
-# The rates of the first eight updates under DeepSpeed 0.20.3, for an optimizer with a rate of 0.5.
+# The learning rates of the first eight updates under DeepSpeed 0.20.3, for an optimizer with lr=0.5.
 RECORDED = [
     ("WarmupLR", {"warmup_num_steps": 3}, [0.0, 0.0, 0.31546487678572865, 0.5, 0.5, 0.5, 0.5, 0.5]),
     (
@@ -59,8 +59,8 @@ RECORDED = [
 CYCLE = {"cycle_min_lr": 0.1, "cycle_max_lr": 0.5, "cycle_first_step_size": 2}
 
 
-def adam(*rates):
-    return torch.optim.Adam([{"params": [torch.zeros(1)], "lr": rate} for rate in rates or [0.5]])
+def adam(*lrs):
+    return torch.optim.Adam([{"params": [torch.zeros(1)], "lr": lr} for lr in lrs or [0.5]])
 
 
 def used(scheduler, updates, key="lr"):
@@ -115,11 +115,11 @@ def test_each_group_has_its_own_range():
 
 
 def test_a_tensor_rate_is_written_in_place():
-    rate = torch.tensor(0.5)
-    scheduler = build_scheduler(Choice("WarmupLR"), adam(rate))
-    assert rate == 0
+    lr = torch.tensor(0.5)
+    scheduler = build_scheduler(Choice("WarmupLR"), adam(lr))
+    assert lr == 0
     scheduler.step(1000)
-    assert rate == 0.5
+    assert lr == 0.5
 
 
 @pytest.mark.parametrize(

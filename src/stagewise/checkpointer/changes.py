@@ -1,4 +1,4 @@
-"""Find the settings of this job that a checkpoint replaces, as opposed to values that moved as its run went on."""
+"""Find the settings of this job that a checkpoint overrides, ignoring values that change during training."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -26,25 +26,29 @@ def group_changes(optimizer: Any, scheduler: Any, wanted: dict[str, Any], stage:
     """Compare ``wanted``, the initial settings of a group in this job, with group ``number`` of a saved stage."""
     saved, was_scheduled = stage["groups"][number], bool(stage["scheduler"])
     initial = dict(enumerate(stage.get("initial", ()))).get(number)  # not every checkpoint has them
-    moving = set()
-    if isinstance(scheduler, RateSchedule):  # it sets these from this job's config
-        moving = {"lr", "initial_lr", *(["betas"] if scheduler.get_mom() else [])}
+    scheduled = set()
+    if isinstance(scheduler, RateSchedule):  # the scheduler sets these from this job's config
+        scheduled = {"lr", "initial_lr", *(["betas"] if scheduler.get_mom() else [])}
     elif ("initial_lr" in wanted and "initial_lr" in saved) or (initial is None and scheduler and was_scheduled):
-        moving = {"lr", *(["betas", "momentum"] if "max_momentum" in saved else [])}
+        scheduled = {"lr", *(["betas", "momentum"] if "max_momentum" in saved else [])}
     if initial is None:
         settings = _arguments(optimizer) | {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum"}
         initial = {key: value for key, value in saved.items() if key in settings}
         initial |= {"lr": saved["initial_lr"]} if "initial_lr" in saved else {}
-    if was_scheduled and scheduler is None and "lr" in saved:  # the rate stays where the schedule left it
+    if was_scheduled and scheduler is None and "lr" in saved:  # the learning rate keeps its last scheduled value
         initial = {**initial, "lr": saved["lr"]}
     for key, value in wanted.items():
-        is_replaced = key in saved and key in initial and key not in moving
+        is_replaced = key in saved and key in initial and key not in scheduled
         if is_replaced and _plain(value) not in (_plain(initial[key]), _plain(saved[key])):
             yield Change(key, value, initial[key])
 
 
 def schedule_changes(scheduler: Any, saved: Any) -> Iterator[Change]:
-    """A scheduler's state dict mixes settings with progress. In a class that is not torch's, its arguments tell."""
+    """Yield the scheduler settings that differ from the saved ones.
+
+    A scheduler's state dict mixes settings with progress. For a class that is not built into torch, the keys that
+    match constructor arguments are taken to be the settings.
+    """
     is_builtin = type(scheduler).__module__.startswith("torch.optim.")
     settings, wanted = _arguments(scheduler) | {"base_lrs"}, scheduler.state_dict()
     if isinstance(wanted, dict) and isinstance(saved, dict):
@@ -60,7 +64,7 @@ def _differences(name: str, wanted: Any, saved: Any) -> Iterator[Change]:
     elif type(wanted) is list and type(saved) is list and any(type(each) is dict for each in wanted):
         for pair in zip(wanted, saved, strict=False):
             yield from _differences(name, *pair)
-    elif name == "base_lrs":  # by group, and a script may add groups as it goes
+    elif name == "base_lrs":  # one per group, and a script may add groups during training
         pairs = zip(_plain(wanted), _plain(saved), strict=False)
         yield from (Change("initial_lr", *pair) for pair in pairs if pair[0] != pair[1])
     elif _plain(wanted) != _plain(saved):
@@ -73,7 +77,7 @@ def _arguments(value: Any) -> set[str]:
 
 
 def _plain(value: Any) -> Any:
-    """For comparing and printing. JSON has no tuples, and a rate may be a tensor."""
+    """Normalize a value for comparing and printing. JSON has no tuples, and a learning rate may be a tensor."""
     if isinstance(value, Tensor) or hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping):

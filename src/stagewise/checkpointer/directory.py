@@ -1,8 +1,8 @@
-"""A folder of tags, changed so that a crash at any moment leaves one whole step to load.
+"""A directory of checkpoint tags, updated so that a crash at any moment leaves one complete step to load.
 
-A save's files have names that no earlier save used, and count for nothing until the manifest that
-lists them is renamed into place. Only then does `latest` move, and only then are old files removed.
-A journal names each tag that is being changed, so the next save knows where leftovers may lie.
+Each save writes files with new names, which are ignored until the manifest that lists them is renamed into place.
+Only then is `latest` updated, and only then are old files removed. A journal file names each tag that is being
+changed, so that the next save can find leftover files.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from stagewise.utils.text import decode_text
 LATEST = "latest"
 _JOURNAL = ".saving-"
 _OWN_FILE = re.compile(r"(part|draft)-([0-9a-f]{12})(-\d+-\d+\.safetensors)?")
-_MOST_TAG_BYTES = 255
+_MAX_TAG_BYTES = 255
 _VISIBLE_SECONDS = 90.0  # by default, an NFS client caches a file's size, or its absence, for up to 60 s
 
 
@@ -34,9 +34,9 @@ def checked_tag(tag: object) -> str:
     name = str(tag)
     is_name = name == name.strip() and name.isprintable() and not set(name) & {"/", "\\"}
     is_reserved = name.startswith((".", "# ")) or name.lower() == LATEST
-    if is_reserved or not (is_name and 0 < len(name.encode()) <= _MOST_TAG_BYTES):
+    if is_reserved or not (is_name and 0 < len(name.encode()) <= _MAX_TAG_BYTES):
         raise CheckpointError(
-            f"The tag {name[:80]!r} cannot name a checkpoint's folder. Use a plain name such as 'step100', with no "
+            f"The tag {name[:80]!r} is not a valid folder name. Use a plain name such as 'step100', with no "
             f"slash and no leading dot, other than {LATEST!r}."
         )
     return name
@@ -47,7 +47,7 @@ def part_name(save: str, writer: int, number: int) -> str:
 
 
 class Visibility:
-    """Waits until this host sees what another has written. All ranks make one together."""
+    """Waits until this host sees files that another host has written. All ranks must construct it together."""
 
     def __init__(self, comm: DistributedContext) -> None:
         hosts = comm.all_gather_json(f"{socket.gethostname()} {network_identity()}")
@@ -55,7 +55,7 @@ class Visibility:
         self.is_first_on_host = hosts.index(hosts[comm.rank]) == comm.rank
 
     def wait(self, folder: Path, is_visible: Callable[[], bool]) -> bool:
-        """Whether it came true in time. Ranks on one host share their caches, so waiting cannot help them."""
+        """Return whether ``is_visible`` became true in time. Ranks on one host share caches, so they do not wait."""
         deadline = time.monotonic() + (_VISIBLE_SECONDS if self.spans_hosts else 0.0)
         while not is_visible():
             refresh(folder)
@@ -67,15 +67,15 @@ class Visibility:
         return True
 
     def require_shared(self, path: Path) -> None:
-        """`path` is something that rank 0 has just made."""
+        """Raise unless this rank sees ``path``, which rank 0 has just created."""
         if not self.wait(path.parent, path.exists):
             raise CheckpointError(
-                f"Its {path.parent} is not the folder that rank 0 writes to. Give all ranks the same folder, on a "
+                f"{path.parent} is not the folder that rank 0 writes to. Give all ranks the same folder, on a "
                 "file system that their hosts share."
             )
 
     def require_files(self, folder: Path, sizes: Mapping[str, int]) -> None:
-        """For files that other ranks have written and closed."""
+        """Raise unless the files that other ranks have written and closed are visible with these sizes."""
         pending = dict(sizes)
 
         def are_complete() -> bool:
@@ -84,18 +84,18 @@ class Visibility:
             return not pending
 
         if not self.wait(folder, are_complete):
-            raise CheckpointError(f"{folder / next(iter(pending))} is missing, or is not as its writer left it.")
+            raise CheckpointError(f"{folder / next(iter(pending))} is missing, or has the wrong size.")
 
 
 def refresh(folder: Path) -> None:
-    """Opening a directory makes an NFS client check its cached names. Any directory on the path may be new."""
+    """Open each directory on the path, since any may be new. This makes an NFS client revalidate its cached names."""
     for each in (*reversed(folder.parents), folder):
         with contextlib.suppress(OSError), os.scandir(each) as entries:
             next(entries, None)
 
 
 def size_of(path: Path) -> int | None:
-    """NFS gives the present size of a file that has just been opened, whereas `stat` may answer from its cache."""
+    """Return the file's size, or None if it is missing. On NFS, `stat` may be cached, but `open` is not."""
     try:
         with open(path, "rb") as file:
             return os.fstat(file.fileno()).st_size
@@ -121,10 +121,10 @@ class CheckpointDirectory:
         except OSError as error:
             raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from None
         except (ValueError, CheckpointError):
-            raise CheckpointError(f"{path} is damaged: it must hold the name of one tag.") from None
+            raise CheckpointError(f"{path} is damaged: it must contain the name of one tag.") from None
 
     def tags(self) -> list[str]:
-        """Those with a sound manifest, the newest first."""
+        """Return the tags that have a valid manifest, newest first."""
         times = {}
         for path in self.path.glob(f"*/{manifest.NAME}"):
             with contextlib.suppress(CheckpointError):
@@ -135,10 +135,10 @@ class CheckpointDirectory:
         return self.path / f"{_JOURNAL}{save}"
 
     def begin(self, tag: str) -> str:
-        """Return the name of a new save."""
+        """Prepare the tag's folder, and return a unique id for the new save."""
         self.path.mkdir(parents=True, exist_ok=True)
-        self.tidy()
-        save = self._announce(tag)
+        self.clean_up()
+        save = self._write_journal(tag)
         (self.path / tag).mkdir(exist_ok=True)
         _sync(self.path)
         return save
@@ -151,40 +151,40 @@ class CheckpointDirectory:
             _replace(self.path / LATEST, tag.encode(), save)
 
     def keep_newest(self, count: int, newest: str) -> None:
-        """Links are the user's. They stay, as do the tags that they and `latest` name."""
+        """Remove all but the newest ``count`` tags. Symbolic links, their targets and the `latest` tag are kept."""
         links = [path for path in self.path.iterdir() if path.is_symlink()]
         named = {os.path.realpath(path) for path in (*links, self.path / (self.latest() or newest))}
         for tag in [tag for tag in self.tags() if tag != newest and self.path / tag not in links][count - 1 :]:
             if os.path.realpath(self.path / tag) not in named:
-                self._announce(tag, is_removal=True)
+                self._write_journal(tag, is_removal=True)
                 (self.path / tag / manifest.NAME).unlink()
 
-    def _announce(self, tag: str, is_removal: bool = False) -> str:
+    def _write_journal(self, tag: str, is_removal: bool = False) -> str:
         save = secrets.token_hex(6)
         _write(self.journal(save), f"{'remove' if is_removal else 'save'} {tag}".encode())
         return save
 
-    def tidy(self) -> None:
-        """Remove what the changes in the journals have made needless, or have left unfinished."""
+    def clean_up(self) -> None:
+        """Remove the files that journaled changes have made obsolete or left incomplete."""
         for journal in self.path.glob(f"{_JOURNAL}*"):
             save = journal.name.removeprefix(_JOURNAL)
             action, _, tag = journal.read_text(encoding="utf-8", errors="replace").partition(" ")
-            with contextlib.suppress(CheckpointError):  # a journal that was cut short: nothing had been touched
-                self._tidy_tag(self.path / checked_tag(tag), save, action == "remove")
+            with contextlib.suppress(CheckpointError):  # a truncated journal means that nothing was changed yet
+                self._clean_up_tag(self.path / checked_tag(tag), save, action == "remove")
             (self.path / f"draft-{save}").unlink(missing_ok=True)
             journal.unlink()
 
     @staticmethod
-    def _tidy_tag(folder: Path, save: str, is_removal: bool) -> None:
+    def _clean_up_tag(folder: Path, save: str, is_removal: bool) -> None:
         own = {path: found[2] for path in folder.glob("*") if (found := _OWN_FILE.fullmatch(path.name))}
         try:
             listed = Checkpoint(folder).files()
-            needless = [path for path in own if path.name not in listed]
+            unused = [path for path in own if path.name not in listed]
         except CheckpointError:
-            if (folder / manifest.NAME).exists():  # it may be unreadable for the moment only
+            if (folder / manifest.NAME).exists():  # the manifest may be only temporarily unreadable
                 return
-            needless = [path for path, owner in own.items() if is_removal or owner == save]
-        for path in needless:
+            unused = [path for path, owner in own.items() if is_removal or owner == save]
+        for path in unused:
             path.unlink()
         if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
             folder.rmdir()
@@ -205,7 +205,7 @@ def _write(path: Path, data: bytes) -> None:
 
 
 def _sync(folder: Path) -> None:
-    """Make the folder's list of names durable. Some network file systems do so anyway, and refuse the call."""
+    """Flush the folder's entries to disk. Some network file systems always do so, and reject the call."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

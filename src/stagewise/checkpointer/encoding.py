@@ -1,4 +1,4 @@
-"""State as JSON, with its tensors set aside. Only the kinds listed here come back, so a file can run no code."""
+"""Encode state as JSON, with tensors stored separately. Only listed types are decoded, so loading runs no code."""
 
 import argparse
 import base64
@@ -21,7 +21,7 @@ _NAMESPACES: dict[str, Any] = {"arguments": argparse.Namespace, "namespace": Sim
 
 
 def encode(value: Any, path: str, put: Callable[[str, Tensor], Any]) -> Any:
-    """`put` keeps a tensor under its path, and returns what stands for it."""
+    """Return ``value`` as JSON data. ``put`` stores a tensor under its path, and returns a reference to it."""
 
     def part(item: Any, key: object) -> Any:
         return encode(item, f"{path}/{key}", put)
@@ -31,8 +31,8 @@ def encode(value: Any, path: str, put: Callable[[str, Tensor], Any]) -> Any:
     if value is None or isinstance(value, bool | int | str) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, Tensor) and value.layout is not torch.strided:
-        listed = value.detach().to_sparse_coo().coalesce()
-        parts = [part(listed.indices(), "indices"), part(listed.values(), "values")]
+        coo = value.detach().to_sparse_coo().coalesce()
+        parts = [part(coo.indices(), "indices"), part(coo.values(), "values")]
         return {"sparse": [*parts, list(value.shape), str(value.layout).removeprefix("torch.")]}
     if isinstance(value, Tensor):
         return put(path, value)
@@ -80,7 +80,7 @@ def decode(data: Any, get: Callable[[str], Tensor]) -> Any:
 
 def dtype_named(name: str) -> torch.dtype:
     if not isinstance(dtype := vars(torch).get(name.removeprefix("torch.")), torch.dtype):
-        raise ValueError(f"{name!r} is no dtype")
+        raise ValueError(f"{name!r} is not a dtype")
     return dtype
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint's weights as one file, in one process that holds one tensor at a time."""
+"""Export a checkpoint's weights to one file, in a single process that holds one tensor at a time."""
 
 import os
 import tempfile
@@ -9,7 +9,7 @@ from stagewise.checkpointer.tensor_files import Lazy, write_tensors
 
 
 def weights_of(checkpoint: Checkpoint) -> tuple[dict[str, Lazy], list[str]]:
-    """The dense tensors of the model's state dict, a tied one under each of its names; and the names of the rest."""
+    """Return the model's dense tensors, with a tied tensor under each of its names, and the names of other entries."""
     model = checkpoint.section("model")
     model = model | {name: model[first] for name, first in checkpoint.section("ties").items() if first in model}
     tensors = {name: tensor for name, data in model.items() if (tensor := checkpoint.tensor(data))}
@@ -17,7 +17,7 @@ def weights_of(checkpoint: Checkpoint) -> tuple[dict[str, Lazy], list[str]]:
 
 
 def write_whole(path: Path, tensors: dict[str, Lazy]) -> None:
-    """An earlier file stays until the new one is complete."""
+    """Write the file atomically: an existing file is kept until the new one is complete."""
     with tempfile.TemporaryDirectory(prefix=".stagewise-", dir=path.parent) as folder:
         write_tensors(Path(folder, path.name), tensors)
         os.replace(Path(folder, path.name), path)

@@ -1,4 +1,4 @@
-"""Bring the whole model's state to rank 0, one layer at a time."""
+"""Gather the full model's state dict on rank 0, one layer at a time."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -16,7 +16,7 @@ from stagewise.utils.tree import flatten, map_tensors
 
 
 class _Sparse(NamedTuple):
-    """A sparse tensor in a form that can cross."""
+    """A sparse tensor as dense components, which can be sent between ranks."""
 
     indices: Tensor
     values: Tensor
@@ -26,7 +26,7 @@ class _Sparse(NamedTuple):
 
 def gather_state(stage: PipelineStage, p2p: P2P, only: Collection[str] | None = None) -> dict[str, Any] | None:
     state = _gather(stage, p2p, only)
-    stage.grid.comm.check_same_call("full_state_dict")  # a rank that left now could cut off what it has just sent
+    stage.grid.comm.check_same_call("full_state_dict")  # exiting earlier could abort a send in progress
     return state
 
 
@@ -36,7 +36,7 @@ def _gather(stage: PipelineStage, p2p: P2P, only: Collection[str] | None) -> dic
         return None
     if grid.get_slice_parallel_rank():
         for layer in stage.layers.values():
-            _whole_state(stage, layer, only)
+            _full_layer_state(stage, layer, only)
         return None
     count = stage.bounds[-1] + stage.definition.has_loss
     stages = list(map(stage.owner_of, range(count)))
@@ -45,7 +45,7 @@ def _gather(stage: PipelineStage, p2p: P2P, only: Collection[str] | None) -> dic
     for index, stage_id in enumerate(stages):
         grid.comm.begin(f"full_state_dict, at layer {index}")
         if stage_id == grid.stage_id:
-            state = {name: _pack(value) for name, value in _whole_state(stage, stage.layers[index], only).items()}
+            state = {name: _pack(value) for name, value in _full_layer_state(stage, stage.layers[index], only).items()}
             if stage_id:
                 p2p.put(index, flatten(state))
                 p2p.send(index, 0, most_unconfirmed=0)
@@ -57,13 +57,13 @@ def _gather(stage: PipelineStage, p2p: P2P, only: Collection[str] | None) -> dic
     return None if grid.stage_id else whole
 
 
-def _whole_state(stage: PipelineStage, layer: Layer, only: Collection[str] | None) -> dict[str, Any]:
+def _full_layer_state(stage: PipelineStage, layer: Layer, only: Collection[str] | None) -> dict[str, Any]:
     state = {name: value for name, value in stage.state_of(layer).items() if only is None or name in only}
     return {name: whole_tensor(item, stage.grid) if isinstance(item, Tensor) else item for name, item in state.items()}
 
 
 def whole_tensor(tensor: Tensor, grid: PipelineParallelGrid) -> Tensor:
-    """Called by the ranks along the model axis."""
+    """Gather the shards of a tensor. All ranks of the tensor-parallel group must call this."""
     shard, shards = local(tensor), grid.slice_parallel_size
     if (sharding := sharding_of(tensor, shards)) is None:
         return shard
@@ -81,8 +81,8 @@ def _pack(value: Any) -> Any:
     value = map_tensors(lambda tensor: tensor.detach().cpu(), value)
     if not isinstance(value, Tensor) or value.layout is torch.strided:
         return value
-    listed = value.to_sparse_coo().coalesce()
-    return _Sparse(listed.indices(), listed.values(), value.shape, value.layout)
+    coo = value.to_sparse_coo().coalesce()
+    return _Sparse(coo.indices(), coo.values(), value.shape, value.layout)
 
 
 def _unpack(value: Any) -> Any:

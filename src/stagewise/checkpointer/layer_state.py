@@ -1,7 +1,7 @@
-"""Load what cannot be read straight into a tensor's memory: extra state, unusual tensors and quantization scales.
+"""Load state that cannot be read directly into a tensor: extra state, unusual tensors and quantization scales.
 
-bitsandbytes lists a weight's scales in the state dict, but does not take them back: a 4-bit layer ignores them,
-and an 8-bit one refuses them after its first forward pass.
+bitsandbytes lists a weight's scales in the state dict, but does not load them: a 4-bit layer ignores them, and an
+8-bit layer raises after its first forward pass.
 """
 
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ from stagewise.model.names import uncompiled
 
 
 def quantized_weight_of(layer: Layer, name: str) -> str | None:
-    """The weight that a name in the layer's state dict describes, if it is one of a quantized weight's scales."""
+    """If ``name`` in the layer's state dict is a quantization scale, return the name of its weight."""
     path, found, _ = f".{name}".rpartition(".weight.")
     if not found:
         path, _, last = f".{name}".rpartition(".")
@@ -29,7 +29,7 @@ def quantized_weight_of(layer: Layer, name: str) -> str | None:
 
 
 def load_layer_state(layer: Layer, state: Mapping[str, Any]) -> None:
-    """`state` is a part of the layer's state dict, with uncompiled names."""
+    """Load ``state``, a subset of the layer's state dict whose names have no `torch.compile` prefixes."""
     if layer.module is None:
         return
     live = layer.module.state_dict(keep_vars=True)

@@ -1,7 +1,7 @@
-"""Resume a run. Each rank reads what it holds now, whoever held it then, and only once all ranks know that it fits.
+"""Resume a run. Each rank reads what it holds now, on any layout, once all ranks have validated the checkpoint.
 
-Whatever runs the user's code may still fail, so it goes first, and is undone on all ranks if it does. The weights,
-which are too large to keep twice, go last.
+Steps that run user code can still fail, so they come first and are rolled back on all ranks on failure. The weights
+are too large to back up, so they are loaded last.
 """
 
 import contextlib
@@ -39,7 +39,7 @@ class Loading:
         self._undo: list[Callable[[], Any]] = []
 
     def load(self, strict: bool, optimizer: bool, scheduler: bool, module_only: bool) -> dict[str, Any]:
-        """Called by all ranks. Return the client state."""
+        """Load the checkpoint and return the client state. All ranks must call this."""
         run, comm, path = self._run, self._grid.comm, self._saved.path
         optimizer = optimizer and not module_only and run.optimizer is not None
         scheduler = scheduler and not module_only and hasattr(run.scheduler, "load_state_dict")
@@ -52,17 +52,17 @@ class Loading:
             raise CheckpointError(f"{path} does not match this job, so nothing is loaded. {error}") from None
         try:
             client_state, layer_states = attempt(comm, lambda: (self._client_state(), self._layer_states(items)))
-            attempt(comm, lambda: self._try_out(layer_states, optimizer, scheduler, not module_only))
+            attempt(comm, lambda: self._load_reversibly(layer_states, optimizer, scheduler, not module_only))
         except CheckpointError as error:
             for undo in reversed(self._undo):
-                with contextlib.suppress(Exception):  # what refused the new state may refuse the old, which it kept
+                with contextlib.suppress(Exception):  # an object that rejected the new state may reject the old too
                     undo()
             raise CheckpointError(f"Loading {path} failed, so nothing is loaded. {error}") from error
         self._undo.clear()
         try:
             self._load_model(items, layer_states)
             run.updater.accept_weights(run.optimizer)
-        except Exception as error:  # no CheckpointError, after which a script could go on with a mixture
+        except Exception as error:  # not a CheckpointError: a script must not continue with mixed weights
             raise RuntimeError(f"Loading {path} failed midway: {type(error).__name__}: {error}") from error
         comm.check_same_call("load_checkpoint")
         by_rank = comm.all_gather_json(list(map(str, self._changes)))
@@ -73,7 +73,9 @@ class Loading:
             )
         return client_state
 
-    def _try_out(self, layers: dict[Layer, dict[str, Any]], optimizer: bool, scheduler: bool, progress: bool) -> None:
+    def _load_reversibly(
+        self, layers: dict[Layer, dict[str, Any]], optimizer: bool, scheduler: bool, progress: bool
+    ) -> None:
         run = self._run
         for layer, state in layers.items():
             prefix, present = run.stage.fqn(Key(layer.index, "")), run.stage.state_of(layer)
@@ -81,7 +83,7 @@ class Loading:
             self._undo.append(functools.partial(load_layer_state, layer, before))
             load_layer_state(layer, state)
         if run.optimizer is not None:
-            self._keep_groups()
+            self._back_up_groups()
         if optimizer:
             loading = OptimizerLoader(run, self._saved, self._stages, self._origins)
             self._changes += loading.changes()
@@ -94,12 +96,12 @@ class Loading:
             self._undo.append(functools.partial(run.scheduler.load_state_dict, snapshot(before)))
             run.scheduler.load_state_dict(schedule)
         elif scheduler:
-            self._warn("The checkpoint has no state for the scheduler, which therefore starts from its beginning.")
+            self._warn("The checkpoint has no state for the scheduler, so the schedule starts from the beginning.")
         if progress:
             self._load_progress()
 
-    def _keep_groups(self) -> None:
-        """A scheduler writes to them too."""
+    def _back_up_groups(self) -> None:
+        """Back up the group settings, which loading either the optimizer or the scheduler changes."""
         optimizer, updater = self._run.optimizer, self._run.updater
         groups = [snapshot(settings_of(group)) for group in optimizer.param_groups]
         initial = [dict(each) for each in updater.initial_settings]
@@ -118,9 +120,9 @@ class Loading:
         known = self._model.keys() | self._ties.keys() | self._saved.section("left_out").keys()
         fix = "Build the same model, or pass load_module_strict=False."
         if strict and names - known:
-            raise CheckpointError(f"It lacks the model's {listed(names - known)}. {fix}")
+            raise CheckpointError(f"Missing keys in checkpoint: {listed(names - known)}. {fix}")
         if strict and known - names:
-            raise CheckpointError(f"The model lacks its {listed(known - names)}. {fix}")
+            raise CheckpointError(f"Unexpected keys in checkpoint: {listed(known - names)}. {fix}")
         for name, value, _, entry in items:
             if entry is None or self._source(name) not in self._model:
                 continue
@@ -139,7 +141,7 @@ class Loading:
         if not (optimizer or scheduler):
             return
         if not stages:
-            raise CheckpointError("It was saved without an optimizer. Pass load_module_only=True.")
+            raise CheckpointError("The checkpoint was saved without an optimizer. Pass load_module_only=True.")
         self._stages = [self._saved.value(stages[str(stage_id)]) for stage_id in range(len(stages))]
         groups = self._saved.section("groups")
         kinds = ("optimizer", run.optimizer, "optimizer"), ("scheduler", run.scheduler, "lr_scheduler")
@@ -147,7 +149,7 @@ class Loading:
             saved = {stage.get(key) for stage in self._stages} - {None}
             if saved and type(own).__name__ not in saved:
                 raise CheckpointError(
-                    f"Its {key} is {listed(saved)}, not {type(own).__name__!r}. Use the same, or pass "
+                    f"The saved {key} is {listed(saved)}, not {type(own).__name__!r}. Use the same, or pass "
                     f"load_{flag}_states=False."
                 )
         members = run.group_numbers() if optimizer else {}
@@ -158,7 +160,7 @@ class Loading:
         return item.entry is not None and is_tensor and is_ordinary(local(item.value))
 
     def _layer_states(self, items: list[Item]) -> dict[Layer, dict[str, Any]]:
-        """All that is not read in place."""
+        """Read the state that is not loaded in place, by layer."""
         states: dict[Layer, dict[str, Any]] = {}
         for item in items:
             needed = {self._source(item.name), self._source(self._run.described_weight(item) or item.name)}
@@ -178,25 +180,25 @@ class Loading:
             self._grid.comm.begin(f"load_checkpoint, reading {name}")
             done.add(entry.key)
             data = self._model[source]
-            found, finest = self._saved.tensor(data), saved_masters.get(source, data)
+            found, most_precise = self._saved.tensor(data), saved_masters.get(source, data)
             fill = functools.partial(self._run.fill, self._saved, entry=entry)
-            fill(local(value), data if found and found.dtype is value.dtype else finest)
-            optimizer_state.load_master(entry.key, value, functools.partial(fill, data=finest))
-        for layer, state in layer_states.items():  # again, since a module may derive something from its weights
+            fill(local(value), data if found and found.dtype is value.dtype else most_precise)
+            optimizer_state.load_master(entry.key, value, functools.partial(fill, data=most_precise))
+        for layer, state in layer_states.items():  # again, since a module may derive state from its weights
             load_layer_state(layer, state)
 
     def _load_progress(self) -> None:
         run, saved = self._run, self._saved
-        facts = {name: saved.value(data) for name, data in saved.section("run").items()}
+        values = {name: saved.value(data) for name, data in saved.section("run").items()}
         rng = run.stage.definition.rng
-        for holder, names in ((run.counts, vars(run.counts)), (rng, ["seed"]), (run.updater.scaler, ["state"])):
+        for holder, names in ((run.progress, vars(run.progress)), (rng, ["seed"]), (run.updater.scaler, ["state"])):
             self._undo += [functools.partial(setattr, holder, name, getattr(holder, name)) for name in names]
-        vars(run.counts).update(facts["counts"])
-        if run.stage.definition.is_seeded and facts.get("seed", rng.seed) != rng.seed:
-            self._changes.append(Change("base_seed", rng.seed, facts["seed"]))
-        rng.seed = facts.get("seed", rng.seed)
-        if facts["loss_scale"] and run.updater.scaler.settings.is_dynamic:
-            run.updater.scaler.state = ScaleState(**facts["loss_scale"])
+        vars(run.progress).update(values["counts"])
+        if run.stage.definition.is_seeded and values.get("seed", rng.seed) != rng.seed:
+            self._changes.append(Change("base_seed", rng.seed, values["seed"]))
+        rng.seed = values.get("seed", rng.seed)
+        if values["loss_scale"] and run.updater.scaler.settings.is_dynamic:
+            run.updater.scaler.state = ScaleState(**values["loss_scale"])
         replica, shard = self._grid.data_parallel_id, self._grid.get_slice_parallel_rank()
         states = saved.section(f"generators/{replica}/{shard}") or saved.section(f"generators/{replica}/0")
         states = states or saved.section("generators")
@@ -205,19 +207,19 @@ class Loading:
                 self._undo.append(functools.partial(set_state, generator, get_state(generator)))
                 set_state(generator, saved.value(states[name]))
         loaders = saved.section("loaders")
-        if loaders and facts["replicas"] != self._grid.data_parallel_size:
-            self._warn(f"Your loader's position is not restored: it was saved for {facts['replicas']} replicas.")
+        if loaders and values["replicas"] != self._grid.data_parallel_size:
+            self._warn(f"Your loader's position is not restored: it was saved for {values['replicas']} replicas.")
             loaders = {}
         positions = run.data.of_training_data(), run.data.own_loaders()
         self._undo.append(functools.partial(run.data.restore, *snapshot(positions)))
         loader_states = {role: saved.value(loaders[role]) for role in run.data.roles() if role in loaders}
-        run.data.restore(facts["training_data"], loader_states)
+        run.data.restore(values["training_data"], loader_states)
 
     def _client_state(self) -> dict[str, Any]:
         saved, topology = self._saved, self._grid.topology()
         states, own = saved.section("client"), str(self._grid.global_rank)
         if len(states) > 1 and saved.value(saved.section("run")["topology"]) != [topology.axes, topology.dims]:
-            self._warn("The ranks saved different client states. On this other layout, all get rank 0's.")
+            self._warn("The ranks saved different client states. The layout has changed, so all ranks get rank 0's.")
             own = "0"
         return saved.value(states.get(own, states["0"]))
 

@@ -1,4 +1,4 @@
-"""A checkpoint's manifest, which names and vouches for all else in it. docs/checkpoint-format.md describes it."""
+"""The manifest, which lists a checkpoint's contents and their checksums. See docs/checkpoint-format.md."""
 
 import functools
 import json
@@ -30,12 +30,12 @@ def _canonical(value: Any) -> bytes:
 
 
 def _renamed(section: str, values: dict[str, Any]) -> dict[str, Any]:
-    """Some checkpoints have `torch.compile`'s wrappers in their names."""
+    """Remove the `torch.compile` prefixes that some checkpoints have in their names."""
     return {uncompiled(name): uncompiled(value) if section == "ties" else value for name, value in values.items()}
 
 
 class Checkpoint:
-    """One tag's folder, opened. Its state is in sections, each of which maps names to encoded values."""
+    """An open checkpoint tag. Its state is divided into sections, each of which maps names to encoded values."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / NAME
@@ -59,7 +59,7 @@ class Checkpoint:
         except OSError as error:
             raise CheckpointError(f"{self.path} cannot be read: {error.strerror}.") from None
         except (ValueError, TypeError, KeyError, RecursionError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            cause = f"the key {error} is missing" if isinstance(error, KeyError) else error
             raise CheckpointError(f"{self.path} is damaged: {cause}.") from None
         return data["content"]
 
@@ -85,7 +85,7 @@ class Checkpoint:
         return decode(data, lambda key: self.tensor({"tensor": key}).get())  # type: ignore[union-attr]
 
     def tensor(self, data: Any) -> Lazy | None:
-        """The whole tensor, if that is what the encoded value is."""
+        """Return the full tensor that the encoded value refers to, or None if the value is not a tensor."""
         if not (isinstance(data, dict) and "tensor" in data):
             return None
         record = self.content["tensors"][data["tensor"]]
@@ -93,7 +93,7 @@ class Checkpoint:
         return Lazy(dtype, shape, lambda: self.read_into(data, torch.empty(shape, dtype=dtype, device="cpu")))
 
     def read_into(self, data: Any, target: Tensor, dim: int = 0, spans: Sequence[Span] | None = None) -> Tensor:
-        """Fill `target` with the whole tensor, or with these spans of it. One saved piece at a time is in memory."""
+        """Fill ``target`` with the full tensor, or with ``spans`` of it, reading one saved shard at a time."""
         key = data["tensor"]
         record = self.content["tensors"][key]
         dtype, shape, along = dtype_named(record["dtype"]), record["shape"], record["dim"]
@@ -112,13 +112,13 @@ class Checkpoint:
 
 
 def _boxes(shape: Sequence[int], dim: int | None, spans: Sequence[Span]) -> list[list[Span]]:
-    """The blocks of the whole tensor that a shard consists of, each as a span in every dimension."""
+    """Return the blocks of the full tensor that make up a shard, each as one span per dimension."""
     whole = [Span(0, 0, size) for size in shape]
     return [whole] if dim is None else [[*whole[:dim], span, *whole[dim + 1 :]] for span in spans]
 
 
 def _overlap(one: list[Span], other: list[Span]) -> tuple[tuple[slice, ...], ...] | None:
-    """Where two blocks' common part lies in the shard of each."""
+    """Return the slices that select the intersection of two blocks in each one's shard, or None if it is empty."""
     pairs = zip(one, other, strict=True)
     ends = [(max(a.start, b.start), min(a.start + a.length, b.start + b.length)) for a, b in pairs]
     if any(low >= high for low, high in ends):

@@ -1,4 +1,4 @@
-"""Find the checkpoint that is asked for, and check every byte of it before anything is changed."""
+"""Find the requested checkpoint, and verify all its files before any state is changed."""
 
 import contextlib
 import logging
@@ -18,8 +18,8 @@ from stagewise.optim.owners import deal
 
 
 def find_tag(folder: CheckpointDirectory, tag: object) -> str | None:
-    """The tag's folder, relative to `folder`, which may be a tag's own. None if nothing was ever saved there."""
-    refresh(folder.path)  # or a cached absence of `latest` would start the run anew
+    """Return the tag's folder relative to ``folder`` ("." if that is itself a tag), or None if nothing is saved."""
+    refresh(folder.path)  # otherwise a cached absence of `latest` would restart the run
     if tag is not None and tag != LATEST:
         return checked_tag(tag)
     return folder.latest() or ("." if (folder.path / manifest.NAME).exists() or is_deepspeeds(folder.path) else None)
@@ -27,8 +27,8 @@ def find_tag(folder: CheckpointDirectory, tag: object) -> str | None:
 
 def open_alone(folder: CheckpointDirectory, tag: object) -> Checkpoint:
     def verified(path: Path) -> Checkpoint:
-        if _is_foreign(path):
-            raise CheckpointError(f"{path} is DeepSpeed's. Load it into an engine and save it again.")
+        if _is_deepspeed_only(path):
+            raise CheckpointError(f"{path} is a DeepSpeed checkpoint. Load it into an engine and save it again.")
         checkpoint = Checkpoint(path)
         for name in checkpoint.files():
             checkpoint.verify(name)
@@ -41,27 +41,27 @@ def open_alone(folder: CheckpointDirectory, tag: object) -> Checkpoint:
         return verified(folder.path / found)
     except CheckpointError as error:
         others = [each for each in folder.tags() if each != found]
-        raise _with_advice(error, others, lambda each: verified(folder.path / each)) from None
+        raise _suggest_intact_tag(error, others, lambda each: verified(folder.path / each)) from None
 
 
 def open_together(comm: DistributedContext, folder: CheckpointDirectory, tag: object) -> Checkpoint | Path | None:
-    """Called by all ranks, which share out the checking. A checkpoint of DeepSpeed's is only found."""
+    """Open a checkpoint on all ranks, which divide the verification. For a DeepSpeed checkpoint, return its path."""
     found = None
     try:
         found = comm.broadcast_json(attempt(comm, lambda: None if comm.rank else find_tag(folder, tag)))
         if found is None:
             if comm.rank == 0:
-                _say_nothing_is_loaded(folder)
+                _report_nothing_loaded(folder)
             return None
         _await_checkpoint(comm, path := folder.path / found)
-        return path if all(comm.all_gather_json(_is_foreign(path))) else _verified(comm, folder, found)
+        return path if all(comm.all_gather_json(_is_deepspeed_only(path))) else _verified(comm, folder, found)
     except CheckpointError as error:
         others = comm.broadcast_json(None if comm.rank else [each for each in folder.tags() if each != found])
-        raise _with_advice(error, others, lambda each: _verified(comm, folder, each)) from None
+        raise _suggest_intact_tag(error, others, lambda each: _verified(comm, folder, each)) from None
 
 
 def _await_checkpoint(comm: DistributedContext, path: Path) -> None:
-    """Give the other hosts time to see what rank 0 sees. What still differs then is reported by the checks."""
+    """Wait until the other hosts see what rank 0 sees. Verification reports any difference that remains."""
     visibility = Visibility(comm)
     if not visibility.spans_hosts:
         return
@@ -78,17 +78,17 @@ def _await_checkpoint(comm: DistributedContext, path: Path) -> None:
     wanted = comm.broadcast_json(None if comm.rank else view())
     if wanted is not None and comm.rank and visibility.is_first_on_host:
         visibility.wait(path, lambda: view() == wanted)
-    comm.all_gather_json(None)  # a host's other ranks must not look before that
+    comm.all_gather_json(None)  # barrier: a host's other ranks must not read earlier
 
 
-def _say_nothing_is_loaded(folder: CheckpointDirectory) -> None:
+def _report_nothing_loaded(folder: CheckpointDirectory) -> None:
     if tags := folder.tags() or [path.name for path in sorted(folder.path.glob("*/")) if is_deepspeeds(path)]:
         warnings.warn(f"Nothing is loaded: {folder.path} has no file {LATEST!r}. Pass tag={tags[0]!r}.", stacklevel=5)
     else:
         logging.getLogger(__name__).info("stagewise: %s holds no checkpoint, so nothing is loaded.", folder.path)
 
 
-def _is_foreign(path: Path) -> bool:
+def _is_deepspeed_only(path: Path) -> bool:
     return is_deepspeeds(path) and not (path / manifest.NAME).exists()
 
 
@@ -96,13 +96,13 @@ def _verified(comm: DistributedContext, folder: CheckpointDirectory, tag: str) -
     path = folder.path / tag
     seen = comm.all_gather_json(path.is_dir())
     if not any(seen):
-        raise CheckpointError(f"{path} is missing: the tag that was asked for, or that {LATEST!r} names, is not there.")
+        raise CheckpointError(f"{path} is missing: the requested tag, or the one named in {LATEST!r}, does not exist.")
     checkpoint = attempt(comm, lambda: Checkpoint(path) if seen[comm.rank] else None)
     times = comm.all_gather_json(checkpoint and checkpoint.content["saved_at"])
     if checkpoint is None or len(set(times)) > 1:
-        odd = next(rank for rank, time in enumerate(times) if time != times[0])
+        other = next(rank for rank, time in enumerate(times) if time != times[0])
         raise CheckpointError(
-            f"{comm.names[odd]} does not see the checkpoint that rank 0 sees. Give all ranks the same folder, on a "
+            f"{comm.names[other]} does not see the checkpoint that rank 0 sees. Give all ranks the same folder, on a "
             "file system that their hosts share."
         )
     files = checkpoint.files()
@@ -117,7 +117,7 @@ def _verified(comm: DistributedContext, folder: CheckpointDirectory, tag: str) -
     return checkpoint
 
 
-def _with_advice(error: CheckpointError, tags: list[str], verify: Callable[[str], Any]) -> CheckpointError:
+def _suggest_intact_tag(error: CheckpointError, tags: list[str], verify: Callable[[str], Any]) -> CheckpointError:
     for tag in tags:
         with contextlib.suppress(CheckpointError):
             verify(tag)

@@ -56,7 +56,7 @@ class OptimizerLoader(NamedTuple):
         for group, wanted, origin in zip(groups, run.updater.initial_settings, self.origins, strict=False):
             if origin is None or not (group["params"] or run.optimizer_state().remote_groups()):
                 continue
-            if not run.counts.steps and "initial_lr" not in group:  # the script may have set some since `initialize`
+            if not run.progress.steps and "initial_lr" not in group:  # the script may have set some since `initialize`
                 wanted |= {key: value for key, value in snapshot(settings_of(group)).items() if key in arguments}
             changes = list(group_changes(run.optimizer, run.scheduler, wanted, self.stages[origin[0]], origin[1]))
             wanted |= {change.key: change.saved for change in changes}

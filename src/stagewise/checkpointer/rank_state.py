@@ -1,4 +1,4 @@
-"""One rank's share of a checkpoint. Whatever several ranks hold is in the share of one of them."""
+"""The part of a checkpoint that one rank writes. State that several ranks hold is written by only one of them."""
 
 import dataclasses
 import json
@@ -23,19 +23,19 @@ class RankState:
         self.state: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         self.tensors: dict[str, Tensor] = {}
         self.records: dict[str, dict[str, Any]] = {}
-        self._run, self._grid = run, run.stage.grid
-        self._shard = self._grid.get_slice_parallel_rank()
-        self._leads_stage = self._shard == self._grid.data_parallel_id == 0
+        self._run, self.grid = run, run.stage.grid
+        self._shard = self.grid.get_slice_parallel_rank()
+        self._is_stage_leader = self._shard == self.grid.data_parallel_id == 0
 
     def collect(self, without_frozen: bool) -> None:
-        run, grid = self._run, self._grid
+        run, grid = self._run, self.grid
         self._collect_model(without_frozen)
         if run.optimizer is not None:
             self._collect_optimizer()
         for role, state in run.data.own_loaders().items() if self._shard == 0 else ():
             self.add("loaders", role, state)
         if grid.global_rank == 0:
-            self.add("run", "counts", dataclasses.asdict(run.counts))
+            self.add("run", "counts", dataclasses.asdict(run.progress))
             self.add("run", "seed", run.stage.definition.rng.seed)
             self.add("run", "topology", [grid.topology().axes, grid.topology().dims])
             self.add("run", "replicas", grid.data_parallel_size)
@@ -47,28 +47,28 @@ class RankState:
         self.state[section][name] = encode(value, f"{section}/{name}", self._put)
 
     def _put(self, key: str, tensor: Tensor, sharding: Sharding | None = None) -> Any:
-        while key in self.tensors:  # as with the keys 1 and "1" in one dict
+        while key in self.tensors:  # for example, the keys 1 and "1" in one dict
             key += "'"
         self.tensors[key] = tensor = local(tensor)
         self.records[key] = {
             "dtype": str(tensor.dtype).removeprefix("torch."),
             "shape": sharding.whole_shape(tensor.shape) if sharding else list(tensor.shape),
             "dim": sharding.dim if sharding else None,
-            "spans": sharding.spans(self._shard, self._grid.slice_parallel_size) if sharding else [],
+            "spans": sharding.spans(self._shard, self.grid.slice_parallel_size) if sharding else [],
         }
         return {"tensor": key}
 
     def _add_like(self, entry: TensorInfo, section: str, name: str, value: Any, key: str) -> None:
-        """A value that is sharded as the entry is, if it has its shape."""
+        """Add a value that belongs to a parameter or buffer. If it has the same shape, it is sharded the same way."""
         if entry.sharding and isinstance(value, Tensor) and list(local(value).shape) == entry.first.shape:
             self.state[section][name] = self._put(key, value, entry.sharding)
         elif entry.sharding and isinstance(value, Tensor) and value.numel() > 1:
-            raise CheckpointError(f"{key} has another shape than its sharded parameter, so it cannot be joined.")
+            raise CheckpointError(f"{key} differs in shape from its sharded parameter, so it cannot be merged.")
         elif self._shard == 0:
             self.state[section][name] = encode(value, key, self._put)
 
     def _writes(self, entry: TensorInfo) -> bool:
-        grid = self._grid
+        grid = self.grid
         writer = self._run.updater.owners.get(entry.key, grid.dp_group[0])
         return entry.first.stage == grid.stage_id and writer == grid.global_rank
 
@@ -81,7 +81,7 @@ class RankState:
             if entry is None:
                 if without_frozen and run.described_weight(item):
                     self.state["left_out"][name] = True
-                elif self._leads_stage:
+                elif self._is_stage_leader:
                     self.add("model", name, value)
             elif without_frozen and entry.first.is_parameter and not value.requires_grad:
                 self.state["left_out"][name] = True
@@ -91,10 +91,10 @@ class RankState:
                 self._add_like(entry, "model", name, value, name)
                 if entry.key in masters:
                     self._add_like(entry, "masters", name, masters[entry.key], f"masters/{name}")
-        for layer in stage.layers.values() if self._leads_stage else ():
+        for layer in stage.layers.values() if self._is_stage_leader else ():
             if isinstance(layer.function, nn.Module) and layer is not stage.loss:
                 self.state["layers"][str(layer.index)] = stage.definition.prefix(layer.index)
-        section = "generators" if self._leads_stage else f"generators/{self._grid.data_parallel_id}/{self._shard}"
+        section = "generators" if self._is_stage_leader else f"generators/{self.grid.data_parallel_id}/{self._shard}"
         for name, generator in self._run.generators().items():
             self.add(section, name, get_state(generator))
 
@@ -104,8 +104,8 @@ class RankState:
             name = run.stage.fqn(entry.key)
             for slot, value in saved["state"].get(entry.key, {}).items() if self._writes(entry) else ():
                 self._add_like(entry, f"optimizer/{slot}", name, value, f"optimizer/{slot}/{name}")
-        if self._leads_stage:
-            stage_id = self._grid.stage_id
+        if self._is_stage_leader:
+            stage_id = self.grid.stage_id
             self.state["groups"] |= {name: [stage_id, number] for name, number in run.group_numbers().items()}
             own = {
                 "optimizer": type(run.optimizer).__name__,
@@ -119,7 +119,7 @@ class RankState:
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the members, and without the choice of kernels, which belongs to the machine."""
+    """Return a group's settings, without its parameters and the machine-specific choice of kernels."""
     return {k: v for k, v in group.items() if k not in ("params", "param_names", "foreach", "fused", "capturable")}
 
 

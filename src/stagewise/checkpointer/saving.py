@@ -1,4 +1,4 @@
-"""Save a run. Each rank writes its share, and rank 0 then commits them all with one rename."""
+"""Save a run. Each rank writes its own files, and rank 0 then commits them all with one rename."""
 
 import contextlib
 import logging
@@ -21,7 +21,7 @@ from stagewise.errors import CheckpointError
 from stagewise.optim.buckets import bucketed
 
 _logger = logging.getLogger(__name__)
-_FILE_BYTES = 2**30  # so that the ranks can share out the checking evenly
+_FILE_BYTES = 2**30  # small enough for the ranks to divide verification evenly
 
 
 class Options(NamedTuple):
@@ -38,26 +38,26 @@ class Saver:
         self._failure: Exception | None = None
 
     def save(self, run: TrainState, path: Any, tag: object, client_state: Mapping[str, Any], options: Options) -> None:
-        comm, share = self._comm, RankState(run)
+        comm, state = self._comm, RankState(run)
         is_latest, without_frozen, keep, background = options
         with comm.propagate_errors("save_checkpoint"):
             keep = Section({"keep": keep}).integer("keep", None, minimum=1)
         folder, name = attempt(comm, lambda: (CheckpointDirectory(path), checked_tag(tag)))
         comm.require_agreement({"the checkpoint's tag": name, "save_checkpoint's options": str(options)})
-        marks = comm.all_gather_json(attempt(comm, lambda: fingerprint(client_state, "client_state")))
+        checksums = comm.all_gather_json(attempt(comm, lambda: fingerprint(client_state, "client_state")))
 
         def collect() -> None:
-            share.collect(without_frozen)
-            if comm.rank == 0 or marks[comm.rank] != marks[0]:
-                share.add("client", str(comm.rank), client_state)
+            state.collect(without_frozen)
+            if comm.rank == 0 or checksums[comm.rank] != checksums[0]:
+                state.add("client", str(comm.rank), client_state)
             if background:
-                share.tensors = {key: tensor.to("cpu", copy=True) for key, tensor in share.tensors.items()}
+                state.tensors = {key: tensor.to("cpu", copy=True) for key, tensor in state.tensors.items()}
 
         attempt(comm, collect)
-        job = _Save(comm, folder, name, share, background)
+        job = _Save(folder, name, state, background)
         job.begin()
         if background:
-            # Not a daemon, so that a script that ends waits for it.
+            # Not a daemon, so that the process waits for the save before it exits.
             self._thread = threading.Thread(target=self._finish, args=(job, is_latest, keep), name="stagewise save")
             self._thread.start()
             callers = [each for each in (threading.main_thread(), threading.current_thread()) if not each.daemon]
@@ -74,7 +74,7 @@ class Saver:
                 _logger.error("stagewise: %s", error)
 
     def wait(self) -> None:
-        """For a save in the background. Its failure is raised here."""
+        """Wait for the background save, if there is one, and raise its error if it failed."""
         if self._thread is None:
             return
         with self._comm.call("the wait for a save in the background"):
@@ -101,10 +101,9 @@ class Saver:
 
 
 class _Save:
-    def __init__(
-        self, comm: DistributedContext, folder: CheckpointDirectory, tag: str, share: RankState, background: bool
-    ) -> None:
-        self._comm, self._folder, self._tag, self._share, self._name = comm, folder, tag, share, ""
+    def __init__(self, folder: CheckpointDirectory, tag: str, state: RankState, background: bool) -> None:
+        self._folder, self._tag, self._state, self._name = folder, tag, state, ""
+        self._comm = comm = state.grid.comm
         # A background save has its own process group, since training continues at the same time.
         self._group = comm.group([range(comm.size)], "gloo", "saving") if background else None
         self._begin: Callable[[str], None] = (lambda _: None) if background else comm.begin
@@ -119,9 +118,9 @@ class _Save:
         self._visibility.require_shared(self._folder.path / self._tag)
 
     def finish(self, is_latest: bool, keep: int | None) -> None:
-        shares = self._comm.all_gather_json(self._step(self._write), self._group)
+        states = self._comm.all_gather_json(self._step(self._write), self._group)
         folder, tag = self._folder, self._tag
-        self._step(lambda: folder.commit(tag, self._name, _merged(shares), is_latest, self._visibility), on_rank_0=True)
+        self._step(lambda: folder.commit(tag, self._name, _merged(states), is_latest, self._visibility), on_rank_0=True)
         attempt(self._comm, lambda: None if self._comm.rank else self._clear_old(keep), self._group)
 
     def _step(self, function: Callable[[], Any], on_rank_0: bool = False) -> Any:
@@ -130,40 +129,40 @@ class _Save:
         except CheckpointError as error:
             if self._comm.rank == 0:
                 with contextlib.suppress(OSError):  # the next save will try again
-                    self._folder.tidy()
-            self._comm.all_gather_json(None, self._group)  # a rank that left now could end the job before that is done
+                    self._folder.clean_up()
+            self._comm.all_gather_json(None, self._group)  # barrier: an early exit could interrupt the cleanup
             text = f"Saving {self._folder.path / self._tag} failed, but the folder is still consistent. {error}"
             raise CheckpointError(text) from error.__cause__
 
     def _write(self) -> dict[str, Any]:
-        share, files = self._share, dict[str, Any]()
-        keys, sizes = list(share.tensors), [tensor.nbytes for tensor in share.tensors.values()]
+        state, files = self._state, dict[str, Any]()
+        keys, sizes = list(state.tensors), [tensor.nbytes for tensor in state.tensors.values()]
         for number, indices in enumerate(bucketed([None] * len(keys), sizes, _FILE_BYTES)):
             name = part_name(self._name, self._comm.rank, number)
             self._begin(f"save_checkpoint, writing {name}")
-            tensors = {keys[index]: Lazy.of(share.tensors.pop(keys[index])) for index in indices}
+            tensors = {keys[index]: Lazy.of(state.tensors.pop(keys[index])) for index in indices}
             files[name] = write_tensors(self._folder.path / self._tag / name, tensors)._asdict()
             for key in tensors:
-                share.records[key]["file"] = name
-        return {"files": files, "tensors": share.records, "state": share.state}
+                state.records[key]["file"] = name
+        return {"files": files, "tensors": state.records, "state": state.state}
 
     def _clear_old(self, keep: int | None) -> None:
         try:
             if keep is not None:
                 self._folder.keep_newest(keep, self._tag)
-            self._folder.tidy()
+            self._folder.clean_up()
         except (OSError, CheckpointError) as error:
             _logger.warning("stagewise: the checkpoint is saved, but older files remain: %s", error)
 
 
-def _merged(shares: list[dict[str, Any]]) -> dict[str, Any]:
+def _merged(ranks: list[dict[str, Any]]) -> dict[str, Any]:
     files, tensors = dict[str, Any](), dict[str, Any]()
     state: defaultdict[str, dict[str, Any]] = defaultdict(dict)
-    for share in shares:
-        files |= share["files"]
-        for key, record in share["tensors"].items():
+    for rank in ranks:
+        files |= rank["files"]
+        for key, record in rank["tensors"].items():
             piece = {"file": record.pop("file"), "spans": record.pop("spans")}
             tensors.setdefault(key, record | {"pieces": []})["pieces"].append(piece)
-        for section, values in share["state"].items():
+        for section, values in rank["state"].items():
             state[section] |= values
     return {"saved_at": time.time_ns(), "files": files, "tensors": tensors, "state": state}

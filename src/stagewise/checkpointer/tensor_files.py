@@ -29,11 +29,11 @@ _CODES = {
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _LENGTH = struct.Struct("<Q")
-_BLOCK_BYTES = 1 << 22  # checked and written while it is in the processor's cache
+_BLOCK_BYTES = 1 << 22  # small enough to checksum and write while in the CPU cache
 
 
 class Lazy(NamedTuple):
-    """A tensor that need not exist until it is written."""
+    """A tensor's dtype and shape, with a function that produces it on demand."""
 
     dtype: torch.dtype
     shape: Sequence[int]
@@ -54,7 +54,7 @@ class Digest(NamedTuple):
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Lazy]) -> Digest:
-    """The file is on the disk when this returns. A dtype that the format lacks goes as bytes, in one more dimension."""
+    """Write a file and sync it to disk. A dtype that safetensors lacks is stored as bytes in an extra dimension."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     names, end = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize), 0  # so that each is aligned
     for name in names:

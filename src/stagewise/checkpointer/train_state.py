@@ -1,4 +1,4 @@
-"""What a checkpoint is taken from and restored to, and how the ranks share a failure to do so."""
+"""The objects that a checkpoint saves and restores, and a helper that reports a failure on all ranks."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -32,12 +32,12 @@ class Progress:
 
 
 class Item(NamedTuple):
-    """One name in the whole model's state dict."""
+    """One entry of the full model's state dict."""
 
     name: str
     value: Any
     layer: Layer
-    entry: TensorInfo | None  # None for what is no parameter or buffer, such as a module's extra state
+    entry: TensorInfo | None  # None if not a parameter or buffer, such as a module's extra state
 
 
 class TrainState(NamedTuple):
@@ -45,11 +45,11 @@ class TrainState(NamedTuple):
     optimizer: Any
     scheduler: Any
     updater: Updater
-    counts: Progress
+    progress: Progress
     data: DataPosition
 
     def items(self) -> Iterator[Item]:
-        """This stage's."""
+        """Yield this stage's state dict entries."""
         stage, parameter_index = self.stage, self.stage.parameter_index
         held = [entry for entry in (*parameter_index.parameters, *parameter_index.buffers) if stage.id in entry.stages]
         entries = {stage.fqn(Key(use.layer, use.name)): entry for entry in held for use in entry.uses}
@@ -62,12 +62,12 @@ class TrainState(NamedTuple):
         return item.name.removeprefix(self.stage.fqn(Key(item.layer.index, "")))
 
     def described_weight(self, item: Item) -> str | None:
-        """The quantized weight's name, if the item is one of its scales. These are saved and loaded with it."""
+        """If the item is a quantization scale, return the name of the weight that it is saved and loaded with."""
         name = None if item.entry else quantized_weight_of(item.layer, self.name_in_layer(item))
         return name and self.stage.fqn(Key(item.layer.index, name))
 
     def fill(self, saved: Any, target: Tensor, data: Any, entry: TensorInfo) -> Tensor:
-        """Read this rank's shard of a saved tensor that is sharded as the entry is."""
+        """Read into ``target`` this rank's shard of a saved tensor that is sharded like ``entry``."""
         if entry.sharding is None:
             return saved.read_into(data, target)
         grid = self.stage.grid
@@ -95,12 +95,15 @@ class TrainState(NamedTuple):
 
 
 def snapshot(value: Any) -> Any:
-    """A copy that later writes do not reach."""
+    """Return a copy of ``value`` in which all tensors are cloned."""
     return map_tensors(lambda tensor: tensor.detach().clone(), value)
 
 
 def attempt(comm: DistributedContext, function: Callable[[], _T], group: dist.ProcessGroup | None = None) -> _T:
-    """Run code that sends nothing. If it fails on any rank, all raise a CheckpointError, and the job can go on."""
+    """Run a function that does not communicate. If it fails on any rank, raise a CheckpointError on all of them.
+
+    The ranks stay in step, so the job can continue.
+    """
     result: Any = None
     problem = cause = None
     try:

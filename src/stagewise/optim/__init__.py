@@ -1,1 +1,1 @@
-"""From gradients to new weights: reduce, clip, step and broadcast."""
+"""Turn gradients into new weights: reduce, clip, step and broadcast."""

@@ -1,8 +1,8 @@
-"""Add a half-precision gradient to its fp32 sum in one kernel.
+"""Accumulate a half-precision gradient into its fp32 sum with one kernel.
 
-With `grad_dtype` set, autograd casts each gradient and then adds it, which takes two kernels and a
-temporary. Without it, autograd adds to the fp32 sum directly, with the same bits. But it would then
-sum a weight's several uses within a pass in half precision, so those keep their cast.
+With `grad_dtype` set, autograd casts each gradient and then adds it, which takes two kernels and a temporary.
+Without it, autograd adds to the fp32 sum directly, with a bitwise identical result. However, it would then sum
+multiple uses of a weight within one pass in half precision, so such weights keep the cast.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from stagewise.utils.torch_private import has_gradient_hooks
 
 @contextlib.contextmanager
 def fused_accumulation(parameters: Iterable[Tensor], roots: list[Any]) -> Iterator[None]:
-    """Around the backward pass that starts at the nodes `roots`."""
+    """Fuse the accumulation during the backward pass that starts at the autograd nodes ``roots``."""
     fused = [p for p in parameters if p.grad is not None and not p.grad.is_sparse and _is_cast(p)]
     uses = _count_uses(roots if fused else [])
     fused = [parameter for parameter in fused if uses[id(parameter)] == 1]
@@ -33,13 +33,13 @@ def fused_accumulation(parameters: Iterable[Tensor], roots: list[Any]) -> Iterat
 
 
 def _is_cast(parameter: Tensor) -> bool:
-    """A hook expects the gradient in fp32."""
+    """Return whether the gradient has a cast that can be skipped. A hook expects the gradient in fp32."""
     is_wider = parameter.grad_dtype is torch.float32 and parameter.dtype is not torch.float32
     return is_wider and is_ordinary(parameter) and not has_gradient_hooks(parameter)
 
 
 def _count_uses(roots: list[Any]) -> Counter[int]:
-    """The graph's edges into each leaf tensor, by its id."""
+    """Count the autograd graph's edges into each leaf tensor, keyed by the tensor's id."""
     uses, pending = Counter[int](), [root for root in roots if root is not None]
     seen = set(pending)
     while pending:

@@ -1,4 +1,4 @@
-"""The optimizers that DeepSpeed has and torch lacks, with DeepSpeed's arguments and defaults."""
+"""Optimizers that DeepSpeed provides and torch does not, with DeepSpeed's arguments and defaults."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -11,10 +11,12 @@ from stagewise.errors import ConfigError
 
 Group = dict[str, Any]
 _NEWTON_SCHULZ = 3.4445, -4.775, 2.0315  # the polynomial that drives singular values towards 1
-_NOT_MATRICES = "embed", "lm_head"
+_ADAMW_NAMES = "embed", "lm_head"
 
 
 class FusedAdam(torch.optim.Adam):
+    """torch's Adam with the signature of DeepSpeed's ``FusedAdam``."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -28,15 +30,15 @@ class FusedAdam(torch.optim.Adam):
         set_grad_none: bool = True,
     ) -> None:
         if not bias_correction:
-            raise ConfigError("FusedAdam's bias_correction is false, which stagewise does not support. Leave it out.")
-        super().__init__(_or_none(params), lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=adam_w_mode)
+            raise ConfigError("FusedAdam's bias_correction is false, which stagewise does not support. Remove it.")
+        super().__init__(_nonempty(params), lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=adam_w_mode)
 
 
-def _or_none(params: Iterable[Any]) -> list[Any]:
+def _nonempty(params: Iterable[Any]) -> list[Any]:
     return list(params) or [{"params": []}]
 
 
-class _OneByOne(torch.optim.Optimizer):
+class _PerTensorOptimizer(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         loss = closure() if closure else None
         with torch.no_grad():
@@ -57,7 +59,7 @@ def _slot(state: dict[str, Any], name: str, weight: Tensor) -> Tensor:
 
 
 def _moments(gradient: Tensor, state: dict[str, Any], group: Group) -> tuple[Tensor, Tensor, float, float]:
-    """Adam's two moments after this gradient, and the share of each that is not its start at zero."""
+    """Update Adam's two moments with this gradient. Return them and their bias corrections."""
     first, second = group["betas"]
     state["step"] = step = int(state.get("step", 0)) + 1
     mean = _slot(state, "exp_avg", gradient).lerp_(gradient, 1 - first)
@@ -65,7 +67,9 @@ def _moments(gradient: Tensor, state: dict[str, Any], group: Group) -> tuple[Ten
     return mean, square, 1 - first**step, 1 - second**step
 
 
-class Lion(_OneByOne):
+class Lion(_PerTensorOptimizer):
+    """Lion, which steps by the sign of the momentum."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -74,7 +78,7 @@ class Lion(_OneByOne):
         weight_decay: float = 0.0,
         set_grad_none: bool = True,
     ) -> None:
-        super().__init__(_or_none(params), {"lr": lr, "betas": betas, "weight_decay": weight_decay})
+        super().__init__(_nonempty(params), {"lr": lr, "betas": betas, "weight_decay": weight_decay})
 
     def _update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
         mean = _slot(state, "exp_avg", weight)
@@ -83,7 +87,9 @@ class Lion(_OneByOne):
         mean.lerp_(gradient, 1 - group["betas"][1])
 
 
-class Lamb(_OneByOne):
+class Lamb(_PerTensorOptimizer):
+    """LAMB, which scales each tensor's Adam update by a clamped ratio of weight norm to update norm."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -98,20 +104,24 @@ class Lamb(_OneByOne):
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "max_coeff": max_coeff}
         defaults |= {"min_coeff": min_coeff, "bias_correction": bias_correction, "eps_inside_sqrt": eps_inside_sqrt}
-        super().__init__(_or_none(params), defaults)
+        super().__init__(_nonempty(params), defaults)
 
     def _update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
         mean, square, first, second = _moments(gradient, state, group)
-        spread = (square + group["eps"]).sqrt_() if group["eps_inside_sqrt"] else square.sqrt().add_(group["eps"])
-        change = (mean / spread).add_(weight, alpha=group["weight_decay"])
-        size, stride = weight.norm(), change.norm()
-        trust = torch.where(size * stride > 0, (size / stride).clamp(group["min_coeff"], group["max_coeff"]), 1.0)
+        denominator = (square + group["eps"]).sqrt_() if group["eps_inside_sqrt"] else square.sqrt().add_(group["eps"])
+        update = (mean / denominator).add_(weight, alpha=group["weight_decay"])
+        weight_norm, update_norm = weight.norm(), update.norm()
+        ratio = (weight_norm / update_norm).clamp(group["min_coeff"], group["max_coeff"])
+        trust = torch.where(weight_norm * update_norm > 0, ratio, 1.0)
         correction = math.sqrt(second) / first if group["bias_correction"] else 1
-        weight.sub_(change.mul_(trust), alpha=group["lr"] * correction)
+        weight.sub_(update.mul_(trust), alpha=group["lr"] * correction)
 
 
-class Muon(_OneByOne):
-    """Matrices get orthogonalized momentum, and all else gets AdamW. Each given group becomes one of each kind."""
+class Muon(_PerTensorOptimizer):
+    """Update matrices with orthogonalized momentum, and other parameters with AdamW.
+
+    Each parameter group is split into two groups, one for each algorithm.
+    """
 
     def __init__(
         self,
@@ -130,15 +140,15 @@ class Muon(_OneByOne):
             raise ValueError(f"ns_method is {ns_method!r}, but must be 'gram' or 'standard'")
 
         def is_matrix(weight: Tensor) -> bool:
-            return weight.dim() > 1 and not any(word in (names or {}).get(weight, "").lower() for word in _NOT_MATRICES)
+            return weight.dim() > 1 and not any(word in (names or {}).get(weight, "").lower() for word in _ADAMW_NAMES)
 
-        given = _or_none(params)
+        given = _nonempty(params)
         groups = []
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             members = list(group["params"])
-            for kind, rates in ((True, (muon_lr, lr, 0.02)), (False, (adam_lr, lr, 3e-4))):
+            for kind, lrs in ((True, (muon_lr, lr, 0.02)), (False, (adam_lr, lr, 3e-4))):
                 own = {"params": [weight for weight in members if is_matrix(weight) == kind], "use_muon": kind}
-                groups.append({"lr": next(rate for rate in rates if rate is not None)} | group | own)
+                groups.append({"lr": next(value for value in lrs if value is not None)} | group | own)
         defaults = {"momentum": momentum, "weight_decay": weight_decay, "betas": betas, "eps": eps}
         super().__init__(groups, defaults | {"ns_method": ns_method})
 
@@ -149,11 +159,11 @@ class Muon(_OneByOne):
             weight.addcdiv_(mean, (square / second).sqrt_().add_(group["eps"]), value=-group["lr"] / first)
             return
         momentum = _slot(state, "momentum_buffer", weight).lerp_(gradient, 1 - group["momentum"])
-        ahead = gradient.lerp(momentum, group["momentum"])
-        matrix = ahead.flatten(1) if ahead.dim() == 4 else ahead
-        is_rough = group["ns_method"] == "standard" or not weight.is_cpu
-        change = _orthogonalized(matrix.bfloat16() if is_rough else matrix).reshape(weight.shape)
-        weight.sub_(change, alpha=group["lr"] * math.sqrt(max(matrix.shape[-2] / matrix.shape[-1], 1)))
+        nesterov = gradient.lerp(momentum, group["momentum"])
+        matrix = nesterov.flatten(1) if nesterov.dim() == 4 else nesterov
+        uses_bf16 = group["ns_method"] == "standard" or not weight.is_cpu
+        update = _orthogonalized(matrix.bfloat16() if uses_bf16 else matrix).reshape(weight.shape)
+        weight.sub_(update, alpha=group["lr"] * math.sqrt(max(matrix.shape[-2] / matrix.shape[-1], 1)))
 
 
 def _orthogonalized(matrix: Tensor) -> Tensor:

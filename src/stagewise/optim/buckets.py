@@ -1,4 +1,4 @@
-"""Run a collective over many tensors in a few large messages."""
+"""Run a collective over many tensors using a few large messages."""
 
 import itertools
 from collections import deque
@@ -15,11 +15,11 @@ from stagewise.model.parameter_index import Key
 from stagewise.optim import multi_tensor
 from stagewise.utils.torch_private import is_sole_owner
 
-_IN_FLIGHT = 2  # one bucket is filled while another travels
+_IN_FLIGHT = 2  # one bucket is filled while another is being sent
 
 
 def bucketed(kinds: Sequence[Hashable], sizes: Sequence[int], limit: int) -> Iterator[list[int]]:
-    """Indices, in lists of one kind and at most `limit` bytes, unless one item is larger."""
+    """Group indices into buckets of one kind and at most ``limit`` bytes. A larger item gets its own bucket."""
     open_buckets: dict[Hashable, tuple[list[int], int]] = {}
     for index, (kind, own) in enumerate(zip(kinds, sizes, strict=True)):
         indices, size = open_buckets.get(kind, ([], 0))
@@ -31,8 +31,8 @@ def bucketed(kinds: Sequence[Hashable], sizes: Sequence[int], limit: int) -> Ite
     yield from (indices for indices, _ in open_buckets.values())
 
 
-class Sum:
-    """Gradients on their way. The bucket takes their place, so it adds no memory once it is filled."""
+class PendingSum:
+    """A gradient reduction in progress. The bucket replaces the gradients, so it needs no extra memory once filled."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Sum:
             present: dict[Key, Tensor] = {}
             for key, offset in zip(list(terms), itertools.accumulate(sizes, initial=0), strict=False):
                 weight, gradient = terms.pop(key)
-                # Fused optimizers need a gradient that lies as its weight does.
+                # Fused optimizers need a gradient with the same strides as its weight.
                 sums[key] = flat.as_strided(weight.shape, torch.empty_like(weight, device="meta").stride(), offset)
                 if gradient is not None:
                     present[key] = gradient.to_dense()
@@ -84,7 +84,7 @@ def broadcast(
         parts = [member.reshape(-1) for member in members]
         flat = (parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)).to(comm.device)
         if flat.numel():
-            # As bytes, since NCCL lacks some dtypes.
+            # Sent as bytes, since NCCL does not support every dtype.
             pending.append((members, flat, dist.broadcast(flat.view(torch.uint8), source, group, async_op=True)))
         if len(pending) == _IN_FLIGHT:
             finish()

@@ -1,6 +1,6 @@
-"""Clip by the whole model's gradient norm, with the same bits on any split.
+"""Clip by the full model's gradient norm, with a bitwise identical result on any split.
 
-Adding up each stage's squares would round differently for each split. So every rank gets every
+Adding up each stage's sum of squares would round differently for each split. Instead, every rank gets every
 parameter's norm, in model order, and takes the norm of that vector, as `clip_grad_norm_` does.
 """
 
@@ -20,21 +20,21 @@ def each_norm(gradients: Mapping[Key, Tensor]) -> dict[Key, float]:
     return dict(zip(gradients, torch.stack(multi_tensor.norms(values)).tolist(), strict=True)) if values else {}
 
 
-def norm_table(norms: Mapping[Key, float], places: Mapping[Key, int]) -> list[float]:
-    """This rank's part of a sum over all ranks: the square of each of the model's norms, then whether there is one.
+def norm_table(norms: Mapping[Key, float], positions: Mapping[Key, int]) -> list[float]:
+    """Return this rank's term of an all-reduce: each parameter's squared norm, then a flag for each that has one.
 
-    Shards add up as squares, and the root of one square is the very number that was squared.
+    Shards add up as squares, and the square root of a single square recovers the original norm exactly.
     """
-    table = [0.0] * (2 * len(places))
+    table = [0.0] * (2 * len(positions))
     for key, norm in norms.items():
-        table[places[key]], table[len(places) + places[key]] = norm * norm, 1.0
+        table[positions[key]], table[len(positions) + positions[key]] = norm * norm, 1.0
     return table
 
 
-def whole_norm(table: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor | None:
-    """On the host, though summed on the device, whose order of summation a plain loop has."""
+def total_norm(table: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor | None:
+    """Return the total norm on the CPU. It is computed on the device, to match a plain loop's summation order."""
     count = len(table) // 2
-    norms = [math.sqrt(square) for square, is_there in zip(table[:count], table[count:], strict=True) if is_there]
+    norms = [math.sqrt(square) for square, is_present in zip(table[:count], table[count:], strict=True) if is_present]
     if not norms:
         return None
     return torch.linalg.vector_norm(to_device(torch.tensor(norms, dtype=dtype, device="cpu"), device)).cpu()

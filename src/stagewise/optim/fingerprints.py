@@ -1,7 +1,7 @@
-"""Tell by value whether tensors were written to, since a write through `.data` leaves no other sign.
+"""Detect writes to tensors by value, since a write through `.data` does not change the version counter.
 
-A norm would miss a change of sign or order, and a small change to a large tensor. So the bits are read as
-integers, weighted by position and summed modulo 2**64. That is exact, and takes a few kernels for each bucket.
+A norm would miss a change of sign or order, and a small change to a large tensor. Instead, the bits are read as
+integers, weighted by position and summed modulo 2**64. This is exact, and takes a few kernels per bucket.
 """
 
 import functools
@@ -21,7 +21,7 @@ _HOST_BUCKET_BYTES = 2**18  # stays in the cache
 
 
 class Fingerprints:
-    """Of tensors as they are now. They stay on the device until `read`."""
+    """Checksums of the tensors' current values. They stay on the device until `read` is called."""
 
     def __init__(self, tensors: Mapping[Hashable, Tensor], device: torch.device, bucket_bytes: int) -> None:
         limit = max((_HOST_BUCKET_BYTES if device.type == "cpu" else bucket_bytes) // _ROW_BYTES, 1) * _ROW_BYTES
@@ -31,7 +31,7 @@ class Fingerprints:
         self.sums = _running_sums(list(memory.values()), device, limit) if memory else None
 
     def values(self, rows: Iterator[list[int]]) -> dict[Hashable, int]:
-        """Positions count from each tensor's own start, so that its neighbours do not matter."""
+        """Consume the rows of `sums`. Positions count from each tensor's start, so other tensors have no effect."""
         sums = itertools.islice(rows, len(self._starts))
         pairs = zip(self._starts.items(), itertools.pairwise([[0, 0], *sums]), strict=True)
         return {
@@ -52,7 +52,7 @@ def _rows(tensor: Tensor) -> int:
 
 
 def _running_sums(vectors: list[Tensor], device: torch.device, limit: int) -> Tensor:
-    """At each vector's end: the sum of all rows so far, and the same with each row times its index."""
+    """Return two running sums at the end of each vector: of all rows so far, and of each row times its index."""
     ends = list(itertools.accumulate(map(_rows, vectors)))
     rows, done = torch.empty(ends[-1], dtype=torch.int64, device=device), 0
     for dtype, alike in itertools.groupby(vectors, lambda vector: vector.dtype):
@@ -61,7 +61,7 @@ def _running_sums(vectors: list[Tensor], device: torch.device, limit: int) -> Te
         for indices in bucketed([None] * len(pieces), [_rows(piece) * _ROW_BYTES for piece in pieces], limit):
             padded = (part for i in indices for part in (pieces[i], zeros[: -pieces[i].numel() % zeros.numel()]))
             words = torch.cat(list(padded)).view(torch.int64).view(-1, _ROW_WORDS)
-            words ^= words >> 29  # or changes to the top bits, the sign and the exponent, would cancel in pairs
+            words ^= words >> 29  # otherwise changes to the sign and exponent bits could cancel in pairs
             torch.sum(words.mul_(_multipliers(device)), 1, out=rows[done : done + len(words)])
             done += len(words)
             del words
@@ -71,6 +71,6 @@ def _running_sums(vectors: list[Tensor], device: torch.device, limit: int) -> Te
 
 @functools.cache
 def _multipliers(device: torch.device) -> Tensor:
-    """Odd, so that no change of a single word is lost."""
-    draws = random.Random(0)
-    return to_device(torch.tensor([draws.getrandbits(63) | 1 for _ in range(_ROW_WORDS)], device="cpu"), device)
+    """Return random odd multipliers, so that a change to any single word changes the sum."""
+    generator = random.Random(0)
+    return to_device(torch.tensor([generator.getrandbits(63) | 1 for _ in range(_ROW_WORDS)], device="cpu"), device)

@@ -1,6 +1,6 @@
-"""Give the optimizer plain tensors to step: this rank's parameters alone, as local shards, in fp32.
+"""Master weights: give the optimizer only this rank's parameters, as plain local shards in fp32.
 
-The user's optimizer is changed in place, as DeepSpeed does it, so that schedulers and groups keep working.
+The user's optimizer is modified in place, as in DeepSpeed, so that LR schedulers and parameter groups keep working.
 """
 
 import itertools
@@ -20,7 +20,7 @@ from stagewise.utils.torch_private import local_tensor
 
 
 class DeferredState(NamedTuple):
-    """A checkpoint's values for a parameter that is frozen or in no group yet. They wait in host memory."""
+    """Loaded state, kept on the host, for a parameter that is frozen or not yet in a parameter group."""
 
     master: Tensor | None
     state: dict[str, Any]
@@ -28,15 +28,15 @@ class DeferredState(NamedTuple):
 
 class Masters:
     def __init__(self, bucket_bytes: int) -> None:
-        """Masters are compared with their weights in buckets of so many bytes."""
+        """``bucket_bytes`` is the bucket size for comparing master weights with the model's weights."""
         self._bucket_bytes = bucket_bytes
         self.master_weights: dict[Key, Tensor] = {}
         self.left_out: dict[Key, int] = {}  # the group of each parameter that another rank steps
         self.deferred: dict[Key, DeferredState] = {}
-        self._memory: dict[Key, Tensor] = {}  # what a master shares with a weight of its own dtype
+        self._memory: dict[Key, Tensor] = {}  # storage that a master shares with a weight of the same dtype
 
     def adopt(self, optimizer: Any, parameters: Mapping[Key, Tensor], steps: Callable[[Key], bool]) -> None:
-        """Before each update, since groups may have been added, and weights thawed."""
+        """Put master weights in the optimizer. Called before each step, as groups may be added or weights unfrozen."""
         keys = {id(parameter): key for key, parameter in parameters.items()}
         for number, group in enumerate(optimizer.param_groups):
             members = [(keys.get(id(tensor)), tensor) for tensor in map(replacement, group["params"])]
@@ -50,24 +50,24 @@ class Masters:
             self._share_memory(key, parameters[key], memory)
 
     def _share_memory(self, key: Key, parameter: Any, memory: Tensor) -> None:
-        """Follow an assignment to `.data`. A copy would overwrite the old memory, which the script may put back."""
+        """Follow an assignment to `.data`. Copying would overwrite the old storage, which the script may restore."""
         master = self.master_weights[key]
         if not master.is_set_to(memory):
             local_tensor(parameter).data = master.data
         master.data = self._memory[key] = local(parameter)
 
     def wider_than(self, parameters: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
-        """The masters of these parameters that have memory of their own."""
+        """Return the master weights of these parameters that have their own storage in a wider dtype."""
         masters = self.master_weights
         return {key: masters[key] for key in parameters if key in masters and key not in self._memory}
 
     def follow_weights(self, parameters: Mapping[Key, Tensor]) -> None:
-        """Take over the elements that were written to the weights."""
+        """Copy to the master weights the elements that were written to the model's weights."""
         for key in self.differing(parameters):
             self.master_weights[key].data.copy_(_merged(self.master_weights[key], parameters[key]))
 
     def to_save(self, parameters: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
-        """The masters as the next update would find them. They stay as they are."""
+        """Return the master weights as the next step would see them, without modifying them."""
         masters = self.wider_than(parameters)
         masters |= {key: _merged(masters[key], parameters[key]).cpu() for key in self.differing(parameters)}
         for key, (master, _) in self.deferred.items():
@@ -76,7 +76,7 @@ class Masters:
         return masters
 
     def differing(self, parameters: Mapping[Key, Tensor]) -> list[Key]:
-        """The masters that do not round to their weights. By value, since a write through `.data` leaves no sign."""
+        """Return the masters that do not round to their weights. Compares values, to catch writes through `.data`."""
         wide = {key: master for key, master in self.wider_than(parameters).items() if master.numel()}
         pairs = [(master.data, local(parameters[key])) for key, master in wide.items()]
         gaps: list[Tensor] = []
@@ -107,7 +107,7 @@ class Masters:
                 self._memory[key] = stepped.data
             elif deferred and deferred.master is not None:
                 stepped.data.copy_(_merged(deferred.master.to(stepped.device), parameter))
-            if parameter in optimizer.state:  # some optimizers make theirs at once
+            if parameter in optimizer.state:  # some optimizers create state in their constructor
                 optimizer.state[stepped] = {
                     name: local(value).to(dtype) if isinstance(value, Tensor) and value.dim() else value
                     for name, value in optimizer.state.pop(parameter).items()
@@ -128,7 +128,7 @@ def _merged(master: Tensor, parameter: Tensor) -> Tensor:
 
 
 def _placed(name: str, value: Any, stepped: Tensor, group: Mapping[str, Any]) -> Any:
-    """As `Optimizer.load_state_dict` places a slot."""
+    """Cast and move a state value as `Optimizer.load_state_dict` does."""
     if not isinstance(value, Tensor) or (name == "step" and not (group.get("fused") or group.get("capturable"))):
         return value
     return value.to(stepped.device, stepped.dtype if value.is_floating_point() and name != "step" else value.dtype)

@@ -1,7 +1,7 @@
-"""Build the optimizer that a config names, with DeepSpeed's meanings on torch's classes.
+"""Build the optimizer that a config names, using torch's classes with DeepSpeed's semantics.
 
-The two differ on Adam: DeepSpeed's decouples the weight decay, as torch's AdamW
-does, and its AdamW decays nothing by default, where torch's uses 0.01.
+The two differ on Adam: DeepSpeed's Adam decouples weight decay, as torch's AdamW does, and DeepSpeed's AdamW has no
+weight decay by default, whereas torch's uses 0.01.
 """
 
 import functools
@@ -24,7 +24,7 @@ _ADAM_KEYS = ("adam_w_mode", "torch_adam", "bias_correction", "set_grad_none", "
 
 
 def build_optimizer(choice: Choice, parameters: list[Any], names: Mapping[Any, str] | None = None) -> Optimizer:
-    """Build over tensors or group dicts. With none, as on a stage of activations, there is one empty group."""
+    """Build an optimizer over tensors or group dicts. A stage without parameters gets one empty group."""
     kind = _find(choice.type)
     params = Section(choice.params, "optimizer.params")
     if "max_grad_norm" in params.values:
@@ -40,11 +40,11 @@ def build_optimizer(choice: Choice, parameters: list[Any], names: Mapping[Any, s
 
 
 def refuse_on_shards(optimizer: Any, parameter_index: ParameterIndex) -> None:
-    """An optimizer is given each rank's shard as if it were a whole tensor."""
+    """Reject matrix-wise optimizers under tensor parallelism, where they would treat a shard as a full tensor."""
     if isinstance(optimizer, _MATRIX_WISE) and any(entry.sharding for entry in parameter_index.parameters):
         raise ConfigError(
-            f"{type(optimizer).__name__} looks at whole matrices, so under tensor parallelism it would learn something "
-            "else than in one process. Use one that treats each element alone, such as AdamW."
+            f"{type(optimizer).__name__} operates on whole matrices, so under tensor parallelism its results would "
+            "differ from a single process's. Use an element-wise optimizer, such as AdamW."
         )
 
 
@@ -57,7 +57,7 @@ def _find(name: str) -> type[Optimizer]:
     if name.lower() == "lbfgs":
         raise ConfigError(
             f"'optimizer.type' is '{name}', which needs a closure to run the model again within a step. "
-            "A pipeline step runs it once. Choose another optimizer."
+            "A pipeline step runs the model only once. Choose another optimizer."
         )
     kinds = {
         key: kind
@@ -78,7 +78,7 @@ def _adam(kind: type[Optimizer], params: Section) -> tuple[type[Optimizer], dict
     if not params.flag("torch_adam", False):
         arguments.setdefault("weight_decay", 0.0)
 
-    # torch's own name for the same choice, which its AdamW does not take.
+    # torch's name for the same option, which its AdamW does not accept.
     decoupled = arguments.pop("decoupled_weight_decay", None)
     mode = params.flag("adam_w_mode", decoupled is not False)
     if decoupled not in (None, mode):

@@ -1,7 +1,8 @@
-"""Find out whether an optimizer looks beyond the tensor that it updates, as Prodigy's rate or a global norm does.
+"""Detect optimizers that use statistics across tensors, such as Prodigy's learning rate or a global norm.
 
-Each rank's optimizer sees only that rank's parameters, so such an optimizer learns something else on every split.
-A copy of it steps a few small tensors twice, with other gradients for all but one part, which must end the same.
+Each rank's optimizer sees only that rank's parameters, so such an optimizer gives different results on every split.
+A copy of it trains a few small tensors twice. All gradients but one part's differ between the two runs, and that
+part must end up the same.
 """
 
 import copy
@@ -21,9 +22,9 @@ _Maker = Callable[[Any, list[Tensor]], Any]
 
 
 def dependence_on_split(optimizer: Any, rng: RNG, device: torch.device, has_shards: bool) -> str | None:
-    """A warning's text, if one is due."""
+    """Return a warning message if the optimizer's results may depend on the split."""
     kind = type(optimizer)
-    if kind.__module__.startswith("torch.optim."):  # these treat each tensor alone, and some need sparse gradients
+    if kind.__module__.startswith("torch.optim."):  # these are per-tensor, and some need sparse gradients
         return None
     problem, rows = None, _SIZE // 2 if has_shards else _SIZE
     for make in (_copied, _rebuilt):
@@ -42,13 +43,13 @@ def dependence_on_split(optimizer: Any, rng: RNG, device: torch.device, has_shar
             "split. Use an optimizer such as AdamW, with 'gradient_clipping' for a global norm."
         )
     return (
-        f"A copy of {kind.__name__} could not be tried out ({problem}). If it uses a statistic over all its "
+        f"A copy of {kind.__name__} could not be tested ({problem}). If it uses a statistic over all its "
         "parameters, the run depends on the split, since each rank's optimizer has only a part of the model."
     )
 
 
-def _trained(make: _Maker, optimizer: Any, rng: RNG, device: torch.device, disturbs: bool, rows: int) -> Tensor:
-    """The middle one of three matrices, the gradient of whose first `rows` is never disturbed."""
+def _trained(make: _Maker, optimizer: Any, rng: RNG, device: torch.device, perturb: bool, rows: int) -> Tensor:
+    """Train three matrices and return the middle one, whose first ``rows`` rows never get perturbed gradients."""
     rng.start("probe")
     start, gradients = torch.randn(2, 3, _SIZE, _SIZE, dtype=torch.float32, device="cpu")
     weights: list[Tensor] = [nn.Parameter((0.01 * each).to(device)) for each in start]
@@ -59,8 +60,8 @@ def _trained(make: _Maker, optimizer: Any, rng: RNG, device: torch.device, distu
     if callable(getattr(probe, "train", None)):
         probe.train()
     for step in range(_STEPS):
-        # Large enough for any clipping, and of changing sign for a rate that grows with the distance covered.
-        factors = torch.full_like(gradients, (-1.0) ** step * 1e3 if disturbs else 1.0)
+        # Large enough to trigger any clipping. The sign alternates to affect distance-based learning rates.
+        factors = torch.full_like(gradients, (-1.0) ** step * 1e3 if perturb else 1.0)
         factors[1, :rows] = 1.0
         for weight, gradient in zip(weights, 0.01 * gradients * factors, strict=True):
             weight.grad = gradient.to(device, copy=True)
@@ -74,7 +75,7 @@ def _settings(optimizer: Any) -> dict[str, Any]:
 
 
 def _copied(optimizer: Any, weights: list[Tensor]) -> Any:
-    """With its attributes and any optimizers that it wraps, but with no state, and no hooks to disturb the script."""
+    """Copy the optimizer with its attributes and any optimizers that it wraps, but without state or hooks."""
     groups = [_settings(optimizer) | {"params": list(weights)}]
     memo: dict[int, Any] = {id(each): weights[0] for group in optimizer.param_groups for each in group["params"]}
 
@@ -97,7 +98,7 @@ def _copied(optimizer: Any, weights: list[Tensor]) -> Any:
 
 
 def _rebuilt(optimizer: Any, weights: list[Tensor]) -> Any:
-    """For one that makes its state in its constructor."""
+    """Construct a new optimizer, for classes that create their state in the constructor."""
     accepted, known = inspect.signature(type(optimizer)).parameters, vars(optimizer) | _settings(optimizer)
     plain = {key: value for key, value in known.items() if not hasattr(value, "param_groups")}
     return type(optimizer)(weights, **{key: plain[key] for key in list(accepted)[1:] if key in plain})

@@ -1,4 +1,4 @@
-"""Keep equal the copies that several ranks hold of one tensor: across replicas, shards, or tied stages."""
+"""Synchronize the copies of a tensor that several ranks hold: across replicas, shards or tied stages."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -14,13 +14,13 @@ from stagewise.distributed.shards import local
 from stagewise.errors import PipelineError
 from stagewise.model.casting import gradient_dtype
 from stagewise.model.parameter_index import Key
-from stagewise.optim.buckets import Sum, broadcast, bucketed
+from stagewise.optim.buckets import PendingSum, broadcast, bucketed
 
 Gradients = dict[Key, Tensor]
 
 
 class Form(IntEnum):
-    """The form of a sum is the greatest of its terms'."""
+    """The layout of a gradient. The layout of a sum is the maximum over its terms."""
 
     ABSENT = 0
     SPARSE = 1
@@ -32,17 +32,17 @@ class Form(IntEnum):
 
 
 class ReplicaGroup:
-    """Ranks that hold the same parameters. All ranks of the job must make each team, in the same order."""
+    """Ranks that hold the same parameters. All ranks of the job must construct each group, in the same order."""
 
-    def __init__(self, comm: DistributedContext, teams: Sequence[Sequence[int]], bucket_bytes: int) -> None:
+    def __init__(self, comm: DistributedContext, groups: Sequence[Sequence[int]], bucket_bytes: int) -> None:
         self._comm, self._bucket_bytes = comm, bucket_bytes
-        self._group: Any = comm.groups.among(teams, comm.backend)
-        self._agreements = comm.groups.among(teams, "gloo", "agreements")
-        self.ranks = next((sorted(team) for team in teams if comm.rank in team), [])
+        self._group: Any = comm.groups.among(groups, comm.backend)
+        self._agreements = comm.groups.among(groups, "gloo", "agreements")
+        self.ranks = next((sorted(ranks) for ranks in groups if comm.rank in ranks), [])
         self.size = len(self.ranks)
 
     def sum_gradients(self, parameters: Mapping[Key, Tensor], gradients: Gradients, only_on: int | None = None) -> None:
-        """Leave the sums in `gradients` on every member, or `only_on` one rank. If none has a term, there is no sum."""
+        """Sum ``gradients`` in place on every member, or on rank ``only_on``. One that no member has stays absent."""
         if self._group.size() == 1 or not parameters:
             return
         forms = self.agree(parameters, {key: [Form.of(gradients.get(key))] for key in parameters})
@@ -60,22 +60,24 @@ class ReplicaGroup:
         return {key: row[2:] for key, row in zip(parameters, rows, strict=True)}
 
     def buckets(self, parameters: Mapping[Key, Tensor], receiver: Callable[[Key], int | None]) -> list[list[Key]]:
-        """In the order in which they fill. `receiver(key)` is the rank that needs the sum, or None for all."""
+        """Return buckets in the order they fill. ``receiver(key)`` is the rank that needs the sum, or None for all."""
         keys, dtypes = list(parameters), [gradient_dtype(parameter) for parameter in parameters.values()]
         kinds = [(dtype, receiver(key)) for key, dtype in zip(keys, dtypes, strict=True)]
         sizes = [local(parameters[key]).numel() * dtype.itemsize for key, dtype in zip(keys, dtypes, strict=True)]
         found = sorted(bucketed(kinds, sizes, self._bucket_bytes), key=lambda indices: indices[-1])
         return [[keys[index] for index in indices] for indices in found]
 
-    def start(self, keys: list[Key], weights: Mapping[Key, Tensor], gradients: Gradients, only_on: int | None) -> Sum:
-        """Takes the terms out of `gradients`."""
+    def start(
+        self, keys: list[Key], weights: Mapping[Key, Tensor], gradients: Gradients, only_on: int | None
+    ) -> PendingSum:
+        """Start reducing one bucket, removing its terms from ``gradients``."""
         if only_on is None:
             collective = functools.partial(dist.all_reduce, group=self._group, async_op=True)
         else:
             collective = functools.partial(dist.reduce, dst=only_on, group=self._group, async_op=True)
         terms = {key: (local(weights[key]), gradients.pop(key, None)) for key in keys}
         is_kept = only_on in (None, self._comm.rank)
-        return Sum(self._comm, terms, gradient_dtype(weights[keys[0]]), collective, is_kept)
+        return PendingSum(self._comm, terms, gradient_dtype(weights[keys[0]]), collective, is_kept)
 
     def all_gather_json(self, value: Any) -> list[Any]:
         return self._comm.all_gather_json(value, self._agreements)
@@ -84,7 +86,7 @@ class ReplicaGroup:
         broadcast(self._comm, [local(tensor) for tensor in tensors], source, self._group, self._bucket_bytes)
 
     def copy_alike_from(self, source: int, tensors: dict[str, Tensor]) -> None:
-        """Copy those that all members hold in one shape. Any other is a cache that grew with a member's own data."""
+        """Broadcast the tensors that have one shape on all members. The rest are caches that grow with local data."""
         if self._group.size() > 1:
             views = self.all_gather_json({name: f"{list(each.shape)} {each.dtype}" for name, each in tensors.items()})
             alike = [name for name, form in views[0].items() if all(view.get(name) == form for view in views)]

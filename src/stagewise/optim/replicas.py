@@ -1,8 +1,8 @@
-"""Sum gradients over replicas, starting each bucket as soon as its last gradient is complete.
+"""PendingSum gradients over data-parallel replicas, starting each bucket as soon as its last gradient is complete.
 
-Buckets start in one fixed order, whichever gradients a replica happens to have: it sends zeros for
-an absent one, and the replicas agree afterwards on which exist. A gradient that grows again after
-its bucket has left is summed at the end, so an early start can cost time but never the result.
+Buckets start in a fixed order, whichever gradients a replica has: it sends zeros for a missing gradient, and the
+replicas agree afterwards on which exist. A gradient that is accumulated again after its bucket was sent is reduced at
+the end, so an early start can cost time but never changes the result.
 """
 
 import bisect
@@ -15,13 +15,13 @@ from torch import Tensor
 
 from stagewise.distributed.shards import is_distributed
 from stagewise.model.parameter_index import Key
-from stagewise.optim.buckets import Sum
+from stagewise.optim.buckets import PendingSum
 from stagewise.optim.replica_group import Form, Gradients, ReplicaGroup, in_form
 from stagewise.utils.torch_private import EngineHook
 
 
 def take_gradients(parameters: Mapping[Key, Any]) -> Gradients:
-    """Take each parameter's gradient from it, as a plain tensor."""
+    """Remove each parameter's gradient, and return the gradients as plain tensors."""
     gradients = {}
     for key, parameter in parameters.items():
         gradient, parameter.grad = parameter.grad, None
@@ -35,8 +35,8 @@ def take_gradients(parameters: Mapping[Key, Any]) -> Gradients:
 
 
 class ReplicaSums:
-    def __init__(self, team: ReplicaGroup, cuts: list[int], receiver: Callable[[Key], int | None]) -> None:
-        self._team, self._cuts, self._receiver = team, cuts, receiver
+    def __init__(self, group: ReplicaGroup, bounds: list[int], receiver: Callable[[Key], int | None]) -> None:
+        self._group, self._bounds, self._receiver = group, bounds, receiver
         self._early: dict[Key, Tensor] = {}
         self._buckets: list[list[Key]] = []
         self.reset()
@@ -45,19 +45,19 @@ class ReplicaSums:
         self._waiting = deque(self._buckets)
         self._complete: set[Key] = set()
         self._forms: dict[Key, Form] = {}
-        self._started: list[Sum] = []
+        self._started: list[PendingSum] = []
 
     def expect(self, parameters: dict[Key, Tensor]) -> None:
-        """The parameters, in model order, whose sums may start early. All replicas name the same."""
+        """Set the parameters, in model order, whose reduction may start early. All replicas must pass the same."""
         if list(parameters) != list(reversed(self._early)):
-            self._buckets = self._team.buckets(dict(reversed(parameters.items())), self._receiver)
+            self._buckets = self._group.buckets(dict(reversed(parameters.items())), self._receiver)
         self._early = dict(reversed(parameters.items()))
         self.reset()
 
     @contextlib.contextmanager
     def completing(self, chunk: int) -> Iterator[None]:
-        """Around a chunk's last backward work. No earlier: the hooks fire for a deferred gradient too."""
-        own = [key for key in self._early if bisect.bisect_right(self._cuts, key.layer) == chunk]
+        """Wrap a chunk's last backward work. Not earlier work, since the hooks also fire for deferred gradients."""
+        own = [key for key in self._early if bisect.bisect_right(self._bounds, key.layer) == chunk]
         with contextlib.ExitStack() as hooks:
             for key in own:
                 if self._early[key].requires_grad:
@@ -72,17 +72,17 @@ class ReplicaSums:
             bucket = self._waiting.popleft()
             gradients = take_gradients({key: self._early[key] for key in bucket})
             self._forms |= {key: Form.of(gradient) for key, gradient in gradients.items()}
-            self._started.append(self._team.start(bucket, self._early, gradients, self._receiver(bucket[0])))
+            self._started.append(self._group.start(bucket, self._early, gradients, self._receiver(bucket[0])))
 
     def finish(self, parameters: Mapping[Key, Tensor], late: Gradients) -> Gradients:
-        """The sums that this rank is to have. `late` are the gradients that no bucket has taken."""
+        """Return the sums that this rank receives. ``late`` holds the gradients that no bucket has taken."""
         if not parameters:
             return {}
         own = {key: [self._forms.get(key, Form.ABSENT), Form.of(late.get(key))] for key in parameters}
-        forms = self._team.agree(parameters, own)
+        forms = self._group.agree(parameters, own)
         rest = {key: parameter for key, parameter in parameters.items() if forms[key][1]}
-        buckets = self._team.buckets(rest, self._receiver)
-        self._started += [self._team.start(keys, rest, late, self._receiver(keys[0])) for keys in buckets]
+        buckets = self._group.buckets(rest, self._receiver)
+        self._started += [self._group.start(keys, rest, late, self._receiver(keys[0])) for keys in buckets]
         sums: Gradients = {}
         for each in self._started:
             for key, total in each.result().items():

@@ -1,4 +1,4 @@
-"""Loss scaling, which keeps fp16's small gradients from rounding to zero. The rule is DeepSpeed's."""
+"""Loss scaling, which keeps small fp16 gradients from rounding to zero. The update rule is DeepSpeed's."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ class ScaleState:
 
 
 class LossScaler:
-    """All ranks see the same norm, and so keep the same scale."""
+    """Tracks the loss scale. All ranks see the same gradient norm, so they keep the same scale."""
 
     def __init__(self, settings: LossScaling | None) -> None:
         self.settings = settings or LossScaling(initial=1.0, is_dynamic=False)
@@ -37,6 +37,6 @@ class LossScaler:
             state.scale = max(state.scale / 2, settings.minimum)
         else:
             raise PipelineError(
-                f"The gradient overflows even at the least loss scale, {state.scale:g}. The run has diverged, or the "
-                "model's values are too large for fp16. Use bf16, or a lower rate."
+                f"The gradient overflows even at the minimum loss scale, {state.scale:g}. The run has diverged, or the "
+                "model's values are too large for fp16. Use bf16, or a lower learning rate."
             )

@@ -1,9 +1,8 @@
-"""Build the rate schedule that a config names: one of DeepSpeed's five, or one of torch's.
+"""Build the LR scheduler that a config names: one of DeepSpeed's five, or one of torch's.
 
-Each of the five is a pure function of a counter that starts at -1 and rises after
-every update. So the first two updates of a warm-up both use its starting rate.
-Formulas keep DeepSpeed's order of operations: a rate that differs in its last
-bit would give a migrated job other weights.
+Each of DeepSpeed's is a pure function of a counter that starts at -1 and is incremented after every update, so the
+first two updates of a warm-up both use its initial learning rate. The formulas keep DeepSpeed's order of operations,
+because a learning rate that differs in its last bit would give a migrated job different weights.
 """
 
 import math
@@ -26,12 +25,12 @@ _WARMUP_KEYS = ("warmup_num_steps", "warmup_type", _START)
 class Curves(NamedTuple):
     """Functions from the counter to one value per parameter group."""
 
-    rates: Callable[[int], list[float]]
+    lrs: Callable[[int], list[float]]
     momenta: Callable[[int], list[float]] | None = None
 
 
 class RateSchedule:
-    """Writes a curve's values into an optimizer. Its only state is the counter."""
+    """An LR scheduler that follows `Curves`. Its only state is the counter. Checkpoints store this class's name."""
 
     def __init__(self, optimizer: Optimizer, curves: Curves, last_batch_iteration: int = -1) -> None:
         self.optimizer = optimizer
@@ -45,17 +44,17 @@ class RateSchedule:
         self.last_batch_iteration: int = last_batch_iteration
         # A group added after the schedule was built keeps its own values, hence no strict zip.
         groups = self.optimizer.param_groups
-        for group, rate in zip(groups, self.get_lr(), strict=False):
+        for group, lr in zip(groups, self.get_lr(), strict=False):
             if isinstance(group["lr"], torch.Tensor):
-                group["lr"].fill_(rate)  # A compiled or captured step holds on to this tensor.
+                group["lr"].fill_(lr)  # A compiled or captured step holds on to this tensor.
             else:
-                group["lr"] = rate
+                group["lr"] = lr
         for group, momentum in zip(groups, self.get_mom() or (), strict=False):
             group["betas"] = momentum
 
     def get_lr(self) -> list[float]:
-        """Return each group's rate for the next update."""
-        return self._curves.rates(self.last_batch_iteration)
+        """Return each group's learning rate for the next update."""
+        return self._curves.lrs(self.last_batch_iteration)
 
     def get_last_lr(self) -> list[float]:
         return self.get_lr()
@@ -74,26 +73,26 @@ class RateSchedule:
 
 
 def build_scheduler(choice: Choice, optimizer: Optimizer) -> RateSchedule | lr_scheduler.LRScheduler:
-    """Build a schedule that is to be stepped, with no argument, after every update."""
+    """Build a scheduler that is stepped, with no argument, after every update."""
     params = Section(choice.params, "scheduler.params")
-    ours = {
+    deepspeed = {
         "WarmupLR": _warmup,
         "WarmupDecayLR": _warmup_decay,
         "WarmupCosineLR": _warmup_cosine,
         "LRRangeTest": _range_test,
         "OneCycle": _one_cycle,
     }
-    theirs = {
+    builtin = {
         name: kind
         for name, kind in vars(lr_scheduler).items()
         if isinstance(kind, type) and lr_scheduler.LRScheduler in kind.__mro__[1:] and not name.startswith("_")
     }
-    name = next((name for name in (*ours, *theirs) if name.lower() == choice.type.lower()), None)
+    name = next((name for name in (*deepspeed, *builtin) if name.lower() == choice.type.lower()), None)
     if name is None:
-        hint = suggest(choice.type, (*ours, *theirs))
+        hint = suggest(choice.type, (*deepspeed, *builtin))
         raise ConfigError(f"'scheduler.type' is '{choice.type}', which is not a known schedule. {hint}")
-    if name in ours:
-        return RateSchedule(optimizer, ours[name](params, optimizer), params.integer(_START, -1, minimum=-1))
+    if name in deepspeed:
+        return RateSchedule(optimizer, deepspeed[name](params, optimizer), params.integer(_START, -1, minimum=-1))
     if name == "ReduceLROnPlateau":
         raise ConfigError(
             f"'scheduler.type' is '{name}', which needs a metric at each step. "
@@ -104,11 +103,11 @@ def build_scheduler(choice: Choice, optimizer: Optimizer) -> RateSchedule | lr_s
             f"'scheduler.type' is '{name}', which is made of other schedulers. "
             "Pass a function of the optimizer to initialize(lr_scheduler=...)."
         )
-    return construct(theirs[name], optimizer, checked_arguments(theirs[name], params), params)
+    return construct(builtin[name], optimizer, checked_arguments(builtin[name], params), params)
 
 
 def _per_group(params: Section, key: str, optimizer: Optimizer, default: float | None) -> list[float]:
-    """Read a number, or a list with one for each group. A default of None means the group's own rate."""
+    """Read a number, or a list with one for each group. A default of None means the group's own ``lr``."""
     groups = optimizer.param_groups
     value = params.values.get(key)
     if not isinstance(value, list | tuple):
@@ -136,14 +135,14 @@ def _total_steps(params: Section, warmup_length: int) -> int:
     if total < warmup_length:
         warnings.warn(
             f"'{params.path('total_num_steps')}' is {total}, but the warm-up takes {warmup_length} steps, "
-            "so the rate never reaches its peak. Lower 'warmup_num_steps'.",
+            "so the learning rate never reaches its peak. Lower 'warmup_num_steps'.",
             stacklevel=4,
         )
     return total
 
 
-def _between(lows: list[float], highs: list[float], share: float) -> list[float]:
-    return [low + (high - low) * share for low, high in zip(lows, highs, strict=True)]
+def _between(lows: list[float], highs: list[float], fraction: float) -> list[float]:
+    return [low + (high - low) * fraction for low, high in zip(lows, highs, strict=True)]
 
 
 def _warmup(params: Section, optimizer: Optimizer) -> Curves:
@@ -161,11 +160,11 @@ def _warmup_decay(params: Section, optimizer: Optimizer) -> Curves:
     length, ramp = _ramp(params)
     total = _total_steps(params, length)
 
-    def rates(i: int) -> list[float]:
-        share = ramp(max(i, 0)) if i < length else max(0, total - i) / max(1, total - length)
-        return _between(lows, highs, share)
+    def lrs(i: int) -> list[float]:
+        fraction = ramp(max(i, 0)) if i < length else max(0, total - i) / max(1, total - length)
+        return _between(lows, highs, fraction)
 
-    return Curves(rates)
+    return Curves(lrs)
 
 
 def _warmup_cosine(params: Section, optimizer: Optimizer) -> Curves:
@@ -175,7 +174,7 @@ def _warmup_cosine(params: Section, optimizer: Optimizer) -> Curves:
     length, ramp = _ramp(params)
     total = _total_steps(params, length)
 
-    def share(i: int) -> float:
+    def fraction(i: int) -> float:
         if i < 0:
             return 0.0
         if i < length:
@@ -183,7 +182,7 @@ def _warmup_cosine(params: Section, optimizer: Optimizer) -> Curves:
         progress = min(1.0, (i - length + 1) / max(1, total - length))
         return end + (1 - end) * ((1 + math.cos(math.pi * progress)) / 2)
 
-    return Curves(lambda i: [peak * share(i) for peak in peaks])
+    return Curves(lambda i: [peak * fraction(i) for peak in peaks])
 
 
 def _range_test(params: Section, optimizer: Optimizer) -> Curves:
@@ -193,11 +192,11 @@ def _range_test(params: Section, optimizer: Optimizer) -> Curves:
     growth = params.number("lr_range_test_step_rate", 1.0)
     staircase = params.flag("lr_range_test_staircase", False)
 
-    def rates(i: int) -> list[float]:
+    def lrs(i: int) -> list[float]:
         intervals = (i + 1) // size if staircase else (i + 1) / size
         return [low * (1 + growth * intervals) for low in lows]
 
-    return Curves(rates)
+    return Curves(lrs)
 
 
 def _triangle(params: Section) -> tuple[float, Callable[[int], float]]:
@@ -214,7 +213,7 @@ def _triangle(params: Section) -> tuple[float, Callable[[int], float]]:
         stairs = stairs_up if phase <= peak else stairs_down
         if not stairs:
             return phase / peak if phase <= peak else (1 - phase) / (1 - peak)
-        # Count in steps, not in phase, whose rounding would drop a stair at its very edge.
+        # Count in steps, since rounding in the phase could drop a stair at its edge.
         done = (i + 1) % length
         return math.floor(done * stairs / up if done <= up else (length - done) * stairs / down) / stairs
 
@@ -237,7 +236,7 @@ def _one_cycle(params: Section, optimizer: Optimizer) -> Curves:
     def intervals_after_cycle(i: int) -> float:
         return (i - length + 1) / interval if interval else 0.0
 
-    def rates(i: int) -> list[float]:
+    def lrs(i: int) -> list[float]:
         if i < length:
             return _between(lows, highs, height(i))
         return [low / (1 + rate_decay * intervals_after_cycle(i)) for low in lows]
@@ -251,4 +250,4 @@ def _one_cycle(params: Section, optimizer: Optimizer) -> Curves:
 
     if "betas" not in optimizer.defaults and params.flag("cycle_momentum", False):
         warnings.warn(f"'cycle_momentum' has no effect: {type(optimizer).__name__} has no betas.", stacklevel=3)
-    return Curves(rates, momenta if params.flag("cycle_momentum", True) and "betas" in optimizer.defaults else None)
+    return Curves(lrs, momenta if params.flag("cycle_momentum", True) and "betas" in optimizer.defaults else None)

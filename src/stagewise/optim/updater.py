@@ -1,4 +1,4 @@
-"""The end of a step, from the last gradient to the new weights."""
+"""The optimizer step: reduce and clip gradients, update the weights, and send them to their copies."""
 
 import functools
 import logging
@@ -18,7 +18,7 @@ from stagewise.model.parameter_index import Key, TensorInfo
 from stagewise.model.stage import PipelineStage
 from stagewise.optim import multi_tensor
 from stagewise.optim.accumulation import fused_accumulation
-from stagewise.optim.clipping import clip_factor, each_norm, norm_table, whole_norm
+from stagewise.optim.clipping import clip_factor, each_norm, norm_table, total_norm
 from stagewise.optim.masters import Masters
 from stagewise.optim.owners import assign_owners
 from stagewise.optim.probing import dependence_on_split
@@ -35,9 +35,9 @@ _logger = logging.getLogger(__name__)
 
 
 class _Tie(NamedTuple):
-    """Tensors that the same stages hold."""
+    """Tied tensors that are held by the same set of stages."""
 
-    team: ReplicaGroup
+    group: ReplicaGroup
     owner: int  # a rank
     entries: list[TensorInfo]
 
@@ -54,10 +54,10 @@ class Updater:
         grid, parameter_index, bucket_bytes = self._grid, stage.parameter_index, settings.reduce_bucket_bytes
         self._held = [entry for entry in parameter_index.parameters if grid.stage_id in entry.stages]
         self._own = [entry for entry in self._held if entry.first.stage == grid.stage_id]
-        self._places = {entry.key: place for place, entry in enumerate(parameter_index.parameters)}
+        self._positions = {entry.key: position for position, entry in enumerate(parameter_index.parameters)}
         # Ranks that disagree on what is frozen get an error later, when gradients are reduced.
         trains = grid.comm.broadcast_json([entry.first.trains for entry in parameter_index.parameters])
-        self.owners = assign_owners(stage, trains)  # who saves each parameter, and under ZeRO who steps it
+        self.owners = assign_owners(stage, trains)  # the rank that saves, and under ZeRO steps, a parameter
         self._uses_zero = bool(settings.zero_stage) and grid.data_parallel_size > 1
         self._zero_owners = self.owners if self._uses_zero else {}
         self._gradients: Gradients = {}
@@ -74,10 +74,10 @@ class Updater:
         self._ties = list(self._find_ties(bucket_bytes))
         self._expect_sums({entry.key for entry, flag in zip(parameter_index.parameters, trains, strict=True) if flag})
         held = {entry.key for entry in self._held}
-        copies = [Copies(self._model_axis.team, held - self._model_axis.sharded), Copies(self._replicas, held)]
-        copies += [Copies(tie.team, {entry.key for entry in tie.weights}) for tie in self._ties]
+        copies = [Copies(self._model_axis.group, held - self._model_axis.sharded), Copies(self._replicas, held)]
+        copies += [Copies(tie.group, {entry.key for entry in tie.weights}) for tie in self._ties]
         self._writes = Writes(stage, self._held, self._masters, copies, self._steps, bucket_bytes)
-        self.initial_settings: list[dict[str, Any]] = []  # each group's, before a schedule or a step moved them
+        self.initial_settings: list[dict[str, Any]] = []  # per group, before a scheduler or a step changes them
 
     def _find_ties(self, bucket_bytes: int) -> Iterator[_Tie]:
         grid, parameter_index = self._grid, self._stage.parameter_index
@@ -87,16 +87,16 @@ class Updater:
                 tied.setdefault((entry.first.stage, entry.stages), []).append(entry)
         for (owner, stages), entries in tied.items():
             ranks = [[pipeline[stage_id] for stage_id in stages] for pipeline in grid.teams("pipe")]
-            team = ReplicaGroup(grid.comm, ranks, bucket_bytes)
+            group = ReplicaGroup(grid.comm, ranks, bucket_bytes)
             if grid.stage_id in stages:
-                yield _Tie(team, grid.pp_group[owner], entries)
+                yield _Tie(group, grid.pp_group[owner], entries)
 
     def _tensors(self, entries: Sequence[TensorInfo]) -> dict[Key, Tensor]:
         return {entry.key: self._stage.tensor(entry) for entry in entries}
 
     def _steps(self, key: Key) -> bool:
-        """Whether this rank's optimizer is one that steps the parameter."""
-        entry = self._stage.parameter_index.parameters[self._places[key]]
+        """Return whether this rank's optimizer steps the parameter."""
+        entry = self._stage.parameter_index.parameters[self._positions[key]]
         return entry.first.stage == self._grid.stage_id and self._zero_owners.get(key) in (None, self._grid.global_rank)
 
     def make_copies_equal(self) -> None:
@@ -104,7 +104,7 @@ class Updater:
         self._replicas.copy_from(self._grid.dp_group[0], list(self._tensors(self._held).values()))
         self.share_buffers()
         for tie in self._ties:
-            tie.team.copy_from(tie.owner, [_writable(tensor) for tensor in self._tensors(tie.entries).values()])
+            tie.group.copy_from(tie.owner, [_writable(tensor) for tensor in self._tensors(tie.entries).values()])
 
     def share_buffers(self) -> None:
         if self._grid.data_parallel_size > 1:
@@ -113,7 +113,7 @@ class Updater:
             self._replicas.copy_alike_from(self._grid.dp_group[0], ordinary)
 
     def adopt(self, optimizer: Any) -> None:
-        """Called once, by all ranks."""
+        """Take over a new optimizer. All ranks must call this, once."""
         self.accept_weights(optimizer)
         has_shards = any(entry.sharding for entry in self._stage.parameter_index.parameters)
         stages = {entry.first.stage for entry in self._stage.parameter_index.parameters}
@@ -130,10 +130,10 @@ class Updater:
     def accept_weights(self, optimizer: Any) -> None:
         """Treat the current weights as equal on all their copies, as they are after initialization or loading."""
         self._adopt_groups(optimizer)
-        self._writes.settle()
+        self._writes.record()
 
     def _adopt_groups(self, optimizer: Any) -> None:
-        """Groups may have been added, and weights thawed."""
+        """Account for parameter groups that were added, and weights that were unfrozen, since the last call."""
         if optimizer is None:
             return
         for group in optimizer.param_groups[len(self.initial_settings) :]:
@@ -144,19 +144,19 @@ class Updater:
             self._masters.adopt(optimizer, self._tensors(self._held), steps)
 
     def synchronize(self, optimizer: Any) -> None:
-        """Called by all ranks before the weights are used or saved."""
+        """Propagate writes to the weights. All ranks must call this before the weights are used or saved."""
         self._adopt_groups(optimizer)
-        self._writes.spread()
+        self._writes.propagate()
 
     def accumulating(self) -> Callable[[list[Any]], AbstractContextManager[None]] | None:
-        """What to enter around each of a step's backward passes, given its first nodes."""
+        """Return a context manager factory for each backward pass, which takes the pass's root nodes."""
         if not self._fuses:
             return None
         untied = self._tensors([entry for entry in self._held if len(entry.uses) == 1])
         return functools.partial(fused_accumulation, untied.values())
 
     def _expect_sums(self, trained: set[Key]) -> None:
-        """Gradients that are first summed over stages or shards cannot start early."""
+        """Choose the gradients to reduce early. Those that are first summed over stages or shards cannot be."""
         if self._grid.data_parallel_size == 1:
             return
         parameters = self._tensors([entry for entry in self._own if entry.key in trained and len(entry.stages) == 1])
@@ -166,83 +166,83 @@ class Updater:
         )
 
     def sum_gradients(self, optimizer: Any) -> list[float]:
-        """Sum over shards, ties and replicas. Return this rank's part of the table of norms that `step` needs."""
+        """Sum gradients over shards, tied stages and replicas. Return this rank's term of the norms for `step`."""
         parameters = self._tensors(self._held)
-        self._refuse_stray_gradients(optimizer, parameters)
+        self._check_stray_gradients(optimizer, parameters)
         self._adopt_groups(optimizer)
         gradients = take_gradients(parameters)
         self._model_axis.sum_partial_gradients(parameters, gradients)
         for tie in self._ties:
-            tie.team.sum_gradients(self._tensors(tie.weights), gradients, only_on=tie.owner)
+            tie.group.sum_gradients(self._tensors(tie.weights), gradients, only_on=tie.owner)
         if self._grid.data_parallel_size > 1:
             own = {entry.key: parameters[entry.key] for entry in self._own}
             gradients = self.replica_sums.finish(own, gradients)
-            self._expect_sums({key for key, p in own.items() if p.requires_grad})  # on which they have just agreed
+            self._expect_sums({key for key, p in own.items() if p.requires_grad})  # the replicas just agreed on these
         self._gradients = gradients
         for key, gradient in gradients.items():
             if key in self._masters.master_weights or not is_distributed(parameters[key]):
                 self._masters.master_weights.get(key, parameters[key]).grad = gradient
-        speaks = bool(self._zero_owners) or self._grid.data_parallel_id == 0
-        return norm_table(self._model_axis.counted_once(each_norm(gradients)) if speaks else {}, self._places)
+        contributes = bool(self._zero_owners) or self._grid.data_parallel_id == 0
+        return norm_table(self._model_axis.counted_once(each_norm(gradients)) if contributes else {}, self._positions)
 
     def step(self, optimizer: Any, norms: Sequence[float], rescale: float, number: int) -> bool:
         """Return whether the optimizer stepped."""
-        norm, rescale = (whole_norm(norms, self._norm_dtype, self._grid.comm.device), rescale / self.scaler.state.scale)
+        norm, rescale = (total_norm(norms, self._norm_dtype, self._grid.comm.device), rescale / self.scaler.state.scale)
         norm = norm if norm is None or rescale == 1.0 else norm * rescale
         self.norm = 0.0 if norm is None else float(norm)
-        if not self._is_sound(norm, number):
+        if not self._check_norm(norm, number):
             return False
         clipped = clip_factor(norm, self._limit) if self._limit and norm is not None else None
         if clipped is not None or rescale != 1.0:
             factor = rescale if clipped is None else clipped * rescale
             multi_tensor.mul_(list(self._gradients.values()), float(factor))
-        self._stage.definition.rng.start("update", number)  # an optimizer that draws must draw alike on all replicas
+        self._stage.definition.rng.start("update", number)  # a stochastic optimizer must match on all replicas
         own = self._tensors(self._own) if self._has_masters else {}
         self._masters.follow_weights(own)
         optimizer.step()
-        self._spread(own)
-        self._writes.settle()
+        self._broadcast_weights(own)
+        self._writes.record()
         return True
 
-    def _is_sound(self, norm: Tensor | None, number: int) -> bool:
+    def _check_norm(self, norm: Tensor | None, number: int) -> bool:
         overflowed, before = not math.isfinite(self.norm or 0.0), self.scaler.state.scale
         try:
             self.scaler.note_step(overflowed)
         except PipelineError as error:
             raise self._grid.comm.mark_collective(error) from None
         if norm is None:
-            self._warn("No parameter got a gradient in this step. Is the loss cut off from the model, or all frozen?")
+            self._warn("No parameter got a gradient in this step. Is the loss detached, or is every parameter frozen?")
         elif overflowed and not self.scaler.settings.is_dynamic:
-            self._warn(f"The gradient's norm is {self.norm}, so step {number + 1} is skipped and the weights stay.")
-        elif overflowed and self._grid.global_rank == 0:  # a dynamic scale is found by overflowing
+            self._warn(f"The gradient's norm is {self.norm}, so step {number + 1} is skipped and no weight changes.")
+        elif overflowed and self._grid.global_rank == 0:  # expected while a dynamic scale is being calibrated
             scales = f"at loss scale {before:g}, which is now {self.scaler.state.scale:g}"
             _logger.info("stagewise: step %d is skipped: its gradient overflowed %s", number + 1, scales)
         return not overflowed
 
-    def _spread(self, own: dict[Key, Tensor]) -> None:
-        """From each stepped tensor to all its copies."""
+    def _broadcast_weights(self, own: dict[Key, Tensor]) -> None:
+        """Copy each updated tensor to all its copies."""
         self._masters.write_back(own)
         for rank in self._grid.dp_group if self._zero_owners else ():
             owned = [p for key, p in own.items() if p.requires_grad and self._zero_owners[key] == rank]
             self._replicas.copy_from(rank, owned)
         for tie in self._ties:
             weights = self._tensors(tie.weights).values()
-            tie.team.copy_from(tie.owner, [weight for weight in weights if weight.requires_grad])
+            tie.group.copy_from(tie.owner, [weight for weight in weights if weight.requires_grad])
 
     def clear_gradients(self, optimizer: Any) -> None:
         self._gradients = {}
         self.replica_sums.reset()
-        for parameter in (*self._tensors(self._held).values(), *self._outsiders(optimizer)):
+        for parameter in (*self._tensors(self._held).values(), *self._other_parameters(optimizer)):
             parameter.grad = None
 
-    def _outsiders(self, optimizer: Any) -> list[Tensor]:
-        """Other stages' parameters that this process has, and all that the optimizer steps."""
+    def _other_parameters(self, optimizer: Any) -> list[Tensor]:
+        """Return other stages' parameters that exist in this process, and all that the optimizer steps."""
         foreign = [parameter for reference in self._stage.foreign if (parameter := reference()) is not None]
         return foreign + [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
-    def _refuse_stray_gradients(self, optimizer: Any, parameters: dict[Key, Tensor]) -> None:
+    def _check_stray_gradients(self, optimizer: Any, parameters: dict[Key, Tensor]) -> None:
         held = set(map(id, parameters.values()))
-        for parameter in self._outsiders(optimizer):
+        for parameter in self._other_parameters(optimizer):
             if parameter.grad is not None and id(parameter) not in held:
                 raise PipelineError(
                     f"A layer or the loss on this stage uses a parameter of shape {list(parameter.shape)} that none "

@@ -1,1 +1,1 @@
-"""Resume from the checkpoints of DeepSpeed's pipeline, and write weights in their layout."""
+"""Resume from DeepSpeed pipeline checkpoints, and export weights in their layout."""

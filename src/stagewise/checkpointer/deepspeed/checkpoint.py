@@ -1,4 +1,4 @@
-"""A DeepSpeed checkpoint in the sections of one of ours, so that the same code loads both."""
+"""Present a DeepSpeed checkpoint with the sections of a native one, so that the same code loads both."""
 
 import contextlib
 import warnings
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stagewise.checkpointer.deepspeed import files
-from stagewise.checkpointer.deepspeed.optimizers import Found, from_flat, from_numbers, in_deepspeeds_order
+from stagewise.checkpointer.deepspeed.optimizers import ParamState, from_flat, from_numbers, in_deepspeed_order
 from stagewise.checkpointer.rank_state import fingerprint
 from stagewise.checkpointer.tensor_files import Lazy
 from stagewise.checkpointer.train_state import TrainState, attempt
@@ -20,16 +20,16 @@ from stagewise.errors import CheckpointError
 from stagewise.model.names import uncompiled
 from stagewise.model.parameter_index import Key
 
-_DEEPSPEEDS_KEYS = """
+_DEEPSPEED_KEYS = """
 module buffer_names optimizer param_shapes frozen_param_shapes shared_params frozen_param_fragments lr_scheduler
 data_sampler random_ltd sparse_tensor_module_names csr_tensor_module_names skipped_steps global_steps global_samples
 dp_world_size mp_world_size checkpoint_parallel_dimensions ds_config ds_version
 """
-_TELLING_SETTINGS = {"betas", "eps", "momentum", "max_coeff", "use_muon"}  # the files name no class of optimizer
+_IDENTIFYING_SETTINGS = {"betas", "eps", "momentum", "max_coeff", "use_muon"}  # the files name no optimizer class
 
 
 def open_deepspeeds(folder: Path, run: TrainState, with_optimizer: bool) -> "DeepSpeedCheckpoint":
-    """Called by all ranks."""
+    """Verify and open a DeepSpeed checkpoint. All ranks must call this."""
     comm = run.stage.grid.comm
     attempt(comm, lambda: list(map(files.verify, sorted(folder.glob("*_states.pt"))[comm.rank :: comm.size])))
     with_optimizer &= run.optimizer is not None
@@ -40,12 +40,12 @@ def open_deepspeeds(folder: Path, run: TrainState, with_optimizer: bool) -> "Dee
 
 class DeepSpeedCheckpoint:
     def __init__(self, folder: Path, run: TrainState, groups: dict[str, int] | None) -> None:
-        """Without `groups`, the optimizer's state is not read."""
+        """``groups`` maps parameter names to group indices. If it is None, the optimizer state is not read."""
         self.path, self._folder, self._run, self._stage = folder / files.stage_file(0), folder, run, run.stage
         self.state: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         first = files.read(self.path)
         if first.get("module") is not None:
-            raise CheckpointError(f"{self.path} is from DeepSpeed, but not from its pipeline.")
+            raise CheckpointError(f"{self.path} is a DeepSpeed checkpoint, but not of a pipeline.")
         self._read_layers()
         stages = [first, *(files.read(folder / files.stage_file(i)) for i in range(1, first["mp_world_size"]))]
         for number, record in enumerate(stages):
@@ -56,8 +56,8 @@ class DeepSpeedCheckpoint:
                 )
             schedule = record["lr_scheduler"]
             own = run.scheduler.state_dict() if hasattr(run.scheduler, "state_dict") else {}
-            is_like = schedule and ("last_epoch" in schedule) == ("last_epoch" in own)
-            kind = type(run.scheduler).__name__ if is_like else "another kind" if schedule else None
+            is_same_kind = schedule and ("last_epoch" in schedule) == ("last_epoch" in own)
+            kind = type(run.scheduler).__name__ if is_same_kind else "another kind" if schedule else None
             self.state["stages"][str(number)] = {"groups": [], "rest": {}, "scheduler": kind, "schedule": schedule}
         if groups is not None:
             self._read_optimizer(stages, groups)
@@ -67,12 +67,12 @@ class DeepSpeedCheckpoint:
         self.state["client"]["0"] = self._client_state(stages)
 
     def _client_state(self, stages: list[Any]) -> dict[str, Any]:
-        states = [{key: each[key] for key in each if key not in _DEEPSPEEDS_KEYS.split()} for each in stages]
+        states = [{key: each[key] for key in each if key not in _DEEPSPEED_KEYS.split()} for each in stages]
         if len(states) == self._stage.layout.stages:
             return states[self._stage.id]
         with contextlib.suppress(CheckpointError):  # a value that cannot be compared
             if self._stage.grid.global_rank == 0 and len({fingerprint(each, "") for each in states}) > 1:
-                text = "The stages saved different client states. On this other layout, all get stage 0's."
+                text = "The stages saved different client states. The layout has changed, so all get stage 0's."
                 warnings.warn(text, RuntimeWarning, stacklevel=2)
         return states[0]
 
@@ -84,7 +84,7 @@ class DeepSpeedCheckpoint:
                     raise CheckpointError(f"{path} is a shard along the model axis, and does not record its dimension.")
                 index = int(found[1])
                 if index >= len(stage.definition.layer_names):
-                    raise CheckpointError(f"{path} is for a layer that the model lacks. Build the same model.")
+                    raise CheckpointError(f"{path} is for a layer that is not in the model. Build the same model.")
                 model |= {stage.fqn(Key(index, uncompiled(name))): value for name, value in files.read(path).items()}
         for entry in (*stage.parameter_index.parameters, *stage.parameter_index.buffers):
             first, *later = (stage.fqn(Key(use.layer, use.name)) for use in entry.uses)
@@ -103,7 +103,7 @@ class DeepSpeedCheckpoint:
             found = [from_flat(number, own, parameter_index) for number, own in enumerate(shards)]
         elif all(saved := [record["optimizer"] for record in stages]):
             if any("base_optimizer_state" in each for each in saved):
-                raise CheckpointError(f"{self._folder} lacks its files of optimizer state, *_optim_states.pt.")
+                raise CheckpointError(f"{self._folder} is missing its optimizer state files, *_optim_states.pt.")
             self._require_model_order()
             numbers = {e.key: groups[name] for e in parameter_index.parameters if (name := stage.fqn(e.key)) in groups}
             found = from_numbers(saved, parameter_index, len(stage.definition.layer_names), numbers)
@@ -111,7 +111,7 @@ class DeepSpeedCheckpoint:
             raise CheckpointError(f"{self._folder} has no optimizer state. Pass load_module_only=True.")
         for number, each in enumerate(saved):
             self._take_settings(self.state["stages"][str(number)], each["param_groups"])
-        for own in reversed(found):  # each stage has its own state for a tied weight, and the first one's stays
+        for own in reversed(found):  # each stage has state for a tied weight, and the first stage's wins
             for key, each in own.items():
                 self._take_state(stage.fqn(key), each, saved[each.stage])
 
@@ -123,25 +123,25 @@ class DeepSpeedCheckpoint:
     def _require_model_order(self) -> None:
         stage, run = self._stage, self._run
         uses = [pair for index in stage.layers for pair in stage.parameter_index.uses_by(index)]
-        places = {entry.key: place for place, entry in enumerate(in_deepspeeds_order(uses))}
+        places = {entry.key: place for place, entry in enumerate(in_deepspeed_order(uses))}
         order = [(group, places[key]) for key, group in run.optimizer_state().local_groups().items()]
         if order != sorted(order):
             raise CheckpointError(
-                "Its optimizer state has no names, and this optimizer's parameters are not in the model's order, so "
-                "whose it is would be ambiguous. Pass load_optimizer_states=False to go on without it."
+                "The saved optimizer state has no names, and this optimizer's parameters are not in model order, so "
+                "matching them is ambiguous. Pass load_optimizer_states=False to continue without it."
             )
 
     def _take_settings(self, record: dict[str, Any], groups: list[dict[str, Any]]) -> None:
         optimizer = self._run.optimizer
         known = {key for group in optimizer.param_groups for key in group}
-        is_like = {key for group in groups for key in group} & _TELLING_SETTINGS <= known
-        is_like &= known & {"betas", "eps"} <= {key for group in groups for key in group} or "use_muon" in known
-        record["optimizer"] = type(optimizer).__name__ if is_like else "another kind"
+        is_same_kind = {key for group in groups for key in group} & _IDENTIFYING_SETTINGS <= known
+        is_same_kind &= known & {"betas", "eps"} <= {key for group in groups for key in group} or "use_muon" in known
+        record["optimizer"] = type(optimizer).__name__ if is_same_kind else "another kind"
         record["groups"] = [{key: group[key] for key in group if key in known - {"params"}} for group in groups]
 
-    def _take_state(self, name: str, found: Found, saved: dict[str, Any]) -> None:
+    def _take_state(self, name: str, found: ParamState, saved: dict[str, Any]) -> None:
         slots, group = dict(found.slots), saved["param_groups"][found.group]
-        if "step" in slots and "step" in group:  # FusedAdam counts in the state of a group's last parameter alone
+        if "step" in slots and "step" in group:  # FusedAdam counts steps only in a group's last parameter
             slots["step"] = max(saved["state"].get(number, {}).get("step", 0) for number in group["params"])
         self.state["groups"][name] = [found.stage, found.group]
         for slot, value in slots.items():

@@ -1,4 +1,4 @@
-"""The files of a DeepSpeed checkpoint. They are pickles, of which only tensors and plain values are read."""
+"""Read and write DeepSpeed checkpoint files. They are pickles, from which only tensors and plain values are read."""
 
 import argparse
 import os
@@ -27,15 +27,15 @@ def is_deepspeeds(folder: Path) -> bool:
     return any(folder.glob("mp_rank_*_model_states.pt")) or any(folder.glob("layer_*-model_states.pt"))
 
 
-class _Inert:
-    """Stands for one of DeepSpeed's own classes, and only keeps its fields."""
+class _Placeholder:
+    """A placeholder for one of DeepSpeed's own classes, which only stores its fields."""
 
     def __init__(self, *_arguments: object) -> None:
         pass
 
 
-def _harmless() -> dict[str, Any]:
-    """What client state often holds beside torch's own list: a script's arguments and NumPy's generator."""
+def _safe_globals() -> dict[str, Any]:
+    """Return the globals allowed in addition to torch's. Client state often holds arguments or NumPy RNG state."""
     known: dict[str, Any] = {
         "argparse.Namespace": argparse.Namespace,
         "numpy.ndarray": np.ndarray,
@@ -50,7 +50,7 @@ def _harmless() -> dict[str, Any]:
 def verify(path: Path) -> None:
     try:
         with zipfile.ZipFile(path) as archive:
-            has_sums = any(part.CRC for part in archive.infolist())  # torch can be told to leave them out
+            has_sums = any(part.CRC for part in archive.infolist())  # torch.save can omit them
             if has_sums and archive.testzip() is not None:
                 raise zipfile.BadZipFile("its checksum does not match")
     except (zipfile.BadZipFile, OSError, EOFError, ValueError, NotImplementedError) as error:
@@ -58,17 +58,17 @@ def verify(path: Path) -> None:
 
 
 def read(path: Path) -> Any:
-    """Tensors are mapped, so each rank reads only those that it uses."""
+    """Load a file. Tensors are memory-mapped, so each rank reads only those that it uses."""
     if not path.is_file():
         raise CheckpointError(f"{path} is missing.")
     try:
-        names, harmless = torch.serialization.get_unsafe_globals_in_checkpoint(path), _harmless()
-        if strange := [name for name in names if name not in harmless and not name.startswith("deepspeed.")]:
+        names, safe = torch.serialization.get_unsafe_globals_in_checkpoint(path), _safe_globals()
+        if unsafe := [name for name in names if name not in safe and not name.startswith("deepspeed.")]:
             raise CheckpointError(
-                f"{path} holds {listed(strange)}, and reading that could run code. If you trust the file, open it with "
-                "torch.load, take that value out, and save it again."
+                f"{path} contains {listed(unsafe)}, and loading that could run code. If you trust the file, open it "
+                "with torch.load, remove that value, and save it again."
             )
-        allowed: list[Any] = [(harmless.get(name, _Inert), name) for name in names]
+        allowed: list[Any] = [(safe.get(name, _Placeholder), name) for name in names]
         with torch.serialization.safe_globals([*allowed, *(type(np.dtype(code)) for code in "?bBhHiIlLefd")]):
             return torch.load(path, "cpu", weights_only=True, mmap=True)
     except CheckpointError:
@@ -78,7 +78,10 @@ def read(path: Path) -> Any:
 
 
 def write_layers(checkpoint: Checkpoint, folder: Path) -> int:
-    """One layer at a time. `folder` becomes both a tag and, for `load_module_only`, a folder of tags."""
+    """Write one file per layer, and return their number.
+
+    ``folder`` can be loaded both as a tag and, with ``load_module_only``, as a folder of tags.
+    """
     model, layers = checkpoint.section("model"), checkpoint.section("layers")
     if any(prefix != index for index, prefix in layers.items()):
         raise CheckpointError("DeepSpeed's layout is for a list of layers, and this checkpoint is of a split model.")

@@ -1,8 +1,8 @@
-"""Work out whose each piece of a DeepSpeed checkpoint's optimizer state is.
+"""Match a DeepSpeed checkpoint's optimizer state to the model's parameters.
 
-Under ZeRO or bf16 the state is flat, and comes with names. Otherwise each stage numbers its
-parameters from 0, and the cuts are not stored. They are then found by search: a cut fits if the
-stage's parameters, in DeepSpeed's order, have the counts and shapes that its file has.
+With ZeRO or bf16, the state is flattened and includes parameter names. Otherwise each stage numbers its parameters
+from 0, and the split points are not stored. A search then finds them: a split matches if each stage's parameters, in
+DeepSpeed's order, have the counts and shapes found in that stage's file.
 """
 
 import functools
@@ -17,45 +17,45 @@ from stagewise.checkpointer.tensor_files import Lazy
 from stagewise.errors import CheckpointError
 from stagewise.model.parameter_index import Key, ParameterIndex, TensorInfo, TensorRef
 
-_MEND = "Pass load_optimizer_states=False to go on without it."
+_FIX = "Pass load_optimizer_states=False to continue without it."
 _Uses = Sequence[tuple[TensorRef, TensorInfo]]
-_Choice = tuple[tuple[Key, ...], ...]  # for each stage, the parameter behind each of its numbers
+_Choice = tuple[tuple[Key, ...], ...]  # for each stage, the parameter at each index
 
 
-class Found(NamedTuple):
+class ParamState(NamedTuple):
     stage: int
     group: int
     slots: dict[str, Any]
     master: Lazy | None = None
 
 
-def from_flat(stage: int, shards: Sequence[Mapping[str, Any]], parameter_index: ParameterIndex) -> dict[Key, Found]:
-    """`shards` are one stage's, from each of its replicas."""
+def from_flat(stage: int, shards: Sequence[dict[str, Any]], parameter_index: ParameterIndex) -> dict[Key, ParamState]:
+    """Read one stage's flattened state. ``shards`` has one item for each data-parallel replica."""
     uses = [(use, entry) for entry in parameter_index.parameters for use in entry.uses]
     entries = {name: entry for use, entry in uses for name in (f"{use.layer}.{use.name}", use.alias)}
     if not all(isinstance(each["base_optimizer_state"], dict) and "param_slice_mappings" in each for each in shards):
-        raise CheckpointError(f"Its optimizer state is in an older or elastic layout. {_MEND}")
+        raise CheckpointError(f"The optimizer state uses an unsupported older or elastic layout. {_FIX}")
     found = {}
     for group in range(len(shards[0]["param_slice_mappings"])):
         states = [_state_of(shard["base_optimizer_state"], group) for shard in shards]
         places = [shard["param_slice_mappings"][group] for shard in shards]
         for name in dict.fromkeys(name for own in places for name in own):
             if (entry := entries.get(name)) is None:
-                raise CheckpointError(f"It has optimizer state for {name!r}, which the model lacks. {_MEND}")
+                raise CheckpointError(f"There is optimizer state for {name!r}, which is not in the model. {_FIX}")
             joined = functools.partial(_joined, name, entry, places)
             slots = {
                 slot: joined([state[slot] for state in states]) if isinstance(value, Tensor) and value.dim() else value
                 for slot, value in states[0].items()
             }
             master = joined([shard["single_partition_of_fp32_groups"][group] for shard in shards])
-            found[entry.key] = Found(stage, group, slots, master)
+            found[entry.key] = ParamState(stage, group, slots, master)
     return found
 
 
 def _state_of(saved: Mapping[str, Any], group: int) -> dict[str, Any]:
     numbers = saved["param_groups"][group]["params"]
     if len(numbers) > 1:
-        raise CheckpointError(f"Its optimizer state is neither flat nor plain. {_MEND}")
+        raise CheckpointError(f"The optimizer state is neither flattened nor per-parameter. {_FIX}")
     return saved["state"].get(numbers[0], {}) if numbers else {}
 
 
@@ -63,17 +63,17 @@ def _joined(name: str, entry: TensorInfo, places: Sequence[Mapping[str, Any]], f
     pairs = [(flat, own[name]) for flat, own in zip(flats, places, strict=True) if name in own]
     parts = [flat.detach()[place.start : place.start + place.numel] for flat, place in pairs]
     if sum(map(len, parts)) != torch.Size(entry.whole_shape).numel():
-        raise CheckpointError(f"Its optimizer state for {name!r} does not have that parameter's size. {_MEND}")
+        raise CheckpointError(f"The optimizer state for {name!r} does not have that parameter's size. {_FIX}")
     return Lazy(parts[0].dtype, entry.whole_shape, lambda: torch.cat(parts).view(entry.whole_shape))
 
 
 def from_numbers(
     stages: Sequence[Mapping[str, Any]], parameter_index: ParameterIndex, layers: int, groups: Mapping[Key, int]
-) -> list[dict[Key, Found]]:
-    """`groups` are this job's, which are taken to be formed as the saved job's were."""
+) -> list[dict[Key, ParamState]]:
+    """Read state that is keyed by index. The saved job is assumed to have had this job's parameter ``groups``."""
     if any("state" not in saved for saved in stages):
-        raise CheckpointError(f"Its optimizer state is in the layout of fp16 without ZeRO, which is not read. {_MEND}")
-    # A script may have given its optimizer the frozen parameters too, or only the others.
+        raise CheckpointError(f"Optimizer state saved with fp16 and without ZeRO is not supported. {_FIX}")
+    # A script may have passed all parameters to its optimizer, or only the trainable ones.
     rules: list[Callable[[TensorInfo], bool]] = [
         lambda entry: entry.key in groups,
         lambda entry: entry.key in groups and entry.first.trains,
@@ -82,28 +82,28 @@ def from_numbers(
     uses = [parameter_index.uses_by(layer) for layer in range(layers)]
     searches = (_Search(stages, [[pair for pair in own if rule(pair[1])] for own in uses], groups) for rule in rules)
     choices = {choice for search in searches for choice in search.from_layer(0, 0)}
-    readings = [[_read(stage, stages[stage], keys) for stage, keys in enumerate(choice)] for choice in choices]
-    if not readings:
-        raise CheckpointError(f"No cut of this model, with these parameter groups, fits its optimizer state. {_MEND}")
-    if len({_meaning(reading) for reading in readings}) > 1:
-        raise CheckpointError(f"Its optimizer state is ambiguous: it fits this model in more than one way. {_MEND}")
-    return readings[0]
+    candidates = [[_read(stage, stages[stage], keys) for stage, keys in enumerate(choice)] for choice in choices]
+    if not candidates:
+        raise CheckpointError(f"No split of this model and its parameter groups matches the optimizer state. {_FIX}")
+    if len({_assignment(candidate) for candidate in candidates}) > 1:
+        raise CheckpointError(f"The optimizer state is ambiguous: it fits this model in more than one way. {_FIX}")
+    return candidates[0]
 
 
-def _meaning(reading: list[dict[Key, Found]]) -> frozenset[tuple[Key, int]]:
-    """Which saved state each parameter gets, where the first stage that holds it speaks for a tied one."""
-    chosen = {key: found for own in reversed(reading) for key, found in own.items()}
+def _assignment(candidate: list[dict[Key, ParamState]]) -> frozenset[tuple[Key, int]]:
+    """Return which saved state each parameter gets. A tied parameter gets that of the first stage that holds it."""
+    chosen = {key: found for own in reversed(candidate) for key, found in own.items()}
     return frozenset((key, id(found.slots)) for key, found in chosen.items() if found.slots)
 
 
-def _read(stage: int, saved: Mapping[str, Any], keys: Sequence[Key]) -> dict[Key, Found]:
+def _read(stage: int, saved: Mapping[str, Any], keys: Sequence[Key]) -> dict[Key, ParamState]:
     numbers = [(group, number) for group, own in enumerate(saved["param_groups"]) for number in own["params"]]
     pairs = zip(keys, numbers, strict=True)
-    return {key: Found(stage, group, saved["state"].get(number, {})) for key, (group, number) in pairs}
+    return {key: ParamState(stage, group, saved["state"].get(number, {})) for key, (group, number) in pairs}
 
 
-def in_deepspeeds_order(uses: _Uses) -> list[TensorInfo]:
-    """A stage's parameters, from its uses in model order: those of tied modules first."""
+def in_deepspeed_order(uses: _Uses) -> list[TensorInfo]:
+    """Order a stage's parameters as DeepSpeed does: those of tied modules first, then in model order."""
     return list({entry.key: entry for _, entry in sorted(uses, key=lambda pair: pair[0].alias is None)}.values())
 
 
@@ -114,13 +114,13 @@ class _Search:
         self.from_layer = functools.cache(self._from_layer)
 
     def _from_layer(self, stage: int, start: int) -> list[_Choice]:
-        """At most two ways to give the layers from `start` on to the stages from this one on."""
+        """Return at most two ways to assign the layers from ``start`` onwards to the stages from ``stage`` onwards."""
         if stage == len(self._stages):
             return [()] if start == self._layers else []
         saved, choices = self._stages[stage], set[_Choice]()
         wanted = [group["params"] for group in saved["param_groups"] if group["params"]]
         for stop in range(start, self._layers + 1):
-            entries = in_deepspeeds_order([pair for own in self._uses[start:stop] for pair in own])
+            entries = in_deepspeed_order([pair for own in self._uses[start:stop] for pair in own])
             if len(entries) > sum(map(len, wanted)):
                 break
             numbers = [self._groups.get(entry.key, 0) for entry in entries]
