@@ -3,11 +3,12 @@
 import sys
 import time
 
+from stagewise.plan.actions import Method
 from stagewise.plan.costs import Link, UnitCosts
 from stagewise.plan.layout import Layout
 from stagewise.plan.plan import Prediction, unmeasured_plan
 from stagewise.plan.planner import NothingFits, Request, choose_plan
-from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, Profile
+from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, Profile, RecomputeCost
 from stagewise.plan.schedules import SCHEDULES
 
 MIB, GIB = 2**20, 2**30
@@ -17,12 +18,12 @@ MOST_SECONDS = 10
 def layer(milliseconds, saved, weights):
     """Figures like a large transformer's, whose hidden state is 32 MiB."""
     unit, hidden = milliseconds / 1000, 32 * MIB
-    times = LayerTimes(unit, 2 * unit, unit, 1.1 * unit, 0.9 * unit, unit, 0.9 * unit, unit, 0.2 * unit)
+    times = LayerTimes(unit, 2 * unit, unit, 1.1 * unit, 0.9 * unit)
+    full, selective = RecomputeCost(unit, 0.9 * unit, hidden), RecomputeCost(unit, 0.2 * unit, saved // 2)
     sizes = LayerBytes(
         *(hidden,) * 4,
         saved=saved,
         saved_input=hidden,
-        cheap_saved=saved // 2,
         forward_peak=saved + hidden,
         backward_peak=saved + 3 * hidden,
         deferring_peak=saved + 5 * hidden,
@@ -32,7 +33,7 @@ def layer(milliseconds, saved, weights):
         trainable=weights,
         largest_trainable=weights // 4,
     )
-    return LayerCost(times, sizes)
+    return LayerCost(times, sizes, ((Method.FULL, full), (Method.CHEAP, selective)))
 
 
 def planning_seconds(stages, budget):

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import types
 import warnings
 
 import pytest
@@ -134,6 +135,60 @@ def train_after_profiling(partition):
 @pytest.mark.parametrize("partition", ["auto", "uniform"])
 def test_a_layer_does_not_learn_of_the_trials(partition):
     on_ranks(2, train_after_profiling, partition)
+
+
+class Wrapped(stagewise.PipelineModule):
+    """Keeps state around its chunks, and writes into their inputs and outputs."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.calls, self.notes, self.scale, self.skips = 0, types.SimpleNamespace(rows=[]), 1.0, False
+        self.register_buffer("steps", torch.zeros(()), persistent=False)
+
+    def forward(self, value):
+        self.calls += 1
+        self.steps += 1
+        self.notes.rows.append(len(value))
+        return value if self.skips else super().forward(value.mul_(2)).mul_(self.scale)
+
+
+def profile_a_subclass(partition, attributes):
+    example, hooked = batches(1, rows=8)[0], []
+    model = Wrapped(wide_model(), num_stages=2, loss_fn=F.mse_loss, partition_method=partition, example=example)
+    vars(model).update(attributes)
+    model.register_forward_hook(lambda *_: hooked.append(1))
+    config = {"train_batch_size": 32, "gradient_accumulation_steps": 4, "optimizer": {"type": "SGD"}}
+    engine, *_ = stagewise.initialize(model=model, config=config | {"pipeline": {"memory_budget": "1GiB"}})
+    assert engine.plan.prediction is not None
+    assert (model.calls, model.notes.rows, model.steps.item(), hooked) == (0, [], 0, [])
+    assert torch.equal(example[0], batches(1, rows=8)[0][0])
+    model.scale, model.skips = 1.0, False
+    engine.train_batch(iter(batches(rows=8)))
+    assert model.calls == len(hooked) == 4 * engine.plan.layout.chunks_per_stage
+
+
+@pytest.mark.parametrize(
+    ("partition", "attributes"),
+    [("auto", {}), ("uniform", {}), ("uniform", {"scale": None}), ("uniform", {"skips": True})],
+)
+def test_profiling_leaves_no_trace_in_a_subclass_that_wraps_forward(partition, attributes):
+    on_ranks(2, profile_a_subclass, partition, attributes)
+
+
+class Unpacking(stagewise.PipelineModule):
+    def forward(self, value):
+        return super().forward(value[0] + value[1] if self.stage_id == 0 else value)
+
+
+def profile_with_unpacking():
+    inputs, labels = batches(1, rows=8)[0]
+    model = Unpacking(wide_model(), num_stages=2, loss_fn=F.mse_loss, example=((inputs, inputs), labels))
+    config = {"train_batch_size": 4, "pipeline": {"memory_budget": "1GiB"}}
+    return stagewise.initialize(model=model, config=config)[0].plan.prediction.seconds
+
+
+def test_placed_layers_are_profiled_on_what_a_wrapped_forward_gives_them():
+    assert min(on_ranks(2, profile_with_unpacking)) > 0
 
 
 def save_and_give_back(path):

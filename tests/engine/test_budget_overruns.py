@@ -17,9 +17,10 @@ from torch import nn
 
 import stagewise
 from stagewise.plan import estimates
+from stagewise.plan.actions import Method
 from stagewise.plan.layout import Layout
 from stagewise.plan.planner import Request, choose_plan
-from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, Profile
+from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, Profile, RecomputeCost
 
 
 def pair(rows, width=64):
@@ -246,8 +247,9 @@ def test_padded_rows_keep_the_budget_of_an_unpadded_example():
 
 
 def pieces_joined(count, is_tight):
-    sizes = LayerBytes(10, 10, 10, 10, 100, 10, 0, 50, 120, 140, 140, 50, 60, 10, 10, 10)
-    layer = LayerCost(LayerTimes(1, 2, 1, 1, 1, 1, 1, 1, 0.3), sizes)
+    sizes = LayerBytes(10, 10, 10, 10, 100, 10, 0, 120, 140, 140, 50, 60, 10, 10, 10)
+    recompute = (Method.FULL, RecomputeCost(1, 1, 10)), (Method.CHEAP, RecomputeCost(1, 0.3, 50))
+    layer = LayerCost(LayerTimes(1, 2, 1, 1, 1), sizes, recompute)
     request = Request(layouts=[Layout(2)], micro_batches=4, schedule="1f1b")
     request = dataclasses.replace(request, budgets=(45 * count,) * 2) if is_tight else request
     with mock.patch.object(estimates, "joined", calls := Counted(estimates.joined)):

@@ -6,18 +6,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stagewise.plan.actions import Method
 from stagewise.plan.checks import check
 from stagewise.plan.costs import Link
 from stagewise.plan.files import load_plan
 from stagewise.plan.layout import Layout
 from stagewise.plan.planner import NothingFits, Request, choose_plan
-from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, Profile
+from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, Profile, RecomputeCost
 
 
 def layer(seconds, saved, weights=100):
-    times = LayerTimes(seconds, 2 * seconds, seconds, seconds, seconds, seconds, seconds, seconds, seconds / 4)
+    times = LayerTimes(seconds, 2 * seconds, seconds, seconds, seconds)
+    full, selective = RecomputeCost(seconds, seconds, 10), RecomputeCost(seconds, seconds / 4, saved // 2)
     peaks = saved + 10, saved + 20, saved + 30
-    return LayerCost(times, LayerBytes(10, 10, 10, 10, saved, 10, 0, saved // 2, *peaks, 20, 30, *[weights] * 3))
+    sizes = LayerBytes(10, 10, 10, 10, saved, 10, 0, *peaks, 20, 30, *[weights] * 3)
+    return LayerCost(times, sizes, ((Method.FULL, full), (Method.CHEAP, selective)))
 
 
 def plan_for(layers, stages, count=8, link=Link(), budget=math.inf, **request):  # noqa: B008
@@ -38,7 +41,10 @@ def test_the_least_that_would_fit_does(layers, stages, count, share):
     with pytest.raises(NothingFits) as refusal:
         plan_for(layers, stages, count, budget=1)
     budget = int(share * refusal.value.least)
-    measured_again = [own._replace(times=other.times) for own, other in zip(layers, reversed(layers), strict=True)]
+    measured_again = [
+        layer(other.times.forward, own.bytes.saved, own.bytes.weights)
+        for own, other in zip(layers, reversed(layers), strict=True)
+    ]
     with pytest.raises(NothingFits, match=f"^{refusal.value.least}$"):
         plan_for(measured_again, stages, count, budget=1)
     plan = plan_for(measured_again, stages, count, budget=budget)

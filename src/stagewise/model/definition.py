@@ -27,7 +27,7 @@ class ModelDefinition:
     is_seeded: bool
     sharder: Sharder
     requested_layout: tuple[str | None, int | None]  # the placement, and the chunks on each stage
-    forward: Callable[[Sequence[Layer], Any, Context], Any]  # runs some layers through the user's module
+    forward: Callable[[Sequence[Layer], Any, Context], Any]  # runs layers through the user's module
     loss_fn: Any
     layer_names: list[str]
     # `initialize` drops these two, so that the other stages' layers can be freed.
@@ -42,9 +42,12 @@ class ModelDefinition:
     def set_precision(self, precision: Precision) -> None:
         self.precision = precision
 
-    def build_chunk(self, layers: Sequence[Layer]) -> Chunk:
-        """Connect consecutive layers that `layer_list` has built."""
-        return _SequentialChunk(self, layers)
+    def build_chunk(self, layers: Sequence[Layer], *, wrapped: bool = True) -> Chunk:
+        """Connect consecutive layers that `layer_list` has built.
+
+        Unless `wrapped`, the chunk bypasses `PipelineModule.forward`, which a subclass overrides for whole chunks only.
+        """
+        return _SequentialChunk(self, layers, wrapped)
 
     def parse_batch(self, item: Any) -> tuple[Any, Any]:
         """Return an item of the data as (inputs, labels)."""
@@ -89,6 +92,7 @@ class ModelDefinition:
 class _SequentialChunk:
     definition: ModelDefinition
     layers: Sequence[Layer]
+    wrapped: bool
 
     def __call__(self, value: Any, context: Context) -> Any:
-        return self.definition.forward(self.layers, value, context)
+        return self.definition.forward(self.layers, value, context) if self.wrapped else context.run(self.layers, value)

@@ -19,9 +19,8 @@ def balanced(weights: Sequence[int], chunks: int) -> Bounds:
     best: dict[int, tuple[int, int, Bounds]] = {0: (0, 0, (0,))}
     for remaining in reversed(range(chunks)):
         extended: dict[int, tuple[int, int, Bounds]] = {}
-        first = (
-            bisect.bisect_left(sums, sums[-1] - remaining * limit) if remaining else len(weights)
-        )  # the rest must fit
+        # The remaining chunks must be able to hold the remaining layers.
+        first = bisect.bisect_left(sums, sums[-1] - remaining * limit) if remaining else len(weights)
         for start, (by_weight, by_layers, bounds) in best.items():
             for stop in range(max(start + 1, first), len(weights) - remaining + 1):
                 weight = sums[stop] - sums[start]

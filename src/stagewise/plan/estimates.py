@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stagewise.plan.actions import Block, Blocks, Method
+from stagewise.plan.actions import Blocks, Method
 from stagewise.plan.costs import HEADERS_AHEAD, Link, PassCost
 from stagewise.plan.layout import Layout
 from stagewise.plan.profile import LayerCost, Profile
@@ -71,16 +71,17 @@ def joined(first: BlockCost, second: BlockCost) -> BlockCost:
 def recomputed(layers: Sequence[LayerCost], method: Method) -> BlockCost:
     inner, last = functools.reduce(joined, map(whole, layers)), layers[-1]
     is_cheap = method is Method.CHEAP and len(layers) == 1
+    cost = last.recompute_cost(Method.CHEAP if is_cheap else Method.FULL)
     before_last = inner.forward - last.times.forward
     replay_peak = inner.forward_peak + (inner.input - inner.saved_input if len(layers) > 1 else 0)
     if is_cheap:  # a kept product that the graph does not save lasts longer than it would have
-        replay_peak = max(replay_peak, last.bytes.cheap_saved + inner.output)
+        replay_peak = max(replay_peak, cost.saved + inner.output)
     copied = sum(layer.bytes.copied for layer in layers)  # the block keeps its buffers as it found them
     replay_peak += 2 * copied  # and a replay sets the present ones aside
     return inner._replace(
-        forward=before_last + (last.times.cheap_forward if is_cheap else last.times.full_forward),
-        replay=before_last + (last.times.cheap_replay if is_cheap else last.times.full_replay),
-        saved=last.bytes.cheap_saved if is_cheap else inner.input + copied,
+        forward=before_last + cost.forward,
+        replay=before_last + cost.replay,
+        saved=cost.saved if is_cheap else inner.input + copied,
         saved_input=inner.input,
         saved_output=0,
         forward_peak=replay_peak + inner.input,  # the copy, in case the block writes into its input
@@ -109,11 +110,9 @@ class Estimator:
         self.of_range = functools.cache(self._of_range)
         self.pieces_joined = 0  # a measure of the work done so far
         self._total = functools.cache(self._total_of)
-        self._whole = [whole(layer) for layer in self.layers_in(0, len(profile.layers))]
-        self._copied = [
-            0,
-            *itertools.accumulate(layer.bytes.copied for layer in self.layers_in(0, len(profile.layers))),
-        ]
+        layers = self.layers_in(0, len(profile.layers))
+        self._whole = [whole(layer) for layer in layers]
+        self._copied = [0, *itertools.accumulate(layer.bytes.copied for layer in layers)]
         alike = functools.cache(recomputed)
         self._block = functools.cache(lambda block: alike(profile.layers[block.start : block.stop], block.method))
 
@@ -169,11 +168,8 @@ class Estimator:
 
     def _summed_twice(self, start: int, stop: int) -> int:
         """Autograd holds a weight's partial gradient from its last use in a chunk to its first."""
-        return sum(
-            weight.gradient_bytes
-            for weight in self.profile.shared
-            if sum(start <= layer < stop for layer in weight.layers) > 1
-        )
+        reused = (weight for weight in self.profile.shared if sum(start <= i < stop for i in weight.layers) > 1)
+        return sum(weight.gradient_bytes for weight in reused)
 
     def messages(self, boundary: int) -> tuple[int, int]:
         """The bytes of the output and of the gradient that cross just before this layer."""
@@ -198,9 +194,8 @@ class Estimator:
         gradients = trainable + sum(weight.gradient_bytes for weight in borrowed)
         links = sum((start > 0) + (stop < end) for start, stop in ranges)
         optimizer = profile.optimizer
-        stepped = (
-            trainable + largest * (optimizer.sharers - 1)
-        ) / optimizer.sharers  # the most that dealing leaves one
+        # The most that ZeRO's partitioning assigns to one rank.
+        stepped = (trainable + largest * (optimizer.sharers - 1)) / optimizer.sharers
         stepping = optimizer.temporaries * stepped + optimizer.temporaries_of_largest * largest
         stepping = max(stepping, min(optimizer.master_bucket, stepped / 2))
         return StaticMemory(

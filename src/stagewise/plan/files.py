@@ -26,9 +26,8 @@ def plan_from_data(data: dict[str, Any]) -> Plan:
     prediction = None
     if found := data["prediction"]:
         busy, peaks = tuple(map(float, found["busy_seconds"])), tuple(map(_whole, found["peak_bytes"]))
-        prediction = (
-            Prediction(float(found["seconds"]), busy, peaks) if len(busy) == len(peaks) == layout.stages else None
-        )
+        if len(busy) == len(peaks) == layout.stages:
+            prediction = Prediction(float(found["seconds"]), busy, peaks)
     bounds = tuple(map(_whole, data["bounds"]))
     count, bundle, slices = (_whole(data[key]) for key in ("micro_batches", "bundle", "slices"))
     # Files of earlier releases lack these.

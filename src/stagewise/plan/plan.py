@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stagewise.plan.actions import Block, Kind, Method, Program, with_blocks
+from stagewise.plan.actions import Blocks, Kind, Method, Program, with_blocks
 from stagewise.plan.costs import Costs, UnitCosts
 from stagewise.plan.layout import Layout
 from stagewise.plan.memory import memory_levels
@@ -96,31 +96,26 @@ class Plan:
             for layer in range(block.start, block.stop)
         )
         runs: list[list[int]] = []
-        for (layer, cheap), count in sorted(counts.items(), key=lambda item: item[0][::-1]):
-            if runs and runs[-1][1:] == [layer, cheap, count]:
+        for (layer, selective), count in sorted(counts.items(), key=lambda item: item[0][::-1]):
+            if runs and runs[-1][1:] == [layer, selective, count]:
                 runs[-1][1] += 1
             else:
-                runs.append([layer, layer + 1, cheap, count])
+                runs.append([layer, layer + 1, selective, count])
         parts = [
             format_range(start, stop)
-            + " cheaply" * cheap
+            + " selective" * selective
             + f" ({count} of {self.micro_batches})" * (count < self.micro_batches)
-            for start, stop, cheap, count in sorted(runs)
+            for start, stop, selective, count in sorted(runs)
         ]
         if len(parts) <= _MOST_PARTS:
             return ", ".join(parts) or "none"
         passes = self.micro_batches * sum(stop - start for start, stop in self.layout.ranges_of(stage, self.bounds))
-        fully, cheaply = (sum(counts[key] for key in counts if key[1] == cheap) / passes for cheap in (False, True))
-        return f"{fully:.0%} of layer passes, {cheaply:.0%} cheaply"
+        full, selective = (sum(counts[key] for key in counts if key[1] == each) / passes for each in (False, True))
+        return f"{full:.0%} of layer passes, {selective:.0%} selective"
 
 
 def unmeasured_plan(
-    layout: Layout,
-    bounds: Sequence[int],
-    schedule: str,
-    count: int,
-    blocks: Sequence[tuple[Block, ...]],
-    ends_in_loss: bool = False,
+    layout: Layout, bounds: Sequence[int], schedule: str, count: int, blocks: list[Blocks], ends_in_loss: bool = False
 ) -> Plan:
     """The plan where nothing is profiled, in which every micro-batch recomputes its chunk's `blocks`."""
     # Deferred weight gradients hold on to what checkpointing was meant to free.
@@ -129,10 +124,8 @@ def unmeasured_plan(
         schedule = {"line": "1f1b", "loop": "interleaved", "v": "dualpipev"}[layout.placement]
     # A block at a chunk's end is the first to be recomputed in any case, so doing it early takes no more memory.
     early = {chunk for chunk, own in enumerate(blocks[:-1]) if own and own[-1][1:] == (bounds[chunk + 1], Method.FULL)}
-    order = [
-        with_blocks(program, dict(enumerate(blocks)), early)
-        for program in computations(SCHEDULES[schedule].order, layout, count, defer=defer)
-    ]
+    programs = computations(SCHEDULES[schedule].order, layout, count, defer=defer)
+    order = [with_blocks(program, dict(enumerate(blocks)), early) for program in programs]
     if ends_in_loss:
         order = [_sparing_the_end(program, bounds[-1]) for program in order]
     return Plan(layout, tuple(bounds), schedule, count, add_traffic(order, layout, UnitCosts()))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from stagewise.plan.actions import Method
 from stagewise.plan.costs import Link
 
 
@@ -16,11 +17,6 @@ class LayerTimes(NamedTuple):
     deferring_forward: float = 0.0
     input_gradient: float = 0.0
     weight_gradient: float = 0.0
-    # With recomputation of everything, or of all but the products:
-    full_forward: float = 0.0
-    full_replay: float = 0.0
-    cheap_forward: float = 0.0
-    cheap_replay: float = 0.0
 
 
 class LayerBytes(NamedTuple):
@@ -33,7 +29,6 @@ class LayerBytes(NamedTuple):
     saved: int = 0  # for the backward pass
     saved_input: int = 0  # the parts of `saved` that a neighbour may hold too
     saved_output: int = 0
-    cheap_saved: int = 0
     forward_peak: int = 0
     backward_peak: int = 0
     deferring_peak: int = 0
@@ -46,12 +41,32 @@ class LayerBytes(NamedTuple):
     copied: int = 0  # buffers of which each snapshot takes a copy, since the forward pass writes them
 
 
+class RecomputeCost(NamedTuple):
+    """The cost of one micro-batch when a layer is checkpointed with one method."""
+
+    forward: float = 0.0  # seconds
+    replay: float = 0.0  # seconds to recompute the activations
+    saved: int = 0  # bytes kept for the backward pass
+
+
+# Costs by method. These are pairs, not a dict, because the planner's caches hash a layer's cost.
+RecomputeCosts = tuple[tuple[Method, RecomputeCost], ...]
+
+
 class LayerCost(NamedTuple):
     times: LayerTimes
     bytes: LayerBytes
+    recompute: RecomputeCosts = ()
     can_cut_after: bool = True
     can_recompute: bool = True
     is_data_dependent: bool = False
+
+    def recompute_cost(self, method: Method) -> RecomputeCost:
+        return dict(self.recompute).get(method, RecomputeCost())
+
+    def gains_from_selective(self) -> bool:
+        """Return whether selective recomputation keeps more than the input, but less than all activations."""
+        return self.bytes.input < self.recompute_cost(Method.CHEAP).saved < self.bytes.saved
 
 
 class SharedWeight(NamedTuple):
@@ -90,7 +105,11 @@ class Profile:
 
         def timed(layer: LayerCost) -> LayerCost:
             unit = 1.0 + layer.bytes.saved
-            return layer._replace(times=LayerTimes(unit, 2 * unit, *[unit] * 6)._replace(cheap_replay=unit / 4))
+            replay = {Method.FULL: unit, Method.CHEAP: unit / 4}
+            recompute = tuple(
+                (key, RecomputeCost(unit, replay[key], layer.recompute_cost(key).saved)) for key in replay
+            )
+            return layer._replace(times=LayerTimes(unit, 2 * unit, unit, unit, unit), recompute=recompute)
 
         return replace(self, layers=tuple(map(timed, self.layers)), loss=self.loss and timed(self.loss), call_seconds=0)
 
@@ -99,7 +118,10 @@ class Profile:
 
         def larger(own: LayerCost, theirs: LayerCost) -> LayerCost:
             sizes = LayerBytes(*map(max, own.bytes, theirs.bytes))
-            return own._replace(bytes=sizes, is_data_dependent=own.is_data_dependent or theirs.is_data_dependent)
+            saved = {key: max(cost.saved, theirs.recompute_cost(key).saved) for key, cost in own.recompute}
+            recompute = tuple((key, cost._replace(saved=saved[key])) for key, cost in own.recompute)
+            varies = own.is_data_dependent or theirs.is_data_dependent
+            return own._replace(bytes=sizes, recompute=recompute, is_data_dependent=varies)
 
         return replace(
             self,

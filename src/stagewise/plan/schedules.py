@@ -167,9 +167,8 @@ def layouts_for(stages: int, placement: str | None, chunks: int | None, schedule
         return [Layout.of(stages, needed, chunks)]
     # One stage waits for nothing, so further chunks would gain it nothing.
     placements = PLACEMENTS if stages > 1 or (chunks or 1) > 1 else ("line",)
-    return [
-        Layout.of(stages, each, chunks) for each in placements if chunks is None or (each == "line") == (chunks == 1)
-    ]
+    allowed = (each for each in placements if chunks is None or (each == "line") == (chunks == 1))
+    return [Layout.of(stages, each, chunks) for each in allowed]
 
 
 def computations(order: Order, layout: Layout, count: int, *, defer: bool = True) -> tuple[Program, ...]:

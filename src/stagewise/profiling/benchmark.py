@@ -1,12 +1,10 @@
 """Measure one layer, by running it through the executor's own code in each way that a plan may ask for."""
 
-import contextlib
-import copy
+import functools
 import gc
 import statistics
 import weakref
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,18 +12,16 @@ from torch import Tensor
 
 from stagewise.model.chunk import Layer, StepOptions
 from stagewise.plan.actions import Block, Method
-from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes
-from stagewise.profiling.meters import Calibration, MemoryMeter
+from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, RecomputeCost, RecomputeCosts
+from stagewise.profiling.meters import Calibration, MemoryMeter, Usage
 from stagewise.runtime.boundary import GraphInputs, GraphOutputs
-from stagewise.runtime.buffers import LayerState, Stateful, record
+from stagewise.runtime.buffers import record
 from stagewise.runtime.context import ChunkContext, why_unchecked
 from stagewise.runtime.runner import PassState, Runner
-from stagewise.utils.averages import reporting_to
 from stagewise.utils.strides import faithful_copy, is_ordinary
 from stagewise.utils.torch_private import storage_address
 from stagewise.utils.tree import Flat, flatten
 
-_CONTAINERS = dict, OrderedDict, defaultdict, Counter, set, list, deque
 _TOO_LARGE = 1 << 50
 _ENOUGH_SECONDS = 0.03  # a quick layer gets more rounds, until they add up to this
 # Operations whose result's shape depends on values, and those by which Python reads values, as `tolist` does.
@@ -40,7 +36,9 @@ class Mode(NamedTuple):
     deferring: bool = False
 
 
-PLAIN, DEFERRING, FULL, CHEAP = Mode(), Mode(deferring=True), Mode(Method.FULL), Mode(Method.CHEAP)
+_Rounds = dict[Mode, list[dict[str, float]]]  # the seconds of each phase, for each timed run
+PLAIN, DEFERRING, SELECTIVE = Mode(), Mode(deferring=True), Mode(Method.CHEAP)
+_METHODS = Method.FULL, Method.CHEAP  # the other methods are assumed to cost as much as FULL
 
 
 def detached(value: Any) -> Flat:
@@ -49,41 +47,10 @@ def detached(value: Any) -> Flat:
     return flat._replace(tensors=[tensor.detach().requires_grad_(tensor.requires_grad) for tensor in flat.tensors])
 
 
-@contextlib.contextmanager
-def untouched(layer: Layer) -> Iterator[None]:
-    """Whatever runs inside leaves the layer's weights, gradients, buffers and attributes as they were."""
-    parameters = list(layer.module.parameters()) if layer.module is not None else []
-    # Some forward passes change weights, as Embedding's does with max_norm.
-    values = [p.detach().to("cpu", copy=True) if is_ordinary(p) else None for p in parameters]
-    gradients = [parameter.grad for parameter in parameters]
-    for parameter in parameters:
-        parameter.grad = None
-    try:
-        state = LayerState(Stateful.of([layer]))
-        with _same_attributes(layer), state.restored(), reporting_to(None), torch.enable_grad():
-            yield
-    finally:
-        for parameter, value, gradient in zip(parameters, values, gradients, strict=True):
-            parameter.grad = gradient
-            if value is not None:
-                parameter.data.copy_(value)
-
-
-@contextlib.contextmanager
-def _same_attributes(layer: Layer) -> Iterator[None]:
-    """A layer that notes its first call in a flag, or counts its calls, must not learn of the trials."""
-    tables = [vars(part) for part in layer.module.modules()] if layer.module is not None else []
-    values = [value for table in tables for value in table.values()]
-    containers = [(each, copy.copy(each)) for each in (*tables, *values) if type(each) in _CONTAINERS]
-    tensors = [record(value) for value in values if type(value) is Tensor]
-    try:
-        yield
-    finally:
-        for container, content in containers:
-            container.clear()
-            container.extend(content) if isinstance(container, list | deque) else container.update(content)
-        for tensor in tensors:
-            tensor.restore()
+def as_inputs(flat: Flat, copy: Callable[[Tensor], Tensor], graph_inputs: GraphInputs) -> tuple[Any, list[Tensor]]:
+    """Rebuild a value from copies of its tensors, and return both. None is a leaf, so in-place writes are allowed."""
+    copies = graph_inputs.admit(list(map(copy, flat.tensors)), [tensor.requires_grad for tensor in flat.tensors])
+    return flat.build(copies), copies
 
 
 class LayerBenchmark:
@@ -96,10 +63,9 @@ class LayerBenchmark:
         self._has_products = False
 
     def output(self) -> Flat:
-        args, kwargs = self._fresh_arguments(GraphInputs())[0]
-        return detached(
-            ChunkContext(self._runner, PassState(0, self._options), None).run([self._layer], *args, **kwargs)
-        )
+        args, kwargs = as_inputs(self._arguments, faithful_copy, GraphInputs())[0]
+        context = ChunkContext(self._runner, PassState(0, self._options), None)
+        return detached(context.run([self._layer], *args, **kwargs))
 
     def first_output(self) -> tuple[Flat, int]:
         """With the bytes that the call leaves allocated besides, which no later trial would show."""
@@ -121,20 +87,21 @@ class LayerBenchmark:
             self._run(PLAIN, lambda name: None)
         can_recompute = why_unchecked([self._layer], Method.FULL, self._arguments) is None
         modes = [PLAIN, *[DEFERRING] * (self._has_products and can_defer)]
-        modes += [FULL, CHEAP] * (recomputing and can_recompute)
+        modes += [Mode(method) for method in _METHODS] * (recomputing and can_recompute)
 
         memory = MemoryMeter(device)
         with memory.running():
             for mode in reversed(modes):
                 memory.lap(f"{mode} start")
                 self._run(mode, lambda name, mode=mode: memory.lap(f"{mode} {name}"))  # type: ignore[misc]
-        sizes = self._bytes(memory, modes)._replace(copied=copied)
+        usage = functools.partial(_usage, memory, modes)
+        sizes, saved = self._bytes(usage, copied), {method: usage(Mode(method), "kept").end for method in _METHODS}
         if not can_defer:
             sizes = sizes._replace(deferring_peak=_TOO_LARGE, weights_peak=_TOO_LARGE)
-        if CHEAP in modes and not (sizes.input < sizes.cheap_saved < sizes.saved or self._is_lockstep):
-            modes.remove(CHEAP)
+        if SELECTIVE in modes and not (sizes.input < saved[Method.CHEAP] < sizes.saved or self._is_lockstep):
+            modes.remove(SELECTIVE)
 
-        rounds: dict[Mode, list[dict[str, float]]] = {mode: [] for mode in modes}
+        rounds: _Rounds = {mode: [] for mode in modes}
         spent, first_sample = 0.0, len(calibration.samples)
         for done in range(calibration.rounds[1]):
             if done >= calibration.rounds[0] and (spent > _ENOUGH_SECONDS or self._is_lockstep):
@@ -146,9 +113,9 @@ class LayerBenchmark:
                 rounds[mode].append(watch.seconds)
                 spent += sum(watch.seconds.values())
         unit = _typical(calibration.samples[first_sample:])
-        times = LayerTimes(*(seconds / unit for seconds in self._times(rounds)))
+        times, recompute = _times(rounds, unit, saved)
         is_data_dependent = bool(memory.operations & _DATA_DEPENDENT)
-        return LayerCost(times, sizes, can_recompute=can_recompute, is_data_dependent=is_data_dependent)
+        return LayerCost(times, sizes, recompute, can_recompute=can_recompute, is_data_dependent=is_data_dependent)
 
     def _copied_buffers(self) -> int:
         """The bytes of the buffers that share no memory with their snapshot once a forward pass has run."""
@@ -178,14 +145,9 @@ class LayerBenchmark:
         gc.collect()
         return False
 
-    def _fresh_arguments(self, graph_inputs: GraphInputs) -> tuple[Any, list[Tensor]]:
-        originals = self._arguments.tensors
-        copies = graph_inputs.admit(list(map(faithful_copy, originals)), [tensor.requires_grad for tensor in originals])
-        return self._arguments.build(copies), copies
-
     def _run(self, mode: Mode, lap: Callable[[str], None]) -> None:
         layer, graph_inputs = self._layer, GraphInputs()
-        (args, kwargs), copies = self._fresh_arguments(graph_inputs)
+        (args, kwargs), copies = as_inputs(self._arguments, faithful_copy, graph_inputs)
         inputs = _Storages(copies)
         blocks = [Block(layer.index, layer.index + 1, mode.method)] if mode.method else []
         run = ChunkContext(self._runner, PassState(0, self._options), None, blocks, mode.deferring)
@@ -216,42 +178,40 @@ class LayerBenchmark:
         run.compute_weight_gradients()
         return lap("weights")
 
-    def _bytes(self, memory: MemoryMeter, modes: Sequence[Mode]) -> LayerBytes:
-        def usage(mode: Mode, name: str) -> tuple[int, int]:
-            mode = mode if mode in modes else PLAIN
-            base, found = memory.usage[f"{mode} start"].end, memory.usage[f"{mode} {name}"]
-            return max(found.peak - base, 0), max(found.end - base, 0)
-
+    def _bytes(self, usage: Callable[[Mode, str], Usage], copied: int) -> LayerBytes:
         return LayerBytes(
             **self._sizes,
-            saved=usage(PLAIN, "kept")[1],
-            cheap_saved=usage(CHEAP, "kept")[1],
-            forward_peak=usage(PLAIN, "forward")[0],
-            backward_peak=usage(PLAIN, "backward")[0],
-            deferring_peak=usage(DEFERRING, "backward")[0],
-            deferred=usage(DEFERRING, "backward")[1],
-            weights_peak=usage(DEFERRING, "weights")[0],
+            saved=usage(PLAIN, "kept").end,
+            forward_peak=usage(PLAIN, "forward").peak,
+            backward_peak=usage(PLAIN, "backward").peak,
+            deferring_peak=usage(DEFERRING, "backward").peak,
+            deferred=usage(DEFERRING, "backward").end,
+            weights_peak=usage(DEFERRING, "weights").peak,
+            copied=copied,
         )
 
-    @staticmethod
-    def _times(rounds: dict[Mode, list[dict[str, float]]]) -> LayerTimes:
-        def seconds(mode: Mode, name: str) -> float:
-            return _typical([laps.get(name, laps["forward"]) for laps in rounds.get(mode) or rounds[PLAIN]])
 
-        forward, backward = seconds(PLAIN, "forward"), seconds(PLAIN, "backward")
-        parts = seconds(DEFERRING, "backward"), seconds(DEFERRING, "weights")
-        stretch = max(backward / (sum(parts) or 1.0), 1.0)  # noise must not make a split, or recomputation, a gain
-        return LayerTimes(
-            forward=forward,
-            backward=backward,
-            deferring_forward=seconds(DEFERRING, "forward"),
-            input_gradient=parts[0] * stretch,
-            weight_gradient=parts[1] * stretch,
-            full_forward=max(seconds(FULL, "forward"), forward),
-            full_replay=seconds(FULL, "replay"),
-            cheap_forward=max(seconds(CHEAP, "forward"), forward),
-            cheap_replay=seconds(CHEAP, "replay"),
-        )
+def _usage(memory: MemoryMeter, modes: Sequence[Mode], mode: Mode, phase: str) -> Usage:
+    """Return a phase's memory above the start of its run. A mode that was not run gets the plain mode's."""
+    mode = mode if mode in modes else PLAIN
+    base, found = memory.usage[f"{mode} start"].end, memory.usage[f"{mode} {phase}"]
+    return Usage(max(found.peak - base, 0), max(found.end - base, 0))
+
+
+def _times(rounds: _Rounds, unit: float, saved: dict[Method, int]) -> tuple[LayerTimes, RecomputeCosts]:
+    def seconds(mode: Mode, phase: str) -> float:
+        return _typical([each.get(phase, each["forward"]) for each in rounds.get(mode) or rounds[PLAIN]]) / unit
+
+    def recompute_cost(method: Method) -> RecomputeCost:
+        mode = Mode(method)
+        return RecomputeCost(max(seconds(mode, "forward"), forward), seconds(mode, "replay"), saved[method])
+
+    forward, backward = seconds(PLAIN, "forward"), seconds(PLAIN, "backward")
+    inputs, weights = seconds(DEFERRING, "backward"), seconds(DEFERRING, "weights")
+    # Noise must not make a split backward pass, or recomputation, look faster than the plain pass.
+    scale = max(backward / (inputs + weights or 1.0), 1.0)
+    times = LayerTimes(forward, backward, seconds(DEFERRING, "forward"), inputs * scale, weights * scale)
+    return times, tuple((method, recompute_cost(method)) for method in saved)
 
 
 def _some_gradient(like: Tensor, device: torch.device) -> Tensor:

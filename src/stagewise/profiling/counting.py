@@ -68,9 +68,7 @@ def _skipped(func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor],
     is_large = any(tensor.numel() > _SMALL for tensor in (*inputs, *outputs))
     if not (outputs and is_large and all(tensor.is_floating_point() for tensor in outputs)):
         return None
-    return with_leaves(
-        lambda tensor: _like(tensor, "cpu") if tensor.numel() > _SMALL else _like(tensor, "cpu").zero_(), shapes
-    )
+    return with_leaves(lambda out: _like(out, "cpu") if out.numel() > _SMALL else _like(out, "cpu").zero_(), shapes)
 
 
 def _like(tensor: Tensor, device: str) -> Tensor:

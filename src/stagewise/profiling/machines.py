@@ -45,9 +45,7 @@ def measure_links(grid: PipelineParallelGrid, p2p: P2P, message_bytes: int) -> d
     return links
 
 
-def _round_trips(
-    p2p: P2P, peer: int, leads: bool, device: torch.device, size: int, trips: int
-) -> tuple[float, float, float]:
+def _round_trips(p2p: P2P, peer: int, leads: bool, device: torch.device, size: int, trips: int) -> list[float]:
     """The seconds of one way, of packing and sending, and of sending alone."""
     message = flatten((torch.zeros(size, dtype=torch.uint8, device=device), None))
     p2p.expect({peer: trips + 1})
@@ -68,7 +66,7 @@ def _round_trips(
         watch.lap("trip")
         whole.append(watch.seconds["trip"] / 2)
     p2p.finish()
-    return statistics.median(whole[1:]), statistics.median(both[1:]), statistics.median(sending[1:])
+    return [statistics.median(seconds[1:]) for seconds in (whole, both, sending)]
 
 
 def measure_optimizer(make: Callable[[list[Any]], Any], device: torch.device, stepped_bytes: float) -> OptimizerCost:

@@ -52,6 +52,5 @@ def state_bytes(module: nn.Module, optimizer: Any, device: torch.device) -> int:
 
 def tensor_bytes(tensors: Iterable[Tensor], device: torch.device) -> int:
     here = (tensor for tensor in map(local, tensors) if tensor.device == device and is_ordinary(tensor))
-    return sum(
-        {torch_private.storage_address(tensor) + tensor.storage_offset(): tensor.nbytes for tensor in here}.values()
-    )
+    sizes = {torch_private.storage_address(tensor) + tensor.storage_offset(): tensor.nbytes for tensor in here}
+    return sum(sizes.values())

@@ -1,11 +1,16 @@
-"""Profile a whole model on one example, with no rank ever holding more than its own layers, or one at a time."""
+"""Profile a whole model on one example. A rank holds only its own layers or, before placement, one layer at a time.
+
+The profiler runs the model's chunks with a context of its own, which records each layer's call. So it does not need
+to know how the layers connect. Layers with the same signature are benchmarked only once.
+"""
 
 import contextlib
 import copy
 import gc
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -14,16 +19,20 @@ from stagewise.distributed.p2p import P2P
 from stagewise.distributed.serialization import CannotSend
 from stagewise.errors import ConfigError, OutOfMemory, PipelineError
 from stagewise.model.casting import cast_layer
-from stagewise.model.chunk import Layer, StepOptions
+from stagewise.model.chunk import Chunk, Layer, StepOptions
 from stagewise.model.definition import ModelDefinition
 from stagewise.model.layer_list import LayerList
 from stagewise.model.parameter_index import ParameterIndex, TensorRef, describe_uses
 from stagewise.model.stage import PipelineStage
-from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, Profile
-from stagewise.profiling.benchmark import LayerBenchmark, backward_call_seconds, detached, untouched
+from stagewise.plan.actions import Method
+from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, Profile, RecomputeCost
+from stagewise.profiling.benchmark import LayerBenchmark, as_inputs, backward_call_seconds, detached
+from stagewise.profiling.isolation import preserve_layer, preserve_wrapper
 from stagewise.profiling.meters import Calibration
 from stagewise.profiling.signatures import signature
+from stagewise.runtime.boundary import GraphInputs
 from stagewise.runtime.runner import Runner
+from stagewise.utils.strides import faithful_copy
 from stagewise.utils.tree import Flat, flatten, map_tensors
 
 
@@ -57,11 +66,26 @@ class LossDoesNotFit(ConfigError):
     """The device ran out of memory in the last layer or the loss. Raised on every rank."""
 
 
-class _Visit(NamedTuple):
+class _LayerCall(NamedTuple):
     layer: int
-    kind: str
-    message: int | None  # None if the output cannot cross
+    signature: str
+    message: int | None  # bytes; None if the output cannot be sent to another stage
     gradient_message: int
+
+
+@dataclass
+class _ProfilingContext:
+    """The `Context` that chunks get from the profiler. `record` runs one layer and returns its detached output."""
+
+    options: StepOptions
+    labels: Any
+    record: Callable[[Layer, Flat, Any], Flat]
+
+    def run(self, layers: Sequence[Layer], *args: Any, **kwargs: Any) -> Any:
+        for layer in layers:
+            output = self.record(layer, detached((args, kwargs)), self.labels)
+            args, kwargs = (output.build(),), {}
+        return as_inputs(output, torch.Tensor.detach, GraphInputs())[0]
 
 
 class Profiler:
@@ -74,73 +98,71 @@ class Profiler:
         calibration: Calibration | None = None,
     ) -> None:
         self._definition, self._stage, self._options, self._recomputing = definition, stage, options, recomputing
-        self._p2p = P2P(definition.grid)
         self._grid, self._comm = definition.grid, definition.grid.comm
-        self._runner = Runner(definition)
-        # A layer may hold a collective, so ranks with the same layers must run them equally often.
+        self._p2p, self._runner = P2P(definition.grid), Runner(definition)
+        # A layer may contain a collective, so ranks with the same layers must run them equally often.
         self._is_lockstep = self._comm.size > self._grid.pipe_parallel_size
-        self._count = len(self._definition.layer_names)
-        self._visits: list[_Visit] = []
-        self._kinds: set[str] = set()
-        self._cached = 0
-        self._costs: dict[str, LayerCost] = {}
+        self._count, self._cached_bytes = len(definition.layer_names), 0
+        self._calls: list[_LayerCall] = []
+        self._signatures: set[str] = set()
+        self._pending: list[tuple[Layer, Flat, str]] = []  # calls with a new signature, not benchmarked yet
+        self._costs: dict[str, LayerCost] = {}  # by signature
         self._calibration = calibration or Calibration(self._comm.device)
 
-    @property
-    def _placed(self) -> PipelineStage:
-        if self._stage is None:
-            raise PipelineError("The layers are not placed yet.")
-        return self._stage
-
     def run(self, example: Example | None) -> tuple[Profile, ParameterIndex]:
-        """Called by all ranks. The profile lacks the machines' part. Placed stages need only theirs of the example."""
-        problem = None
+        """Profile the layers, but not the links or the optimizer. All ranks must call this.
+
+        After placement, a stage needs only the parts of the example that it reads in training.
+        """
+        problem, layer_list = None, self._definition.layer_list
         try:
             with self._definition.rng.fork_rng(), torch.enable_grad():
-                if self._definition.layer_list is not None and self._stage is None and example is not None:
-                    parameter_index = self._walk_alone(self._definition.layer_list, example)
+                if self._stage is not None:
+                    parameter_index = self._current_index(self._stage)
+                    self._run_stage(self._stage, example)
+                elif layer_list is not None and example is not None:
+                    parameter_index = self._run_unplaced(layer_list, example)
                 else:
-                    parameter_index = self._present_catalog()
-                    self._walk_in_turn(example)
+                    raise PipelineError("The layers are not placed yet, so profiling needs an example on every rank.")
         except LossDoesNotFit as error:
             problem = str(error)
+            self._pending.clear()
         if problem := next(filter(None, self._comm.all_gather_json(problem)), None):
             gc.collect()  # the traceback held the layer's tensors
             raise self._comm.mark_collective(LossDoesNotFit(problem))
-        costs = _with_weights(self._pooled(), parameter_index)
+        costs = _with_weights(self._gather_costs(), parameter_index)
         profile = Profile(
             layers=tuple(costs[: self._count]),
             loss=costs[self._count] if costs[self._count :] else None,
             shared=tuple(parameter_index.shared_weights()),
-            cached_bytes=2
-            * max(self._comm.all_gather_json(self._cached)),  # the next is made while a pass holds the last
+            # Doubled, because a layer builds its next cached tensor while a pass still holds the previous one.
+            cached_bytes=2 * max(self._comm.all_gather_json(self._cached_bytes)),
             call_seconds=backward_call_seconds(self._comm.device, self._calibration),
         )
         return profile, parameter_index
 
-    def _present_catalog(self) -> ParameterIndex:
-        """With the parameters that train now, which the script may have changed since they were placed."""
-        parameter_index = self._placed.parameter_index
-        held = (pair for pair in enumerate(parameter_index.parameters) if self._grid.stage_id in pair[1].stages)
-        own = [place for place, entry in held if self._placed.tensor(entry).requires_grad]
+    def _current_index(self, stage: PipelineStage) -> ParameterIndex:
+        """Return the stage's index with the current `requires_grad` flags, which may have changed since placement."""
+        index = stage.parameter_index
+        held = (pair for pair in enumerate(index.parameters) if stage.id in pair[1].stages)
+        own = [place for place, entry in held if stage.tensor(entry).requires_grad]
         trained = {place for places in self._comm.all_gather_json(own) for place in places}
-        entries = enumerate((*parameter_index.parameters, *parameter_index.buffers))
+        entries = enumerate((*index.parameters, *index.buffers))
         return ParameterIndex([use._replace(trains=place in trained) for place, entry in entries for use in entry.uses])
 
-    def _walk_alone(self, layer_list: LayerList, example: Example) -> ParameterIndex:
-        """Before placement: every rank takes the example through all layers, and they share out the measuring."""
-        device, teams = self._comm.device, math.ceil(self._grid.pipe_parallel_size / 2)
+    def _run_unplaced(self, layer_list: LayerList, example: Example) -> ParameterIndex:
+        """Every rank runs the example through chunks of one layer each, and the stages divide the benchmarks."""
+        device, groups = self._comm.device, math.ceil(self._grid.pipe_parallel_size / 2)
         value, labels = detached(_to(device, example.inputs)), _to(device, example.labels)
-        carried_labels = example.labels if example.labels_travel else None
+        context = _ProfilingContext(self._options, labels if example.labels_travel else None, self._record)
         uses: list[TensorRef] = []
-        twins: dict[str, tuple[Flat, _Visit, list[TensorRef]]] = {}
+        seen: dict[str, tuple[Flat, _LayerCall, list[TensorRef]]] = {}
         for index in range(self._count + (layer_list.loss_fn is not None)):
-            arguments = self._arguments(index, value, labels)
-            described = layer_list.recipe(index) if index < self._count else None
-            recipe = None if described is None else signature(described, arguments)
-            if recipe in twins:  # not even built
-                value, visit, own = twins[recipe]
-                self._visits.append(visit._replace(layer=index))
+            recipe = layer_list.recipe(index) if index < self._count else None
+            key = None if recipe is None else signature(recipe, value)
+            if key in seen:  # an equal spec with an equal input is not even built
+                value, call, own = seen[key]
+                self._calls.append(call._replace(layer=index))
                 uses += [use._replace(layer=index, marks=[f"{index} {use.marks[0]}"]) for use in own]
                 continue
             layer = layer_list.build([index])[0] if index < self._count else layer_list.loss()
@@ -149,148 +171,145 @@ class Profiler:
             layer, own = self._as_placed(layer, layer_list)
             uses += own
             with layer_list.lent(layer, device):
-                value, kind = self._visit(layer, arguments, carried_labels)
-                if kind and (len(self._kinds) - self._grid.stage_id) % teams == 0:
-                    self._measure(layer, arguments, kind)
-            if recipe:
-                twins[recipe] = value, self._visits[-1], own
+                if index < self._count:
+                    value = detached(self._definition.build_chunk([layer], wrapped=False)(value.build(), context))
+                else:
+                    context.run([layer], value.build(), labels)
+                if (len(self._signatures) - self._grid.stage_id) % groups:
+                    self._pending.clear()
+                self._benchmark_pending()
+            if key:
+                seen[key] = value, self._calls[-1], own
         return ParameterIndex(uses)
 
     def _as_placed(self, layer: Layer, layer_list: LayerList) -> tuple[Layer, list[TensorRef]]:
-        """The layer in the form in which it will run, and its tensors."""
+        """Return the layer sharded and cast as it will be in training, and its tensors."""
         shards, placed = self._grid.slice_parallel_size, self._definition.sharder.sharded_copy(layer)
         cast_layer(placed, self._definition.precision)
         original, own = (describe_uses([each], layer_list, layer.index, shards) for each in (layer, placed))
         marks = {use.name: use.marks for use in original}
         return placed, [use._replace(marks=marks[use.name]) for use in own]
 
-    def _walk_in_turn(self, example: Example | None) -> None:
-        """After placement: the example goes down the pipeline, and then all stages measure at once."""
-        p2p, stage_of = self._p2p, self._placed.layout.stage_of
-        sources = [
-            stage_of[chunk - 1] for chunk in self._placed.chunks if chunk and stage_of[chunk - 1] != self._grid.stage_id
-        ]
-        p2p.expect({stage: sources.count(stage) for stage in sources})
+    def _run_stage(self, stage: PipelineStage, example: Example | None) -> None:
+        """Send the example through the pipeline. Then all stages benchmark their layers in parallel."""
+        stage_of = stage.layout.stage_of
+        sources = [stage_of[chunk - 1] for chunk in stage.chunks if chunk and stage_of[chunk - 1] != stage.id]
+        self._p2p.expect({source: sources.count(source) for source in sources})
         try:
-            pending = self._visit_chunks(example)
+            for chunk in stage.chunks:
+                self._forward(stage, chunk, example)
         except LossDoesNotFit:
-            p2p.finish()
+            self._p2p.finish()
             raise
-        p2p.finish()
-        while pending:
-            self._measure(*pending.pop(0))
+        self._p2p.finish()
+        self._benchmark_pending()
 
-    def _visit_chunks(self, example: Example | None) -> list[tuple[Layer, Flat, str]]:
-        """Return one layer of each kind, with its arguments."""
-        p2p, device = self._p2p, self._comm.device
-        layout, stage_of = self._placed.layout, self._placed.layout.stage_of
-        pending = []
-        for chunk, part in self._placed.chunks.items():
-            if chunk == 0 and example is not None:
-                value, labels = detached(_to(device, example.inputs)), example.labels if example.labels_travel else None
-            else:
-                if stage_of[chunk - 1] != self._grid.stage_id:
-                    p2p.receive(chunk, stage_of[chunk - 1])
-                flat, metadata = p2p.take(chunk)
-                carried, labels = flat.build(
-                    list(map(torch.Tensor.requires_grad_, flat.tensors, metadata.requires_grad))
-                )
-                value = detached(carried)
-            is_last = chunk == layout.chunks - 1
-            if is_last:
-                labels = _to(device, example.labels if example and not example.labels_travel else labels)
-            for layer in (*part.layers, *([self._placed.loss] if is_last and self._placed.loss else [])):
-                arguments = self._arguments(layer.index, value, labels)
-                value, kind = self._visit(layer, arguments, labels)
-                pending += [(layer, arguments, kind)] if kind else []
-            if not is_last:
-                with self._naming(part.layers[-1]):
-                    p2p.put(chunk + 1, flatten((value.build(), labels), to_send=True))
-                if stage_of[chunk + 1] != self._grid.stage_id:
-                    p2p.send(chunk + 1, stage_of[chunk + 1])
-        return pending
+    def _forward(self, stage: PipelineStage, chunk: int, example: Example | None) -> None:
+        """Receive a chunk's input, run the chunk, and send its output on or compute the loss."""
+        p2p, device, stage_of = self._p2p, self._comm.device, stage.layout.stage_of
+        if chunk == 0 and example is not None:
+            inputs, labels = _to(device, example.inputs), example.labels if example.labels_travel else None
+        else:
+            if stage_of[chunk - 1] != stage.id:
+                p2p.receive(chunk, stage_of[chunk - 1])
+            flat, metadata = p2p.take(chunk)
+            inputs, labels = flat.build(list(map(torch.Tensor.requires_grad_, flat.tensors, metadata.requires_grad)))
+        if is_last := chunk == stage.layout.chunks - 1:
+            labels = _to(device, example.labels if example and not example.labels_travel else labels)
+        context = _ProfilingContext(self._options, labels, self._record)
+        output = detached(self._run_chunk(stage, stage.chunks[chunk], detached(inputs), context)).build()
+        if not is_last:
+            with self._reporting_errors(stage.chunks[chunk].layers[-1]):
+                p2p.put(chunk + 1, flatten((output, labels), to_send=True))
+            if stage_of[chunk + 1] != stage.id:
+                p2p.send(chunk + 1, stage_of[chunk + 1])
+        elif stage.loss:
+            context.run([stage.loss], output, labels)
 
-    def _arguments(self, index: int, value: Flat, labels: Any) -> Flat:
-        return flatten(((value.build(),) if index < self._count else (value.build(), labels), {}))
+    def _run_chunk(self, stage: PipelineStage, chunk: Chunk, inputs: Flat, context: _ProfilingContext) -> Any:
+        """Run a chunk through the module's `forward`, or without it if an override fails or skips a layer."""
+        try:
+            with preserve_wrapper(stage.module, stage.layers.values()):
+                output = chunk(as_inputs(inputs, faithful_copy, GraphInputs())[0], context)
+            if {layer.index for layer in chunk.layers} <= {call.layer for call in self._calls}:
+                return output
+        except Exception as error:  # an override may need state that the script sets only after `initialize`
+            if isinstance(error, PipelineError | LossDoesNotFit):
+                raise
+        return self._definition.build_chunk(chunk.layers, wrapped=False)(inputs.build(), context)
 
-    def _visit(self, layer: Layer, arguments: Flat, labels: Any) -> tuple[Flat, str | None]:
-        """The layer's output, and its kind if that is new."""
-        kind = signature(layer.function, arguments)
-        is_new, trials = (
-            kind not in self._kinds,
-            LayerBenchmark(self._runner, layer, arguments, self._options, self._is_lockstep),
-        )
-        with self._naming(layer), untouched(layer):
+    def _record(self, layer: Layer, arguments: Flat, labels: Any) -> Flat:
+        """Run a layer once, record its message sizes, and queue it for a benchmark if its signature is new."""
+        key = signature(layer.function, arguments)
+        benchmark = LayerBenchmark(self._runner, layer, arguments, self._options, self._is_lockstep)
+        with self._reporting_errors(layer), preserve_layer(layer):
             # On a GPU, a first call also allocates cuBLAS's workspace, which the budget leaves out.
-            if is_new and self._comm.device.type == "cpu":
-                output, cached = trials.first_output()
-                self._cached += cached
-            else:
-                output = trials.output()
+            is_metered = key not in self._signatures and self._comm.device.type == "cpu"
+            output, cached = benchmark.first_output() if is_metered else (benchmark.output(), 0)
+        self._cached_bytes += cached
         gradients = flatten([tensor.detach() for tensor in output.tensors if tensor.requires_grad])
         try:
-            sizes = (
-                self._p2p.payload_bytes(flatten((output.build(), labels), to_send=True)),
-                self._p2p.payload_bytes(gradients),
-            )
-            self._visits.append(_Visit(layer.index, kind, *sizes))
+            message = self._p2p.payload_bytes(flatten((output.build(), labels), to_send=True))
+            self._calls.append(_LayerCall(layer.index, key, message, self._p2p.payload_bytes(gradients)))
         except CannotSend:
-            self._visits.append(_Visit(layer.index, kind, None, 0))
-        self._kinds.add(kind)
-        return output, kind if is_new else None
+            self._calls.append(_LayerCall(layer.index, key, None, 0))
+        if key not in self._signatures:
+            self._signatures.add(key)
+            self._pending.append((layer, arguments, key))
+        return output
 
-    def _measure(self, layer: Layer, arguments: Flat, kind: str) -> None:
-        with self._naming(layer), untouched(layer):
-            self._costs[kind] = LayerBenchmark(
-                self._runner, layer, arguments, self._options, self._is_lockstep
-            ).measure(self._recomputing, self._calibration)
+    def _benchmark_pending(self) -> None:
+        while self._pending:
+            layer, arguments, key = self._pending.pop(0)
+            benchmark = LayerBenchmark(self._runner, layer, arguments, self._options, self._is_lockstep)
+            with self._reporting_errors(layer), preserve_layer(layer):
+                self._costs[key] = benchmark.measure(self._recomputing, self._calibration)
 
     @contextlib.contextmanager
-    def _naming(self, layer: Layer) -> Iterator[None]:
-        self._runner.forget_layers()  # or it would keep each one that is built for a moment
+    def _reporting_errors(self, layer: Layer) -> Iterator[None]:
+        self._runner.forget_layers()  # its cache would keep temporarily built layers alive
         self._comm.begin(f"the profiling of {layer.title}")
+        subject = f"{self._comm.names[self._comm.rank]}: {layer.title}"
         try:
             yield
         except torch.OutOfMemoryError as error:
             text = (
-                f"{self._comm.names[self._comm.rank]}: {layer.title} does not fit the device with the example "
-                f"micro-batch, so no plan can. Use a smaller micro-batch, or more stages. {error}"
+                f"{subject} does not fit the device with the example micro-batch, so no plan can fit. Use a smaller "
+                f"micro-batch, or more stages. {error}"
             )
-            # No other rank waits for the end of the model, unless it shares a collective with it.
-            can_go_on = layer.index >= self._count - 1 and self._definition.loss_slices()[1:]
-            raise (LossDoesNotFit if can_go_on and self._grid.slice_parallel_size == 1 else OutOfMemory)(text) from None
+            # No other rank waits for the last layer or the loss, unless it shares a collective with them.
+            can_retry = layer.index >= self._count - 1 and self._definition.loss_slices()[1:]
+            raise (LossDoesNotFit if can_retry and self._grid.slice_parallel_size == 1 else OutOfMemory)(text) from None
         except Exception as error:
-            name = self._comm.names[self._comm.rank]
-            raise PipelineError(
-                f"{name}: {layer.title} failed on the example micro-batch: {type(error).__name__}: {error}"
-            ) from error
+            cause = f"{type(error).__name__}: {error}"
+            raise PipelineError(f"{subject} failed on the example micro-batch: {cause}") from error
 
-    def _pooled(self) -> list[LayerCost]:
-        """All ranks' findings: the mean of their times, and the largest of their sizes."""
-        reports = self._comm.all_gather_json([self._visits, self._costs])
-        paces = self._comm.all_gather_json(
-            statistics.median(self._calibration.samples) if self._calibration.samples else None
-        )
-        unit = statistics.fmean(calibration for calibration in paces if calibration is not None)
-        by_kind: dict[str, list[Any]] = {}
-        by_layer: dict[int, list[_Visit]] = {}
-        for visits, costs in reports:
-            for kind, cost in costs.items():
-                by_kind.setdefault(kind, []).append(cost)
-            for visit in visits:
-                by_layer.setdefault(visit[0], []).append(_Visit(*visit))
-        pooled = []
-        for _, visits in sorted(by_layer.items()):
-            found = [cost for kind in sorted({visit.kind for visit in visits}) for cost in by_kind.get(kind, ())]
-            times, sizes, _, can_recompute, varies = zip(*found, strict=True)
-            largest = LayerBytes(*map(max, zip(*sizes, strict=True)))._replace(
-                message=max(visit.message or 0 for visit in visits),
-                gradient_message=max(visit.gradient_message for visit in visits),
-            )
-            can_cut = all(visit.message is not None for visit in visits)
-            mean = LayerTimes(*(unit * statistics.fmean(each) for each in zip(*times, strict=True)))
-            pooled.append(LayerCost(mean, largest, can_cut, all(can_recompute), any(varies)))
-        return pooled
+    def _gather_costs(self) -> list[LayerCost]:
+        """Combine all ranks' results for each layer."""
+        reports, samples = self._comm.all_gather_json([self._calls, self._costs]), self._calibration.samples
+        units = self._comm.all_gather_json(statistics.median(samples) if samples else None)
+        unit = statistics.fmean(each for each in units if each is not None)
+        by_layer: dict[int, list[_LayerCall]] = {}
+        for call in (_LayerCall(*call) for calls, _ in reports for call in calls):
+            by_layer.setdefault(call.layer, []).append(call)
+        return [_combine(calls, [costs for _, costs in reports], unit) for _, calls in sorted(by_layer.items())]
+
+
+def _combine(calls: list[_LayerCall], costs_by_rank: list[dict[str, Any]], unit: float) -> LayerCost:
+    """Return one layer's cost: the mean of the ranks' times, converted to seconds, and the largest of their sizes."""
+    keys = sorted({call.signature for call in calls})
+    found = [costs[key] for key in keys for costs in costs_by_rank if key in costs]
+    times, sizes, recompute, _, can_recompute, varies = zip(*found, strict=True)
+    mean = LayerTimes(*(unit * statistics.fmean(each) for each in zip(*times, strict=True)))
+    message, gradient = max(call.message or 0 for call in calls), max(call.gradient_message for call in calls)
+    largest = LayerBytes(*map(max, zip(*sizes, strict=True)))._replace(message=message, gradient_message=gradient)
+    by_method = {}
+    for method in dict(recompute[0]):
+        forward, replay, saved = zip(*(dict(each)[method] for each in recompute), strict=True)
+        seconds = unit * statistics.fmean(forward), unit * statistics.fmean(replay)
+        by_method[Method(method)] = RecomputeCost(*seconds, max(saved))
+    can_send = all(call.message is not None for call in calls)
+    return LayerCost(mean, largest, tuple(by_method.items()), can_send, all(can_recompute), any(varies))
 
 
 def _with_weights(costs: Sequence[LayerCost], parameter_index: ParameterIndex) -> list[LayerCost]:

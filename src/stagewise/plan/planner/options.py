@@ -70,15 +70,8 @@ class Options:
                 for mode in rows[first - start].modes:
                     beneath = mode.saved - min(mode.saved_output, piece.saved_input)
                     highest = max(mode.peak, beneath + peak)
-                    found.append(
-                        _Way(
-                            mode.seconds + seconds,
-                            beneath + piece.saved,
-                            highest,
-                            piece.saved_output,
-                            (mode.blocks, block) if block else mode.blocks,
-                        )
-                    )
+                    blocks, saved = (mode.blocks, block) if block else mode.blocks, beneath + piece.saved
+                    found.append(_Way(mode.seconds + seconds, saved, highest, piece.saved_output, blocks))
         found.sort(key=lambda mode: (bool(mode.blocks), mode.seconds))
         useful = {id(mode) for need in _NEEDS for mode in _staircase(found, need)}
         return [mode for mode in found if id(mode) in useful]
@@ -89,7 +82,7 @@ class Options:
             pieces: list[tuple[BlockCost, Method | None]] = [(whole(layers[0]), None)] if len(layers) == 1 else []
             if layers[0].can_recompute:
                 pieces.append((recomputed(layers, Method.FULL), Method.FULL))
-                if len(layers) == 1 and layers[0].bytes.input < layers[0].bytes.cheap_saved < layers[0].bytes.saved:
+                if len(layers) == 1 and layers[0].gains_from_selective():
                     pieces.append((recomputed(layers, Method.CHEAP), Method.CHEAP))
             self._endings[key] = pieces
         return self._endings[key]

@@ -108,9 +108,7 @@ class _Search:
         # Only messages that ride in their headers gain by sharing an envelope.
         is_light = profile.header_bytes and any(not layer.bytes.message for layer in profile.layers[:-1])
         bundles = [size for size in _BUNDLES if is_light and self.count % size == 0 and self.count >= 2 * size]
-        self.variants = [
-            variant for layout in layouts for variant in variants_of(layout, request.schedule, frugal, bundles)
-        ]
+        self.variants = [each for layout in layouts for each in variants_of(layout, request.schedule, frugal, bundles)]
         self.sample = functools.cache(self._sample)
         self.computations = functools.cache(lambda variant: variant.computations(self.count // variant.bundle))
         self.tried: dict[_Candidate, tuple[float, Plan | None]] = {}
@@ -236,7 +234,7 @@ class _Search:
 
     def _fall_back(self) -> None:
         """Search without the measured times, so that the least that one run names fits the next too."""
-        candidate, plan = _Search(self.estimator.profile.timed_by_size(), self.request)._leanest_plan()
+        candidate, plan = _Search(self.estimator.profile.timed_by_size(), self.request).leanest_plan()
         costs = ProfiledCosts(self.estimator, plan.layout, plan.bounds, speeds=self.speeds)
         prediction = Prediction.of(plan.programs, plan.layout, costs)
         plan, excess = (
@@ -248,7 +246,7 @@ class _Search:
             raise NothingFits(plan, stage, prediction.peak_bytes[stage], costs.static_memory[stage])
         self._record(candidate, plan)
 
-    def _leanest_plan(self) -> tuple[_Candidate, Plan]:
+    def leanest_plan(self) -> tuple[_Candidate, Plan]:
         candidates = [self._leanest(variant) for variant in self.variants if variant.depth == variant.bundle == 1]
         _, candidate, verdicts = min(candidates, key=lambda entry: entry[0])
         return candidate, self._build(candidate, verdicts, timed=False)  # type: ignore[return-value]

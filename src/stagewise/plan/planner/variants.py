@@ -17,9 +17,8 @@ class Variant(NamedTuple):
     bundle: int = 1  # micro-batches that go through the schedule as one
 
     def title(self) -> str:
-        notes = ["no deferred weight gradients"] * (not self.defer) + [f"{self.depth}× as many forwards ahead"] * (
-            self.depth > 1
-        )
+        notes = ["no deferred weight gradients"] * (not self.defer)
+        notes += [f"{self.depth}× as many forwards ahead"] * (self.depth > 1)
         notes += [f"in bundles of {self.bundle}"] * (self.bundle > 1)
         return f"{self.schedule} ({', '.join(notes)})" if notes else self.schedule
 

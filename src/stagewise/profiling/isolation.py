@@ -1,0 +1,75 @@
+"""Undo the side effects of profiling, so that training starts from the state that the script set up."""
+
+import contextlib
+import copy
+import inspect
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stagewise.model.chunk import Layer
+from stagewise.runtime.buffers import LayerState, Stateful, record
+from stagewise.utils.averages import reporting_to
+from stagewise.utils.strides import is_ordinary
+from stagewise.utils.torch_private import share_call_hooks
+
+_CONTAINERS = dict, OrderedDict, defaultdict, Counter, set, list, deque
+
+
+@contextlib.contextmanager
+def preserve_layer(layer: Layer) -> Iterator[None]:
+    """Restore a layer's weights, gradients, buffers and attributes on exit."""
+    module = nn.Module() if layer.module is None else layer.module
+    parameters = list(module.parameters())
+    # Some forward passes change weights, such as that of an Embedding with max_norm.
+    values = [p.detach().to("cpu", copy=True) if is_ordinary(p) else None for p in parameters]
+    gradients = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    try:
+        state = LayerState(Stateful.of([layer]))
+        with _preserve_attributes(module.modules()), state.restored(), reporting_to(None), torch.enable_grad():
+            yield
+    finally:
+        for parameter, value, gradient in zip(parameters, values, gradients, strict=True):
+            parameter.grad = gradient
+            if value is not None:
+                parameter.data.copy_(value)
+
+
+@contextlib.contextmanager
+def preserve_wrapper(module: nn.Module, layers: Iterable[Layer]) -> Iterator[None]:
+    """Undo what an overridden `PipelineModule.forward` does to the module, and to objects that are its attributes.
+
+    The module's own hooks are suspended, because they usually record into state that cannot be restored from here.
+    """
+    helpers = [each for each in vars(module).values() if not (callable(each) or inspect.ismodule(each))]
+    of_layers = {buffer for layer in layers if layer.module is not None for buffer in layer.module.buffers()}
+    with _preserve_attributes([*module.modules(), *helpers], set(module.buffers()) - of_layers), reporting_to(None):
+        share_call_hooks(nn.Module(), module)
+        yield
+
+
+@contextlib.contextmanager
+def _preserve_attributes(objects: Iterable[Any], buffers: Iterable[Tensor] = ()) -> Iterator[None]:
+    """An object that flags its first call, or counts its calls, must not see the profiler's calls."""
+    tables = [getattr(each, "__dict__", {}) for each in objects]
+    values = [value for table in tables for value in table.values()]
+    containers = [(each, copy.copy(each)) for each in (*tables, *values) if type(each) in _CONTAINERS]
+    tensors = [record(value) for value in (*values, *buffers) if type(value) is Tensor]
+    try:
+        yield
+    finally:
+        for container, content in containers:
+            if _identities(container) != _identities(content):  # another thread may be reading an unchanged one
+                container.clear()
+                container.extend(content) if isinstance(container, list | deque) else container.update(content)
+        for tensor in tensors:
+            tensor.restore()
+
+
+def _identities(container: Any) -> list[int]:
+    return list(map(id, (*container, *container.values()) if isinstance(container, dict) else container))
