@@ -44,15 +44,15 @@ def planning_seconds(stages, budget):
     try:
         request = Request(layouts=layouts, micro_batches=256, budgets=(budget,) * stages)
         outcome = choose_plan(Profile(layers, links=links), request).headline()
-    except NothingFits as refusal:
-        outcome = f"refused: the least is {refusal.least / GIB:.1f} GiB"
+    except NothingFits as error:
+        outcome = f"nothing fits: the minimum is {error.least / GIB:.1f} GiB"
     seconds = time.perf_counter() - start
     print(f"  {stages:2} stages, {budget / GIB:4.0f} GiB: {seconds:4.1f} s  {outcome}", flush=True)
     return seconds
 
 
 def simulated(name, stages):
-    """The share of a step that a stage waits, and the micro-batches that the fullest holds, in whole stages."""
+    """Return the bubble fraction, and the most micro-batches of activations on any stage, in units of a whole stage."""
     layout = Layout(stages, SCHEDULES[name].placement, 1 if SCHEDULES[name].placement == "line" else 2)
     plan = unmeasured_plan(layout, range(layout.chunks + 1), name, 4 * stages, [()] * layout.chunks)
     found = Prediction.of(plan.programs, layout, UnitCosts())

@@ -1,4 +1,4 @@
-"""A memory budget is kept, changes no result, and is refused with the least that would fit."""
+"""A memory budget is kept, changes no result, and is rejected with the minimum that would fit."""
 
 import copy
 import json
@@ -38,9 +38,9 @@ def planned(budget, partition="auto", **pipeline):
 
 
 def least_that_fits(partition):
-    with pytest.raises(stagewise.ConfigError, match=r"weights .* optimizer state .* activations") as refusal:
+    with pytest.raises(stagewise.ConfigError, match=r"weights .* optimizer state .* activations") as error:
         planned(1000, partition)
-    return int(re.search(r"least that would fit is (\d+) bytes", str(refusal.value))[1])
+    return int(re.search(r"least that would fit is (\d+) bytes", str(error.value))[1])
 
 
 def train_within(share, partition):
@@ -133,7 +133,7 @@ def train_after_profiling(partition):
 
 
 @pytest.mark.parametrize("partition", ["auto", "uniform"])
-def test_a_layer_does_not_learn_of_the_trials(partition):
+def test_a_layer_does_not_see_the_profilers_calls(partition):
     on_ranks(2, train_after_profiling, partition)
 
 
@@ -191,7 +191,7 @@ def test_placed_layers_are_profiled_on_what_a_wrapped_forward_gives_them():
     assert min(on_ranks(2, profile_with_unpacking)) > 0
 
 
-def save_and_give_back(path):
+def save_and_load(path):
     first = planned(int(1.3 * least_that_fits("auto")))
     first.plan.save(path)
     with warnings.catch_warnings(action="error"):
@@ -202,19 +202,19 @@ def save_and_give_back(path):
         make_engine(wide_model(), 2, F.mse_loss, {"plan": path}, {"partition_method": "auto"}, micro_batches=5)
 
 
-def refuse(path):
-    with pytest.raises(stagewise.ConfigError) as refusal:
+def load_error(path):
+    with pytest.raises(stagewise.ConfigError) as error:
         make_engine(wide_model(), 2, F.mse_loss, {"plan": path}, {"partition_method": "auto"})
-    return str(refusal.value)
+    return str(error.value)
 
 
-def test_a_saved_plan_is_followed_and_a_damaged_one_refused(tmp_path):
+def test_a_saved_plan_is_followed_and_a_damaged_one_rejected(tmp_path):
     path = tmp_path / "plan.json"
-    on_ranks(2, save_and_give_back, str(path))
+    on_ranks(2, save_and_load, str(path))
     data = json.loads(path.read_text())
     data["programs"][0].reverse()
     path.write_text(json.dumps(data))
-    assert all("cannot be used" in text for text in on_ranks(2, refuse, str(path)))
+    assert all("cannot be used" in text for text in on_ranks(2, load_error, str(path)))
 
 
 def ask_too_early():

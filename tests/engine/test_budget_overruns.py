@@ -41,9 +41,9 @@ def planned(layers, example, budget, **pipeline):
 
 
 def least(make):
-    with pytest.raises(stagewise.ConfigError) as refusal:
+    with pytest.raises(stagewise.ConfigError) as error:
         make(1000)
-    return int(re.search(r"fit is (\d+) bytes", str(refusal.value))[1])
+    return int(re.search(r"fit is (\d+) bytes", str(error.value))[1])
 
 
 def tight(layers, example, share=1.05):
@@ -51,7 +51,7 @@ def tight(layers, example, share=1.05):
     return planned(layers(), example, budget), budget
 
 
-def said_in(action):
+def budget_warnings(action):
     with warnings.catch_warnings(record=True, action="always") as caught:
         action()
     return " ".join(str(each.message) for each in caught if "budget" in str(each.message))
@@ -111,18 +111,20 @@ def route_more_rows(by_mask):
     few[0][:, 0], every[0][:, 0] = -9, 9
     few[0][:16, 0] = 9
     engine, budget = tight(lambda: four(Routed, by_mask), few, share=2)
-    said = [said_in(lambda data=data: engine.train_batch(iter([data] * 4))) for data in (few, few, every, every)]
+    text = [
+        budget_warnings(lambda data=data: engine.train_batch(iter([data] * 4))) for data in (few, few, every, every)
+    ]
     peak = peak_bytes(engine, iter([every] * 8))
     want = train_plainly(four(Routed, by_mask), F.mse_loss, [few] * 8 + [every] * 16, 4)[0]
-    return said, peak / budget, engine.full_state_dict(), want
+    return text, peak / budget, engine.full_state_dict(), want
 
 
 @pytest.mark.parametrize("by_mask", [True, False])
 def test_routing_that_passes_the_budget_is_named_and_planned_for(by_mask):
     ranks = on_ranks(2, route_more_rows, by_mask)
     assert "was exceeded in train_batch" in ranks[0][0][2]
-    for said, share, _, _ in ranks:
-        assert said[:2] == ["", ""] and share <= 1
+    for text, share, _, _ in ranks:
+        assert text[:2] == ["", ""] and share <= 1
     assert_same(*ranks[0][2:])
 
 
@@ -135,7 +137,7 @@ def follow_a_saved_plan(path, is_older):
 
     def first_step(rows):
         engine = planned(four(mlp), None, budget, plan=str(path))
-        return said_in(lambda: engine.train_batch(iter([pair(rows)] * 4)))
+        return budget_warnings(lambda: engine.train_batch(iter([pair(rows)] * 4)))
 
     return first_step(256), first_step(2048)
 
@@ -160,13 +162,15 @@ def evaluate():
     def run(_):
         got[:] = engine.eval_batch(iter(data), num_micro_batches=50, reduce_output=None)
 
-    assert not said_in(lambda: run(None))
+    assert not budget_warnings(lambda: run(None))
     assert got == want
     assert peak_bytes(mock.Mock(module=engine.module, train_batch=run), None) <= budget
     with pytest.raises(StopIteration, match="of its 60"):
         engine.eval_batch(iter(data), num_micro_batches=60)
-    assert not said_in(lambda: engine.eval_batch(iter([pair(300)]), num_micro_batches=1))
-    assert "exceeded in eval_batch" in said_in(lambda: engine.eval_batch(iter([pair(4096)]), num_micro_batches=1))
+    assert not budget_warnings(lambda: engine.eval_batch(iter([pair(300)]), num_micro_batches=1))
+    assert "exceeded in eval_batch" in budget_warnings(
+        lambda: engine.eval_batch(iter([pair(4096)]), num_micro_batches=1)
+    )
 
 
 def test_a_long_evaluation_keeps_the_budget_and_its_results_and_a_large_one_warns():
@@ -181,14 +185,14 @@ def unfreeze(share):
     engine.train_batch(iter([pair(4, 128)] * 4))
     before = engine.plan.prediction.peak_bytes[0]
     engine.module.requires_grad_(True)
-    said = said_in(lambda: engine.train_batch(iter([pair(4, 128)] * 4)))
-    return said, engine.plan.prediction.peak_bytes[0] / before, peak_bytes(engine, iter([pair(4, 128)] * 8)) / budget
+    text = budget_warnings(lambda: engine.train_batch(iter([pair(4, 128)] * 4)))
+    return text, engine.plan.prediction.peak_bytes[0] / before, peak_bytes(engine, iter([pair(4, 128)] * 8)) / budget
 
 
 def test_unfreezing_is_planned_for_and_warned_of_only_if_nothing_fits():
-    assert all("unfrozen parameters" in said for said, _, _ in on_ranks(2, unfreeze, 1))
-    for said, growth, share in on_ranks(2, unfreeze, 3):
-        assert not said and growth > 1.5 and share <= 1
+    assert all("unfrozen parameters" in text for text, _, _ in on_ranks(2, unfreeze, 1))
+    for text, growth, share in on_ranks(2, unfreeze, 3):
+        assert not text and growth > 1.5 and share <= 1
 
 
 def save_in_the_background(folder, share):
@@ -246,7 +250,7 @@ def test_padded_rows_keep_the_budget_of_an_unpadded_example():
     assert max(on_ranks(2, train_on_padded_rows, "sdpa")) <= 1
 
 
-def pieces_joined(count, is_tight):
+def count_joins(count, is_tight):
     sizes = LayerBytes(10, 10, 10, 10, 100, 10, 0, 120, 140, 140, 50, 60, 10, 10, 10)
     recompute = (Method.FULL, RecomputeCost(1, 1, 10)), (Method.CHEAP, RecomputeCost(1, 0.3, 50))
     layer = LayerCost(LayerTimes(1, 2, 1, 1, 1), sizes, recompute)
@@ -269,4 +273,4 @@ class Counted:
 
 @pytest.mark.parametrize("is_tight", [False, True])
 def test_the_planners_work_grows_about_as_the_layers_do(is_tight):
-    assert pieces_joined(1000, is_tight) <= 8 * pieces_joined(250, is_tight)  # the square would be 16
+    assert count_joins(1000, is_tight) <= 8 * count_joins(250, is_tight)  # the square would be 16

@@ -1,4 +1,4 @@
-"""Whatever the profile, the planner's plan is sound and within the budget, or the refusal names one that is."""
+"""Whatever the profile, the planner's plan is valid and within the budget, or the error names a budget that fits."""
 
 import math
 
@@ -38,26 +38,26 @@ def plan_for(layers, stages, count=8, link=Link(), budget=math.inf, **request): 
     st.floats(1, 3),
 )
 def test_the_least_that_would_fit_does(layers, stages, count, share):
-    with pytest.raises(NothingFits) as refusal:
+    with pytest.raises(NothingFits) as error:
         plan_for(layers, stages, count, budget=1)
-    budget = int(share * refusal.value.least)
+    budget = int(share * error.value.least)
     measured_again = [
         layer(other.times.forward, own.bytes.saved, own.bytes.weights)
         for own, other in zip(layers, reversed(layers), strict=True)
     ]
-    with pytest.raises(NothingFits, match=f"^{refusal.value.least}$"):
+    with pytest.raises(NothingFits, match=f"^{error.value.least}$"):
         plan_for(measured_again, stages, count, budget=1)
     plan = plan_for(measured_again, stages, count, budget=budget)
     check(plan.programs, plan.layout, plan.bounds, count, plan.bundle)
     assert max(plan.prediction.peak_bytes) <= budget
 
 
-def test_cuts_follow_time_not_parameters():
+def test_split_points_follow_time_not_parameters():
     plan = plan_for([layer(3, 100, 1), *[layer(1, 100, 1000)] * 3], 2, schedule="1f1b", count=32, link=Link(5.0))
     assert plan.bounds == (0, 1, 4)
 
 
-def test_a_slow_link_is_not_crossed_twice():
+def test_a_slow_link_is_not_used_twice():
     layers = [layer(1, 100)] * 8
     assert plan_for(layers, 2).layout.placement != "line"
     assert plan_for(layers, 2, link=Link(0.0, 0.5)).layout.placement == "line"

@@ -101,7 +101,7 @@ def test_time_and_memory_are_the_textbooks(schedule, stages, count):
         assert max(memory_levels(program, stage, layout, UnitCosts())) == in_flight
 
 
-def test_the_simulator_refuses_receives_out_of_order():
+def test_the_simulator_rejects_receives_out_of_order():
     first, second = programs_of("gpipe", 2, 2)
     swapped = tuple(
         action._replace(micro_batch=1 - action.micro_batch) if action.kind is Kind.RECEIVE_INPUT else action
@@ -111,7 +111,7 @@ def test_the_simulator_refuses_receives_out_of_order():
         simulate([first, swapped], Layout(2), UnitCosts())
 
 
-def test_the_simulator_refuses_a_plan_that_counts_on_buffering():
+def test_the_simulator_rejects_a_plan_that_counts_on_buffering():
     first, second = programs_of("gpipe", 2, 2)
     # Stage 0 never takes the last gradient.
     last = max(index for index, action in enumerate(first) if action.kind is Kind.RECEIVE_GRADIENT)

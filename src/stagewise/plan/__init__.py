@@ -1,1 +1,1 @@
-"""Plans as pure data: no tensors and no process group."""
+"""Schedule and simulate a training step. Plans are plain data, and need no tensors or process group."""

@@ -1,4 +1,4 @@
-"""The vocabulary of a plan."""
+"""The actions, blocks and messages that a plan is made of."""
 
 from collections.abc import Collection, Mapping
 from enum import StrEnum
@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 class Kind(StrEnum):
     FORWARD = "forward"
-    RECOMPUTE = "recompute"  # the chunk's last recomputed block, ahead of the backward pass that needs it
+    RECOMPUTE = "recompute"  # recompute the chunk's last checkpointed block ahead of its backward pass
     BACKWARD = "backward"
-    WEIGHTS = "weight gradient"  # the products that the backward pass put off
+    WEIGHTS = "weight gradient"  # compute the weight gradients that the backward pass deferred
     SEND_OUTPUT = "send output"
     RECEIVE_INPUT = "receive input"
     SEND_GRADIENT = "send gradient"
@@ -21,16 +21,16 @@ RECEIVES = frozenset({Kind.RECEIVE_INPUT, Kind.RECEIVE_GRADIENT})
 
 
 class Method(StrEnum):
-    """How a block gives up its activations."""
+    """How a block is checkpointed. Saved plans store the values."""
 
-    FULL = "full"  # non-reentrant: keep the block's input alone
-    CHEAP = "cheap"  # non-reentrant: keep the results of matrix products and convolutions too
+    FULL = "full"  # non-reentrant: save only the block's input
+    CHEAP = "cheap"  # selective, non-reentrant: also save the outputs of matmuls and convolutions
     REENTRANT = "reentrant"
     CUSTOM = "custom"  # the user's activation_checkpoint_func
 
 
 class Block(NamedTuple):
-    """Layers `start` to `stop - 1`, recomputed as one."""
+    """Layers `start` to `stop - 1`, checkpointed together."""
 
     start: int
     stop: int
@@ -44,7 +44,7 @@ class Action(NamedTuple):
     kind: Kind
     chunk: int
     micro_batch: int
-    blocks: Blocks = ()  # on a forward: what it leaves to be recomputed
+    blocks: Blocks = ()  # of a forward pass: the blocks that it checkpoints
 
     def __str__(self) -> str:
         return f"{self.kind} of micro-batch {self.micro_batch}, chunk {self.chunk}"
@@ -54,7 +54,7 @@ Program = tuple[Action, ...]  # one stage's actions for one step, in order
 
 
 class Message(NamedTuple):
-    """What crosses the cut after chunk `cut`, named alike at both ends."""
+    """An output or gradient sent between chunks `cut` and `cut + 1`. Sender and receiver use the same value."""
 
     cut: int
     micro_batch: int
@@ -70,14 +70,14 @@ class Message(NamedTuple):
 
 
 def message_of(action: Action) -> Message:
-    """The message that a send or a receive moves."""
+    """Return the message that a send or receive action transfers."""
     kind, chunk, micro_batch, _ = action
     cut = chunk if kind is Kind.SEND_OUTPUT or kind is Kind.RECEIVE_GRADIENT else chunk - 1
     return Message(cut, micro_batch, kind is Kind.SEND_GRADIENT or kind is Kind.RECEIVE_GRADIENT)
 
 
 def needs(action: Action, chunks: int) -> Message | None:
-    """The message without which a computation cannot start."""
+    """Return the message that a computation must wait for, if any."""
     kind, chunk, micro_batch, _ = action
     if kind is Kind.FORWARD and chunk > 0:
         return Message(chunk - 1, micro_batch, False)
@@ -87,7 +87,7 @@ def needs(action: Action, chunks: int) -> Message | None:
 
 
 def makes(action: Action, chunks: int) -> Message | None:
-    """The message that a computation hands on."""
+    """Return the message that a computation produces, if any."""
     kind, chunk, micro_batch, _ = action
     if kind is Kind.FORWARD and chunk < chunks - 1:
         return Message(chunk, micro_batch, False)
@@ -97,12 +97,12 @@ def makes(action: Action, chunks: int) -> Message | None:
 
 
 def with_kind(program: Program, kind: Kind) -> set[tuple[int, int]]:
-    """The (chunk, micro-batch) pairs that have an action of this kind."""
+    """Return the (chunk, micro-batch) pairs that have an action of this kind."""
     return {(action.chunk, action.micro_batch) for action in program if action.kind is kind}
 
 
 def with_blocks(program: Program, blocks: Mapping[int, Blocks], early: Collection[int] = ()) -> Program:
-    """Let each forward leave its chunk's `blocks`. The chunks in `early` recompute one while they await a gradient."""
+    """Set each forward pass's `blocks`. Chunks in `early` recompute their last one while waiting for a gradient."""
     result = []
     for action in program:
         kind, chunk, micro_batch, _ = action
@@ -113,7 +113,7 @@ def with_blocks(program: Program, blocks: Mapping[int, Blocks], early: Collectio
 
 
 def bundled(program: Program, size: int) -> Program:
-    """Let each action stand for `size` micro-batches in a row."""
+    """Expand each action into `size` consecutive micro-batches."""
     if size == 1:
         return program
     return tuple(action._replace(micro_batch=action.micro_batch * size + i) for action in program for i in range(size))

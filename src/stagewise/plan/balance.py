@@ -1,4 +1,4 @@
-"""Cut a row of layers into even parts, none of them empty."""
+"""Partition a sequence of layers into balanced, non-empty chunks."""
 
 import bisect
 import itertools
@@ -13,9 +13,9 @@ def uniform(layers: int, chunks: int) -> Bounds:
 
 
 def balanced(weights: Sequence[int], chunks: int) -> Bounds:
-    """Make the heaviest chunk as light as it can be; then even out the weights, and then the layers."""
+    """Minimize the heaviest chunk. Break ties by balancing the weights, and then the numbers of layers."""
     sums = [0, *itertools.accumulate(weights)]
-    limit = _least_limit(weights, chunks)
+    limit = _min_max_weight(weights, chunks)
     best: dict[int, tuple[int, int, Bounds]] = {0: (0, 0, (0,))}
     for remaining in reversed(range(chunks)):
         extended: dict[int, tuple[int, int, Bounds]] = {}
@@ -33,7 +33,7 @@ def balanced(weights: Sequence[int], chunks: int) -> Bounds:
     return best[len(weights)][2]
 
 
-def _least_limit(weights: Sequence[int], chunks: int) -> int:
+def _min_max_weight(weights: Sequence[int], chunks: int) -> int:
     low, high = max(weights), sum(weights)
     while low < high:
         limit, used, load = (low + high) // 2, 1, 0

@@ -1,4 +1,4 @@
-"""The rules that any plan must keep, whoever made it."""
+"""Validate a plan, whether it comes from a schedule, the planner or a file."""
 
 import itertools
 from collections import Counter
@@ -13,11 +13,11 @@ _OPTIONAL = (Kind.RECOMPUTE, Kind.WEIGHTS)
 
 
 def check(programs: Sequence[Program], layout: Layout, bounds: Sequence[int], count: int, bundle: int = 1) -> None:
-    """Raise UnsoundPlan unless the step ends on unbuffered links and sums its gradients as a plain loop does."""
+    """Raise `UnsoundPlan` unless the step finishes with blocking sends and sums gradients in micro-batch order."""
     if len(programs) != layout.stages or len(bounds) != layout.chunks + 1 or bounds[0] != 0:
-        raise UnsoundPlan("The plan's programs and cuts do not match its layout.")
+        raise UnsoundPlan("The plan's programs and split points do not match its layout.")
     if any(start >= stop for start, stop in itertools.pairwise(bounds)):
-        raise UnsoundPlan("The plan leaves a chunk empty.")
+        raise UnsoundPlan("The plan has an empty chunk.")
     for stage, program in enumerate(programs):
         _check_once(program, layout, stage, count)
         _check_order(program)
@@ -26,25 +26,25 @@ def check(programs: Sequence[Program], layout: Layout, bounds: Sequence[int], co
             edges = [bounds[action.chunk], *(edge for block in action.blocks for edge in block[:2])]
             edges.append(bounds[action.chunk + 1])
             if edges != sorted(edges) or any(block.start == block.stop for block in action.blocks):
-                raise UnsoundPlan(f"The blocks of the {action} overlap, or lie outside the chunk.")
+                raise UnsoundPlan(f"The blocks of the {action} overlap, or are outside the chunk.")
     simulate(programs, layout, UnitCosts(), blocking=True)
 
 
 def _check_once(program: Program, layout: Layout, stage: int, count: int) -> None:
-    def crosses(action: Action) -> bool:
+    def is_between_stages(action: Action) -> bool:
         message = message_of(action)
         inside = 0 <= message.cut < layout.chunks - 1
         return inside and layout.stage_of[message.source] != layout.stage_of[message.target]
 
     found = Counter(action[:3] for action in program)
     for chunk, kind in itertools.product(layout.chunks_of(stage), Kind):
-        exists = crosses(Action(kind, chunk, 0)) if kind in SENDS | RECEIVES else True
+        exists = is_between_stages(Action(kind, chunk, 0)) if kind in SENDS | RECEIVES else True
         for number in range(count):
             times = found.pop((kind, chunk, number), 0)
             if times != exists and not (kind in _OPTIONAL and times == 0):
                 raise UnsoundPlan(f"Stage {stage} has the {Action(kind, chunk, number)} {times} times.")
     if found:
-        raise UnsoundPlan(f"Stage {stage} has no part in the {Action(*next(iter(found)))}.")
+        raise UnsoundPlan(f"Stage {stage} must not run the {Action(*next(iter(found)))}.")
 
 
 def _check_order(program: Program) -> None:
@@ -58,11 +58,11 @@ def _check_order(program: Program) -> None:
             chains += [[at[step, chunk, number - 1], at[step, chunk, number]] for step in (Kind.FORWARD, Kind.BACKWARD)]
             chains.append([at.get((Kind.WEIGHTS, chunk, number - 1), 0), chains[0][-1]])
         if any(chain != sorted(chain) for chain in chains):
-            raise UnsoundPlan(f"Chunk {chunk} takes micro-batch {number} out of order.")
+            raise UnsoundPlan(f"Chunk {chunk} runs micro-batch {number} out of order.")
 
 
 def _check_bundles(program: Program, bundle: int) -> None:
-    """A send is held until its envelope is full, so nothing may come between those that share one."""
+    """Sends are held until their bundle is full, so no other action may come between the sends of a bundle."""
     for (kind, chunk), run in itertools.groupby(program, key=lambda action: action[:2]):
         if kind in SENDS and (bundle < 1 or len(list(run)) % bundle):
             raise UnsoundPlan(f"Chunk {chunk} does not send its messages {bundle} at a time.")

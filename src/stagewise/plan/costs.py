@@ -1,59 +1,65 @@
-"""What the simulator is told about time and memory."""
+"""The time and memory costs that the simulator takes as input."""
 
 from typing import NamedTuple, Protocol
 
 from stagewise.plan.actions import Blocks
 
-HEADERS_AHEAD = 32  # the most headers that the wire awaits from one peer at a time
+HEADERS_AHEAD = 32  # the maximum number of header receives posted for one peer at a time
 
 
 class PassCost(NamedTuple):
-    """One micro-batch through one chunk. Times are seconds; the rest is bytes that this pass alone holds."""
+    """The cost of one micro-batch in one chunk: four times in seconds, then bytes held by this pass alone."""
 
     forward: float
-    backward: float  # with all recomputation that is not done early, and the weights unless they are deferred
+    backward: float  # includes recomputation unless it is early, and weight gradients unless they are deferred
     recompute: float = 0.0
     weights: float = 0.0
     forward_peak: int = 0
-    kept: int = 0  # from the forward to the next action on this pass
+    kept: int = 0  # held from the forward pass until this micro-batch's next action
     recompute_peak: int = 0
-    recomputed: int = 0  # from an early recomputation to the backward
+    recomputed: int = 0  # held from an early recomputation until the backward pass
     backward_peak: int = 0
-    deferred: int = 0  # from the backward to the weight gradient
+    deferred: int = 0  # held from the backward pass until the weight gradients
     weights_peak: int = 0
 
 
 class Link(NamedTuple):
     latency: float = 0.0
     seconds_per_byte: float = 0.0
-    overhead: float = 0.0  # what a message takes from the host at each end
-    envelope: float = 0.0  # the part of that which messages in one envelope share
+    overhead: float = 0.0  # host seconds per message, at each end
+    envelope: float = 0.0  # the part of `overhead` that the messages of a bundle share
 
 
 class Costs(Protocol):
-    def of_pass(self, chunk: int, micro_batch: int, blocks: Blocks, *, early: bool, deferring: bool) -> PassCost: ...
+    def of_pass(self, chunk: int, micro_batch: int, blocks: Blocks, *, early: bool, deferring: bool) -> PassCost:
+        """Return the cost of a pass that checkpoints `blocks`.
 
-    def message_bytes(self, cut: int, micro_batch: int, is_gradient: bool) -> int: ...
+        With `early`, the last block is recomputed in a separate action. With `deferring`, the weight gradients are
+        computed in a separate action.
+        """
+
+    def message_bytes(self, cut: int, micro_batch: int, is_gradient: bool) -> int:
+        """Return the size of the output or gradient sent between chunks `cut` and `cut + 1`."""
 
     def header_bytes(self) -> int:
-        """What a sender holds beside each message, until it knows that the message was taken."""
+        """Return the extra bytes that a sender holds per message, until it knows that the message was received."""
 
     def link(self, stage: int, other: int) -> Link: ...
 
     def resting_bytes(self, stage: int) -> int:
-        """What a stage holds through the whole step."""
+        """Return the bytes that a stage holds throughout the step."""
 
     def gradient_bytes(self, chunk: int) -> int:
-        """What a chunk's first backward pass adds for good."""
+        """Return the bytes of gradients that a chunk's first backward pass allocates for the rest of the step."""
 
     def update_bytes(self, stage: int) -> int:
-        """The temporaries of the optimizer step."""
+        """Return the size of the optimizer step's temporaries."""
 
     def update_seconds(self, stage: int) -> float: ...
 
 
 class UnitCosts:
-    """Stands in where nothing was measured: equal chunks, whose three passes take a second each.
+    """Costs for an unprofiled model. Forward, input gradient and weight gradient take one second in every chunk.
 
     A chunk's activations for one micro-batch count as one byte.
     """

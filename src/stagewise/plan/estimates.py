@@ -1,4 +1,4 @@
-"""From what single layers cost to what chunks and stages cost."""
+"""Estimate the costs of chunks and stages from the profiled costs of single layers."""
 
 import functools
 import itertools
@@ -11,15 +11,15 @@ from stagewise.plan.layout import Layout
 from stagewise.plan.profile import LayerCost, Profile
 
 _FREE = Link()
-_AGREEMENTS = 3  # hops of a step's small collectives: on the data, and on the loss and the norm
-_HEADERS_AT_WORK = 2  # on a link, beside those that are awaited or sent: one being packed, and one being read
+_COLLECTIVE_HOPS = 3  # hops of a step's small collectives, for the data, the loss and the gradient norm
+_HEADERS_IN_USE = 2  # per link, besides those posted or sent: one being packed and one being read
 
 
 class BlockCost(NamedTuple):
-    """Layers that are kept whole or recomputed as one block. The fields mean what a layer's do."""
+    """The cost of consecutive layers. Most fields are as in `LayerTimes` and `LayerBytes`."""
 
     forward: float
-    backward: float  # without the replay
+    backward: float  # without recomputation
     replay: float
     deferring_extra: float  # added to the forward pass
     input_gradient: float
@@ -34,11 +34,12 @@ class BlockCost(NamedTuple):
     deferring_peak: int
     deferred: int
     weights_temporaries: int
-    refilled: int = 0  # what a block holds once it is recomputed
+    recomputed_bytes: int = 0  # bytes that a block holds once it is recomputed
     replay_peak: int = 0
 
 
-def whole(layer: LayerCost) -> BlockCost:
+def not_checkpointed(layer: LayerCost) -> BlockCost:
+    """Return the cost of a layer that is not checkpointed."""
     t, b = layer.times, layer.bytes
     extra = max(t.deferring_forward - t.forward, 0.0)
     times = t.forward, t.backward, 0.0, extra, t.input_gradient, t.weight_gradient
@@ -47,7 +48,8 @@ def whole(layer: LayerCost) -> BlockCost:
 
 
 def joined(first: BlockCost, second: BlockCost) -> BlockCost:
-    beneath = first.saved - min(first.saved_output, second.saved_input)
+    """Return the cost of running `first` and then `second`."""
+    retained = first.saved - min(first.saved_output, second.saved_input)
     return BlockCost(
         first.forward + second.forward,
         first.backward + second.backward,
@@ -57,43 +59,44 @@ def joined(first: BlockCost, second: BlockCost) -> BlockCost:
         first.weight_gradient + second.weight_gradient,
         first.input,
         second.output,
-        beneath + second.saved,
+        retained + second.saved,
         first.saved_input,
         second.saved_output,
         max(first.forward_peak, first.saved - first.saved_output + second.forward_peak),
-        max(first.backward_peak, beneath + second.backward_peak),
-        max(first.deferring_peak + second.deferred, beneath + second.deferring_peak),
+        max(first.backward_peak, retained + second.backward_peak),
+        max(first.deferring_peak + second.deferred, retained + second.deferring_peak),
         first.deferred + second.deferred,
         max(first.weights_temporaries, second.weights_temporaries),
     )
 
 
 def recomputed(layers: Sequence[LayerCost], method: Method) -> BlockCost:
-    inner, last = functools.reduce(joined, map(whole, layers)), layers[-1]
-    is_cheap = method is Method.CHEAP and len(layers) == 1
-    cost = last.recompute_cost(Method.CHEAP if is_cheap else Method.FULL)
+    """Return the cost of layers that are checkpointed as one block."""
+    inner, last = functools.reduce(joined, map(not_checkpointed, layers)), layers[-1]
+    is_selective = method is Method.CHEAP and len(layers) == 1
+    cost = last.recompute_cost(Method.CHEAP if is_selective else Method.FULL)
     before_last = inner.forward - last.times.forward
     replay_peak = inner.forward_peak + (inner.input - inner.saved_input if len(layers) > 1 else 0)
-    if is_cheap:  # a kept product that the graph does not save lasts longer than it would have
+    if is_selective:  # a saved matmul output that autograd would not have saved lives longer than usual
         replay_peak = max(replay_peak, cost.saved + inner.output)
-    copied = sum(layer.bytes.copied for layer in layers)  # the block keeps its buffers as it found them
-    replay_peak += 2 * copied  # and a replay sets the present ones aside
+    copied = sum(layer.bytes.copied for layer in layers)  # the block saves a snapshot of its buffers
+    replay_peak += 2 * copied  # and recomputation sets the current ones aside
     return inner._replace(
         forward=before_last + cost.forward,
         replay=before_last + cost.replay,
-        saved=cost.saved if is_cheap else inner.input + copied,
+        saved=cost.saved if is_selective else inner.input + copied,
         saved_input=inner.input,
         saved_output=0,
         forward_peak=replay_peak + inner.input,  # the copy, in case the block writes into its input
         backward_peak=max(inner.backward_peak + copied, replay_peak + inner.output),
         deferring_peak=max(inner.deferring_peak + copied, replay_peak + inner.output),
-        refilled=inner.saved + copied,
+        recomputed_bytes=inner.saved + copied,
         replay_peak=replay_peak,
     )
 
 
 class StaticMemory(NamedTuple):
-    """A stage's memory that does not come and go with micro-batches."""
+    """The part of a stage's memory that does not depend on the micro-batches in flight."""
 
     weights: int
     optimizer: int
@@ -103,76 +106,76 @@ class StaticMemory(NamedTuple):
 
 
 class Estimator:
-    """Costs for any cut of one profiled model."""
+    """Computes and caches the costs of any range of layers in one profiled model."""
 
     def __init__(self, profile: Profile, micro_batches: int) -> None:
         self.profile, self._count = profile, micro_batches
         self.of_range = functools.cache(self._of_range)
-        self.pieces_joined = 0  # a measure of the work done so far
+        self.joins = 0  # a measure of the work done so far
         self._total = functools.cache(self._total_of)
         layers = self.layers_in(0, len(profile.layers))
-        self._whole = [whole(layer) for layer in layers]
+        self._plain = [not_checkpointed(layer) for layer in layers]
         self._copied = [0, *itertools.accumulate(layer.bytes.copied for layer in layers)]
         alike = functools.cache(recomputed)
         self._block = functools.cache(lambda block: alike(profile.layers[block.start : block.stop], block.method))
 
     def _total_of(self, start: int, stop: int, blocks: Blocks) -> BlockCost:
-        pieces: list[BlockCost] = []
+        parts: list[BlockCost] = []
         for block in blocks:
-            pieces += *self._whole[start : block.start], self._block(block)
+            parts += *self._plain[start : block.start], self._block(block)
             start = block.stop
-        pieces += self._whole[start:stop]
-        self.pieces_joined += len(pieces)
-        return functools.reduce(joined, pieces)
+        parts += self._plain[start:stop]
+        self.joins += len(parts)
+        return functools.reduce(joined, parts)
 
     def _of_range(self, start: int, stop: int, blocks: Blocks, early: bool, deferring: bool) -> PassCost:
         profile, last_block = self.profile, self._block(blocks[-1]) if blocks else None
         is_last = stop == len(profile.layers)
-        end = len(self._whole) if is_last else stop  # with the loss
+        end = len(self._plain) if is_last else stop  # with the loss
         sent, gradient = (0, 0) if is_last else self.messages(stop)
         received, returned = self.messages(start) if start else (0, 0)
         total = self._total(start, end, blocks)
 
-        # A message is one allocation, which any tensor in it keeps alive, the labels too.
+        # A message is one allocation, so any tensor in it, including the labels, keeps all of it alive.
         rest_of_input = max(max(received, total.input) - total.saved_input, 0)
         pinned = rest_of_input if start and (total.saved_input or is_last) else 0
         kept = total.saved + pinned
         packing = total.saved + total.output - total.saved_output + sent
         deferred = total.deferred + pinned if deferring else 0
-        backward_peak = pinned + self._summed_twice(start, stop)
+        backward_peak = pinned + self._partial_gradients(start, stop)
         backward_peak += total.deferring_peak if deferring else total.backward_peak
         backward_peak = max(backward_peak, deferred + 2 * returned)
 
-        ahead, refilled, refill_peak = 0.0, kept, kept
+        ahead, recomputed_bytes, recompute_peak = 0.0, kept, kept
         if early and last_block:
             ahead = last_block.replay
-            refilled = kept + max(last_block.refilled - last_block.saved, 0)
-            refill_peak = kept + max(last_block.replay_peak - last_block.saved, 0)
-        spared = profile.call_seconds * (stop - start - 1 + bool(is_last and profile.loss))
+            recomputed_bytes = kept + max(last_block.recomputed_bytes - last_block.saved, 0)
+            recompute_peak = kept + max(last_block.replay_peak - last_block.saved, 0)
+        shared_calls = profile.call_seconds * (stop - start - 1 + bool(is_last and profile.loss))
         backward = total.input_gradient if deferring else total.backward
-        # A pass keeps a snapshot of the buffers, and each of its computations sets the present ones aside.
+        # A pass keeps a snapshot of the buffers, and each of its computations sets the current ones aside.
         copied = self._copied[end] - self._copied[start]
         return PassCost(
             forward=total.forward + total.deferring_extra * deferring,
-            backward=max(backward - spared, backward / 2) + total.replay - ahead,
+            backward=max(backward - shared_calls, backward / 2) + total.replay - ahead,
             recompute=ahead,
             weights=total.weight_gradient * deferring,
             forward_peak=max(total.forward_peak, packing) + rest_of_input + 2 * copied,
             kept=kept + copied,
-            recompute_peak=refill_peak + copied,
-            recomputed=refilled + copied,
-            backward_peak=max(backward_peak, refilled + gradient) + 2 * copied,
+            recompute_peak=recompute_peak + copied,
+            recomputed=recomputed_bytes + copied,
+            backward_peak=max(backward_peak, recomputed_bytes + gradient) + 2 * copied,
             deferred=deferred + copied * deferring,
             weights_peak=deferred + total.weights_temporaries + 2 * copied * deferring,
         )
 
-    def _summed_twice(self, start: int, stop: int) -> int:
-        """Autograd holds a weight's partial gradient from its last use in a chunk to its first."""
+    def _partial_gradients(self, start: int, stop: int) -> int:
+        """Return the partial gradients' bytes. Autograd holds one from a weight's last use in a chunk to its first."""
         reused = (weight for weight in self.profile.shared if sum(start <= i < stop for i in weight.layers) > 1)
         return sum(weight.gradient_bytes for weight in reused)
 
     def messages(self, boundary: int) -> tuple[int, int]:
-        """The bytes of the output and of the gradient that cross just before this layer."""
+        """Return the bytes of the output and the gradient that are sent if the model is split before this layer."""
         sizes = self.profile.layers[boundary - 1].bytes
         return sizes.message, sizes.gradient_message
 
@@ -190,8 +193,8 @@ class Estimator:
             return any(start <= min(layer, end - 1) < stop for start, stop in ranges)
 
         shared = [weight for weight in profile.shared if any(map(is_here, weight.layers))]
-        borrowed = [weight for weight in shared if not is_here(weight.layers[0])]
-        gradients = trainable + sum(weight.gradient_bytes for weight in borrowed)
+        tied = [weight for weight in shared if not is_here(weight.layers[0])]
+        gradients = trainable + sum(weight.gradient_bytes for weight in tied)
         links = sum((start > 0) + (stop < end) for start, stop in ranges)
         optimizer = profile.optimizer
         # The most that ZeRO's partitioning assigns to one rank.
@@ -199,20 +202,23 @@ class Estimator:
         stepping = optimizer.temporaries * stepped + optimizer.temporaries_of_largest * largest
         stepping = max(stepping, min(optimizer.master_bucket, stepped / 2))
         return StaticMemory(
-            weights=sum(size.weights for size in sizes) + sum(weight.bytes for weight in borrowed),
+            weights=sum(size.weights for size in sizes) + sum(weight.bytes for weight in tied),
             optimizer=int(optimizer.state * stepped),
             gradients=gradients,
             in_transit=self._count * profile.batch_bytes * (is_here(0) or is_here(end))
             + min(profile.bucket_bytes, gradients)
             + sum(size.copied for size in sizes)
-            + links * (min(self._count, HEADERS_AHEAD) + _HEADERS_AT_WORK) * profile.header_bytes
+            + links * (min(self._count, HEADERS_AHEAD) + _HEADERS_IN_USE) * profile.header_bytes
             + profile.cached_bytes,
             update=max(int(stepping), min(profile.bucket_bytes, gradients) * (optimizer.sharers > 1)),
         )
 
 
 class ProfiledCosts:
-    """The simulator's costs for one way of placing the model."""
+    """The simulator's costs for one placement of a profiled model. They are the same for every micro-batch.
+
+    `speeds` gives each stage's compute speed relative to the profiled device. The default is 1 for all.
+    """
 
     def __init__(
         self, estimator: Estimator, layout: Layout, bounds: Sequence[int], bundle: int = 1, speeds: Sequence[float] = ()
@@ -246,7 +252,7 @@ class ProfiledCosts:
 
     def gradient_bytes(self, chunk: int) -> int:
         stage = self._layout.stage_of[chunk]
-        if self._estimator.profile.shared:  # any chunk may use another's weights, and the last goes backward first
+        if self._estimator.profile.shared:  # any chunk may use another's weights, and the last runs backward first
             return self.static_memory[stage].gradients * (chunk == self._layout.chunks_of(stage)[-1])
         layers = self._estimator.layers_in(self._bounds[chunk], self._bounds[chunk + 1])
         return sum(layer.bytes.trainable for layer in layers)
@@ -261,4 +267,4 @@ class ProfiledCosts:
         slowest = max(profile.links.values(), default=_FREE, key=lambda link: link.seconds_per_byte)
         tied = 2 * (self.static_memory[stage].gradients - trainable) * slowest.seconds_per_byte
         step = trainable * profile.optimizer.seconds / profile.optimizer.sharers / self._speeds[stage]
-        return step + tied + _AGREEMENTS * (slowest.latency + 2 * slowest.overhead)
+        return step + tied + _COLLECTIVE_HOPS * (slowest.latency + 2 * slowest.overhead)

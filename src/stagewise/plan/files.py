@@ -1,4 +1,4 @@
-"""Read a saved plan back, and trust nothing in it."""
+"""Load a saved plan, and validate everything in it."""
 
 import json
 import os
@@ -11,45 +11,45 @@ from stagewise.plan.checks import check
 from stagewise.plan.layout import PLACEMENTS, Layout
 from stagewise.plan.plan import FORMAT, Plan, Prediction
 
-MOST_BYTES = 256 * 2**20
+MAX_BYTES = 256 * 2**20
 
 
 def plan_from_data(data: dict[str, Any]) -> Plan:
     def action(kind: str, chunk: int, number: int, blocks: list[Any]) -> Action:
-        spans = tuple(Block(_whole(start), _whole(stop), Method(method)) for start, stop, method in blocks)
-        return Action(Kind(kind), _whole(chunk), _whole(number), spans)
+        spans = tuple(Block(_count(start), _count(stop), Method(method)) for start, stop, method in blocks)
+        return Action(Kind(kind), _count(chunk), _count(number), spans)
 
     if data["placement"] not in PLACEMENTS:
-        raise ValueError(f"{data['placement']!r} is no placement")
-    layout = Layout(_whole(data["stages"]), data["placement"], _whole(data["chunks_per_stage"]))
+        raise ValueError(f"{data['placement']!r} is not a valid placement")
+    layout = Layout(_count(data["stages"]), data["placement"], _count(data["chunks_per_stage"]))
     programs = tuple(tuple(action(*entry) for entry in program) for program in data["programs"])
     prediction = None
     if found := data["prediction"]:
-        busy, peaks = tuple(map(float, found["busy_seconds"])), tuple(map(_whole, found["peak_bytes"]))
+        busy, peaks = tuple(map(float, found["busy_seconds"])), tuple(map(_count, found["peak_bytes"]))
         if len(busy) == len(peaks) == layout.stages:
             prediction = Prediction(float(found["seconds"]), busy, peaks)
-    bounds = tuple(map(_whole, data["bounds"]))
-    count, bundle, slices = (_whole(data[key]) for key in ("micro_batches", "bundle", "slices"))
-    # Files of earlier releases lack these.
-    shapes = tuple(tuple(tuple(map(_whole, shape)) for shape in each) for each in data.get("shapes", ()))
-    measured = shapes, _whole(data.get("batch_bytes", 0)), bool(data.get("is_data_dependent"))
+    bounds = tuple(map(_count, data["bounds"]))
+    count, bundle, slices = (_count(data[key]) for key in ("micro_batches", "bundle", "slices"))
+    # Files from earlier releases do not have these keys.
+    shapes = tuple(tuple(tuple(map(_count, shape)) for shape in each) for each in data.get("shapes", ()))
+    measured = shapes, _count(data.get("batch_bytes", 0)), bool(data.get("is_data_dependent"))
     return Plan(layout, bounds, str(data["schedule"]), count, programs, prediction, bundle, slices, *measured)
 
 
-def _whole(value: Any) -> int:
+def _count(value: Any) -> int:
     if type(value) is not int or value < 0:
-        raise ValueError(f"{value!r} is no count")
+        raise ValueError(f"{value!r} is not a non-negative integer")
     return value
 
 
 def load_plan(path: str | os.PathLike[str]) -> Plan:
     fix = "Write a new one with engine.plan.save(path)."
     try:
-        if Path(path).stat().st_size > MOST_BYTES:
-            raise ValueError(f"it is larger than the limit of {MOST_BYTES >> 20} MiB")
+        if Path(path).stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
         data = json.loads(Path(path).read_bytes())
         if not isinstance(data, dict) or "stagewise_plan" not in data:
-            raise ValueError("it is no plan")
+            raise ValueError("it is not a plan file")
         if data["stagewise_plan"] != FORMAT:
             raise ValueError(f"it has format {data['stagewise_plan']!r}, and this release reads format {FORMAT}")
         plan = plan_from_data(data)
@@ -57,6 +57,6 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
     except OSError as error:
         raise ConfigError(f"'pipeline.plan' is {os.fspath(path)!r}, which cannot be read: {error.strerror}.") from None
     except (ValueError, TypeError, LookupError, RecursionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        cause = f"the key {error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise ConfigError(f"The plan in {os.fspath(path)!r} cannot be used: {cause}. {fix}") from None
     return plan

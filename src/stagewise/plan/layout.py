@@ -1,4 +1,4 @@
-"""Which stage holds which chunk of the model."""
+"""The assignment of a model's chunks to stages."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ PLACEMENTS = ("line", "loop", "v")
 
 @dataclass(frozen=True)
 class Layout:
-    """On three stages, the model's chunks lie on
+    """The stage of each chunk. With three stages, the placements put consecutive chunks on these stages:
 
     line  0 1 2
     loop  0 1 2 0 1 2
@@ -22,7 +22,7 @@ class Layout:
 
     @classmethod
     def of(cls, stages: int, placement: str | None = None, chunks_per_stage: int | None = None) -> "Layout":
-        """By default a line has one chunk on each stage, and the other placements have two."""
+        """Fill in the defaults: one chunk on each stage for `"line"`, and two for the other placements."""
         return cls(stages, placement or "line", chunks_per_stage or (1 if placement in (None, "line") else 2))
 
     @property
@@ -32,12 +32,12 @@ class Layout:
     @cached_property
     def stage_of(self) -> tuple[int, ...]:
         down = tuple(range(self.stages))
-        laps = (down[::-1] if self.placement == "v" and lap % 2 else down for lap in range(self.chunks_per_stage))
-        return tuple(stage for lap in laps for stage in lap)
+        turns = (down[::-1] if self.placement == "v" and turn % 2 else down for turn in range(self.chunks_per_stage))
+        return tuple(stage for turn in turns for stage in turn)
 
     def chunks_of(self, stage: int) -> tuple[int, ...]:
-        return tuple(self.stage_of.index(stage, lap * self.stages) for lap in range(self.chunks_per_stage))
+        return tuple(self.stage_of.index(stage, turn * self.stages) for turn in range(self.chunks_per_stage))
 
     def ranges_of(self, stage: int, bounds: Sequence[int]) -> tuple[tuple[int, int], ...]:
-        """The (start, stop) of each of the stage's chunks, given where all chunks start and the last one stops."""
+        """Return the (start, stop) layers of each of the stage's chunks."""
         return tuple((bounds[chunk], bounds[chunk + 1]) for chunk in self.chunks_of(stage))

@@ -9,13 +9,13 @@ from stagewise.plan.simulator import pass_costs
 
 
 def memory_levels(program: Program, stage: int, layout: Layout, costs: Costs, *, early: bool = True) -> list[int]:
-    """The most that the stage holds during each of its actions, and last during the optimizer step.
+    """Return the stage's peak memory during each of its actions, followed by that during the optimizer step.
 
-    Without `early`, the program's early recomputations are taken to do nothing.
+    Without `early`, the program's early recomputations are treated as no-ops.
     """
     passes, held = pass_costs(program if early else tuple(a for a in program if a.kind is not Kind.RECOMPUTE), costs), 0
     holds: dict[tuple[int, int], int] = {}
-    levels = standing_levels(program, stage, layout, costs)
+    levels = _base_levels(program, stage, layout, costs)
     for index, (kind, chunk, micro_batch, _) in enumerate(program):
         if kind in SENDS or kind in RECEIVES:
             levels[index] += held
@@ -29,7 +29,7 @@ def memory_levels(program: Program, stage: int, layout: Layout, costs: Costs, *,
 
 
 def peak_and_rest(cost: PassCost, kind: Kind) -> tuple[int, int]:
-    """What a pass holds during one of its computations, and after it."""
+    """Return the bytes that a pass holds during one of its computations, and after it."""
     if kind is Kind.FORWARD:
         return cost.forward_peak, cost.kept
     if kind is Kind.RECOMPUTE:
@@ -39,17 +39,17 @@ def peak_and_rest(cost: PassCost, kind: Kind) -> tuple[int, int]:
     return cost.weights_peak, 0
 
 
-def standing_levels(program: Program, stage: int, layout: Layout, costs: Costs) -> list[int]:
-    """The part of `memory_levels` that no choice of recomputation changes: weights, gradients and messages."""
+def _base_levels(program: Program, stage: int, layout: Layout, costs: Costs) -> list[int]:
+    """Return the part of `memory_levels` that recomputation does not affect: weights, gradients and messages."""
     level, levels = costs.resting_bytes(stage), []
     without_gradients = set(layout.chunks_of(stage))
     sent: defaultdict[int, int] = defaultdict(int)  # bytes so far, by peer
     freed: defaultdict[int, int] = defaultdict(int)
-    answers: dict[Message, int] = {}  # a message from a peer shows that it has taken all that was sent before
+    acknowledged: dict[Message, int] = {}  # a message from a peer shows that it has received everything sent earlier
     for action in program:
         if action.kind in RECEIVES:
             message = message_of(action)
-            answers[message] = sent[layout.stage_of[message.source]]
+            acknowledged[message] = sent[layout.stage_of[message.source]]
             level += costs.message_bytes(*message)
         elif action.kind in SENDS:
             message = message_of(action)
@@ -57,7 +57,7 @@ def standing_levels(program: Program, stage: int, layout: Layout, costs: Costs) 
             level += costs.header_bytes()
         elif needed := needs(action, layout.chunks):
             peer = layout.stage_of[needed.source]
-            newly = max(answers.get(needed, 0) - freed[peer], 0)
+            newly = max(acknowledged.get(needed, 0) - freed[peer], 0)
             freed[peer] += newly
             level -= costs.message_bytes(*needed) + newly  # from here on the pass counts its own input
         if action.kind is Kind.BACKWARD and action.chunk in without_gradients:

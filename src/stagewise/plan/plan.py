@@ -1,4 +1,4 @@
-"""A plan: where the layers lie, and what each stage does in a step."""
+"""A plan: where the layers are placed, and what each stage does in a step."""
 
 import json
 import os
@@ -19,12 +19,14 @@ from stagewise.plan.traffic import add_traffic
 from stagewise.utils.text import counted, format_bytes, format_range, format_seconds, format_table
 
 FORMAT = 1  # of a saved plan
-_MOST_PARTS = 3  # past which a stage's recomputation is summed up
+_MAX_RANGES = 3  # with more ranges than this, a stage's recomputation is shown as percentages
 
 Shapes = tuple[tuple[int, ...], ...]  # of a micro-batch's tensors
 
 
 class Prediction(NamedTuple):
+    """The simulated time and memory of one step."""
+
     seconds: float  # of a step
     busy_seconds: tuple[float, ...]  # by stage
     peak_bytes: tuple[int, ...]
@@ -42,17 +44,19 @@ class Prediction(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Plan:
+    """The placement of the layers and the actions of each stage, as in `engine.plan`. Printing it shows a table."""
+
     layout: Layout
     bounds: tuple[int, ...]  # chunk i holds layers bounds[i] to bounds[i + 1] - 1
     schedule: str
     micro_batches: int
     programs: tuple[Program, ...]  # by stage
-    prediction: Prediction | None = None  # where the model was profiled
-    bundle: int = 1  # so many messages in a row share one envelope of headers
-    slices: int = 1  # of the tokens, over which a language model's head and loss run in turn
-    # What was measured, so that a job that follows the plan can tell when its budget is in doubt:
+    prediction: Prediction | None = None  # None unless the model was profiled
+    bundle: int = 1  # the number of consecutive messages whose headers are sent together
+    slices: int = 1  # the number of token slices in which a language model's head and loss run
+    # What was profiled, so that a job that loads the plan can tell when it may exceed its budget:
     shapes: tuple[Shapes, ...] = ()
-    batch_bytes: int = 0  # of one micro-batch, where the device is the host
+    batch_bytes: int = 0  # of one micro-batch, if the device is the CPU
     is_data_dependent: bool = False  # a layer's memory may depend on its input's values
 
     def __repr__(self) -> str:
@@ -62,16 +66,25 @@ class Plan:
         return f"{self.headline()}\n{format_table(rows)}"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan for `pipeline.plan` to name. Any rank may do so, or all of them."""
+        """Write the plan to a JSON file, which the config's `pipeline.plan` can then name.
+
+        The file is replaced atomically, so any number of ranks may call this.
+
+        Args:
+            path: File to write. Its directory must exist.
+
+        Raises:
+            OSError: If the file cannot be written.
+        """
         with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
             draft = Path(folder, "plan")
             draft.write_text(json.dumps(self.as_data()) + "\n")
             draft.replace(path)
 
     def as_data(self) -> dict[str, Any]:
-        facts = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "layout"}
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "layout"}
         prediction = {"prediction": self.prediction and self.prediction._asdict()}
-        return {"stagewise_plan": FORMAT} | asdict(self.layout) | facts | prediction
+        return {"stagewise_plan": FORMAT} | asdict(self.layout) | values | prediction
 
     def headline(self) -> str:
         time = f", predicted {format_seconds(self.prediction.seconds)} a step" if self.prediction else ""
@@ -88,7 +101,7 @@ class Plan:
         return ", ".join(format_range(self.bounds[chunk], self.bounds[chunk + 1]) for chunk in chunks)
 
     def recomputed_by(self, stage: int) -> str:
-        """The stage's recomputed layers, with the count of micro-batches where it is not all of them."""
+        """Describe the stage's recomputed layers, with the number of micro-batches unless it is all of them."""
         counts = Counter(
             (layer, block.method is Method.CHEAP)
             for action in self.programs[stage]
@@ -107,7 +120,7 @@ class Plan:
             + f" ({count} of {self.micro_batches})" * (count < self.micro_batches)
             for start, stop, selective, count in sorted(runs)
         ]
-        if len(parts) <= _MOST_PARTS:
+        if len(parts) <= _MAX_RANGES:
             return ", ".join(parts) or "none"
         passes = self.micro_batches * sum(stop - start for start, stop in self.layout.ranges_of(stage, self.bounds))
         full, selective = (sum(counts[key] for key in counts if key[1] == each) / passes for each in (False, True))
@@ -117,8 +130,8 @@ class Plan:
 def unmeasured_plan(
     layout: Layout, bounds: Sequence[int], schedule: str, count: int, blocks: list[Blocks], ends_in_loss: bool = False
 ) -> Plan:
-    """The plan where nothing is profiled, in which every micro-batch recomputes its chunk's `blocks`."""
-    # Deferred weight gradients hold on to what checkpointing was meant to free.
+    """Return a plan for an unprofiled model, in which every micro-batch checkpoints its chunk's `blocks`."""
+    # Deferred weight gradients keep alive the activations that checkpointing is meant to free.
     defer = schedule != "auto" or not any(blocks)
     if schedule == "auto":
         schedule = {"line": "1f1b", "loop": "interleaved", "v": "dualpipev"}[layout.placement]
@@ -127,12 +140,12 @@ def unmeasured_plan(
     programs = computations(SCHEDULES[schedule].order, layout, count, defer=defer)
     order = [with_blocks(program, dict(enumerate(blocks)), early) for program in programs]
     if ends_in_loss:
-        order = [_sparing_the_end(program, bounds[-1]) for program in order]
+        order = [_without_loss_block(program, bounds[-1]) for program in order]
     return Plan(layout, tuple(bounds), schedule, count, add_traffic(order, layout, UnitCosts()))
 
 
-def _sparing_the_end(program: Program, end: int) -> Program:
-    """A block that ends in the loss, and goes backward at once, would be recomputed with nothing saved meanwhile."""
+def _without_loss_block(program: Program, end: int) -> Program:
+    """Do not checkpoint a block that ends in the loss if its backward pass comes next: it would save no memory."""
     return tuple(
         action._replace(blocks=action.blocks[:-1])
         if action.blocks and action.blocks[-1].stop == end and following[:3] == (Kind.BACKWARD, *action[1:3])
@@ -142,4 +155,5 @@ def _sparing_the_end(program: Program, end: int) -> Program:
 
 
 def evaluation(layout: Layout, count: int) -> tuple[Program, ...]:
+    """Return forward-only programs for `count` micro-batches."""
     return add_traffic(computations(forward_only, layout, count), layout, UnitCosts())

@@ -1,4 +1,4 @@
-"""What was measured about a model and the machines, as plain numbers."""
+"""The measured costs of a model, its links and its optimizer, as plain numbers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -20,25 +20,25 @@ class LayerTimes(NamedTuple):
 
 
 class LayerBytes(NamedTuple):
-    """For one micro-batch. A peak counts the layer's input, and in a backward pass its output's gradient."""
+    """Bytes for one micro-batch. A peak includes the layer's input, and in a backward pass its output's gradient."""
 
     input: int = 0
     output: int = 0
-    message: int = 0  # if the model is cut after this layer
+    message: int = 0  # if the model is split after this layer
     gradient_message: int = 0
     saved: int = 0  # for the backward pass
-    saved_input: int = 0  # the parts of `saved` that a neighbour may hold too
+    saved_input: int = 0  # the parts of `saved` that an adjacent layer may also hold
     saved_output: int = 0
     forward_peak: int = 0
     backward_peak: int = 0
     deferring_peak: int = 0
     deferred: int = 0
     weights_peak: int = 0
-    # Whatever the micro-batch; a tensor that several layers use counts at the first.
+    # Independent of the micro-batch. A tensor that several layers use is counted in the first of them.
     weights: int = 0  # parameters and buffers
-    trainable: int = 0  # as gradients, which may be wider than the weights
+    trainable: int = 0  # the gradients' size; their dtype may be wider than the weights'
     largest_trainable: int = 0
-    copied: int = 0  # buffers of which each snapshot takes a copy, since the forward pass writes them
+    copied: int = 0  # buffers that each snapshot copies, because the forward pass writes them
 
 
 class RecomputeCost(NamedTuple):
@@ -57,7 +57,7 @@ class LayerCost(NamedTuple):
     times: LayerTimes
     bytes: LayerBytes
     recompute: RecomputeCosts = ()
-    can_cut_after: bool = True
+    can_split_after: bool = True
     can_recompute: bool = True
     is_data_dependent: bool = False
 
@@ -76,13 +76,13 @@ class SharedWeight(NamedTuple):
 
 
 class OptimizerCost(NamedTuple):
-    """For each byte of gradients. The state includes master weights. The defaults are Adam's, at its worst."""
+    """Costs per byte of gradients. The state includes master weights. The defaults are Adam's worst case."""
 
     state: float = 2.0
     temporaries: float = 1.0
-    temporaries_of_largest: float = 2.0  # for each byte of the largest parameter
+    temporaries_of_largest: float = 2.0  # per byte of the largest parameter
     seconds: float = 0.0
-    sharers: int = 1  # replicas among which ZeRO deals the parameters
+    sharers: int = 1  # replicas among which ZeRO partitions the parameters
     master_bucket: int = 0  # the bytes of weights that are compared with their masters at once
 
 
@@ -94,27 +94,25 @@ class Profile:
     links: Mapping[tuple[int, int], Link] = field(default_factory=dict)  # by (lower stage, higher stage)
     optimizer: OptimizerCost = field(default_factory=OptimizerCost)
     call_seconds: float = 0.0  # to start a backward pass: part of each layer's time, but paid once a chunk
-    batch_bytes: int = 0  # one micro-batch of data, where the device is the host
+    batch_bytes: int = 0  # one micro-batch of data, if the device is the CPU
     shapes: tuple[Any, ...] = ()  # of the micro-batches that were measured
-    header_bytes: int = 0  # likewise
+    header_bytes: int = 0  # of one message header, if the device is the CPU
     cached_bytes: int = 0  # what layers keep between calls outside their buffers, such as attention masks
-    bucket_bytes: int = 0  # the most that summing gradients over ranks takes beside them
+    bucket_bytes: int = 0  # the maximum extra memory for reducing gradients across ranks
 
     def timed_by_size(self) -> "Profile":
-        """With times that follow from the sizes, and so are the same whenever the model is measured."""
+        """Return a copy whose times are derived from the sizes, and so are the same in every run."""
 
         def timed(layer: LayerCost) -> LayerCost:
             unit = 1.0 + layer.bytes.saved
             replay = {Method.FULL: unit, Method.CHEAP: unit / 4}
-            recompute = tuple(
-                (key, RecomputeCost(unit, replay[key], layer.recompute_cost(key).saved)) for key in replay
-            )
+            recompute = tuple((m, RecomputeCost(unit, replay[m], layer.recompute_cost(m).saved)) for m in replay)
             return layer._replace(times=LayerTimes(unit, 2 * unit, unit, unit, unit), recompute=recompute)
 
         return replace(self, layers=tuple(map(timed, self.layers)), loss=self.loss and timed(self.loss), call_seconds=0)
 
     def covering(self, other: "Profile") -> "Profile":
-        """With sizes that hold for both profiles' micro-batches."""
+        """Return a copy with the larger of each size, which is valid for both profiles' micro-batches."""
 
         def larger(own: LayerCost, theirs: LayerCost) -> LayerCost:
             sizes = LayerBytes(*map(max, own.bytes, theirs.bytes))

@@ -1,6 +1,6 @@
-"""Schedules: small functions that put one stage's computations in order.
+"""Pipeline schedules. Each is a function that yields one stage's computations in order.
 
-A backward pass that has a weight-gradient action of its own leaves the weights' products to it.
+If a pass has a `WEIGHTS` action, its backward action computes only the input gradients.
 """
 
 import itertools
@@ -22,11 +22,11 @@ def gpipe(layout: Layout, stage: int, count: int) -> Iterator[Action]:
 
 
 def one_f_one_b(layout: Layout, stage: int, count: int, depth: int = 1) -> Iterator[Action]:
-    """`depth` forwards ahead for each later stage. More than one takes memory, and hides slow links and stages."""
-    lead = depth * (layout.stages - stage - 1)
-    for turn in range(count + lead):
+    """1F1B with `depth` warmup passes per later stage. A higher depth takes memory, but hides slow links and stages."""
+    warmup = depth * (layout.stages - stage - 1)
+    for turn in range(count + warmup):
         yield Action(F, stage, turn)
-        yield Action(B, stage, turn - lead)
+        yield Action(B, stage, turn - warmup)
 
 
 def zb_h1(layout: Layout, stage: int, count: int, depth: int = 1) -> Iterator[Action]:
@@ -71,40 +71,43 @@ def zb_v(layout: Layout, stage: int, count: int) -> Iterator[Action]:
         (later, "B0 W"),
         (2 * stage, "W"),
     ]
-    return _spell(phases, layout.chunks_of(stage))
+    return _expand(phases, layout.chunks_of(stage))
 
 
 def dualpipev(layout: Layout, stage: int, count: int) -> Iterator[Action]:
     if layout.chunks_per_stage != 2:
         return _zigzag(layout, stage, count, stride=3)
     later, count = layout.stages - stage - 1, max(count, 2 * layout.stages)
-    draining = " ".join(f"{'X' if turn <= stage else 'B'}{1 - turn % 2}" for turn in range(2 * stage + 2))
+    cooldown = " ".join(f"{'X' if turn <= stage else 'B'}{1 - turn % 2}" for turn in range(2 * stage + 2))
     phases = [
         (2 * later, "F0"),
         (stage + 1, "F0 F1"),
         (later, "B1 W F1"),
         (count - 2 * layout.stages + stage + 1, "F0 X1 F1 X0"),
         (later, "X1 F1 X0"),
-        (1, draining),
+        (1, cooldown),
         (later, "W B0"),
         (stage + 1, "W"),
     ]
-    return _spell(phases, layout.chunks_of(stage))
+    return _expand(phases, layout.chunks_of(stage))
 
 
-def _spell(phases: list[tuple[int, str]], chunks: tuple[int, ...]) -> Iterator[Action]:
-    """Repeat each phase's words. F is a forward, X a whole backward, and B one that defers its weight gradient,
-    each of the next micro-batch in the stage's chunk with that digit. W is the oldest deferred weight gradient."""
+def _expand(phases: list[tuple[int, str]], chunks: tuple[int, ...]) -> Iterator[Action]:
+    """Expand phases, each a repeat count and a pattern, into actions.
+
+    F is a forward pass, X a full backward pass, and B a backward pass that defers its weight gradients. The digit
+    selects one of the stage's chunks, whose next micro-batch is used. W is the oldest deferred weight gradient.
+    """
     done: Counter[tuple[Kind, int]] = Counter()
     deferred: deque[Action] = deque()
-    for times, words in phases:
-        for word in words.split() * times:
-            if word == "W":
+    for times, pattern in phases:
+        for token in pattern.split() * times:
+            if token == "W":
                 yield deferred.popleft()
                 continue
-            kind, chunk = F if word[0] == "F" else B, chunks[int(word[1])]
+            kind, chunk = F if token[0] == "F" else B, chunks[int(token[1])]
             yield Action(kind, chunk, done[kind, chunk])
-            if word[0] == "B":
+            if token[0] == "B":
                 deferred.append(Action(W, chunk, done[kind, chunk]))
             done[kind, chunk] += 1
 
@@ -113,7 +116,7 @@ def v_half(layout: Layout, stage: int, count: int) -> Iterator[Action]:
     if layout.chunks_per_stage != 2:
         return _zigzag(layout, stage, count, stride=1.5)
     stages, (down, up) = layout.stages, layout.chunks_of(stage)
-    shift = 3 * stages + (0 if stages % 2 else 3)  # keeps the four out of one another's slots
+    shift = 3 * stages + (0 if stages % 2 else 3)  # keeps the four kinds of pass in different slots
     first = {
         (F, down): 2 * stage,
         (F, up): 3 * stages - stage - 2,
@@ -124,14 +127,14 @@ def v_half(layout: Layout, stage: int, count: int) -> Iterator[Action]:
 
 
 def _zigzag(layout: Layout, stage: int, count: int, stride: float) -> Iterator[Action]:
-    """For a V with another number of legs than two: each pass comes `stride` slots after the one it needs."""
+    """For `"v"` without exactly two chunks per stage: each pass comes `stride` slots after the one it depends on."""
     first = {(F, chunk): int(chunk * stride) for chunk in layout.chunks_of(stage)}
     first |= {(B, chunk): int((2 * layout.chunks - 1 - chunk) * stride) for chunk in layout.chunks_of(stage)}
     return _repeat(first, 3 * layout.chunks_per_stage, count)
 
 
 def _repeat(first: dict[tuple[Kind, int], int], period: int, count: int) -> Iterator[Action]:
-    """Give each micro-batch the first one's slots, a period later. Weight gradients fill the empty slots."""
+    """Repeat the first micro-batch's time slots with this period. Weight gradients fill the empty slots."""
     deferred: deque[Action] = deque()
     slots = ((slot + period * number, Action(*what, number)) for what, slot in first.items() for number in range(count))
     previous = 0
@@ -162,20 +165,20 @@ SCHEDULES = {
 
 
 def layouts_for(stages: int, placement: str | None, chunks: int | None, schedule: str) -> list[Layout]:
-    """The layouts that the planner may try, given those of the last three that are set."""
+    """Return the layouts that the planner may try, within the user's placement, chunk count and schedule."""
     if needed := placement or (SCHEDULES[schedule].placement if schedule != "auto" else None):
         return [Layout.of(stages, needed, chunks)]
-    # One stage waits for nothing, so further chunks would gain it nothing.
+    # A single stage has no pipeline bubble, so more chunks would not help.
     placements = PLACEMENTS if stages > 1 or (chunks or 1) > 1 else ("line",)
     allowed = (each for each in placements if chunks is None or (each == "line") == (chunks == 1))
     return [Layout.of(stages, each, chunks) for each in allowed]
 
 
 def computations(order: Order, layout: Layout, count: int, *, defer: bool = True) -> tuple[Program, ...]:
-    """Every stage's computations for `count` micro-batches.
+    """Return every stage's computations for `count` micro-batches.
 
-    A schedule may name micro-batches that do not exist. Dropping them leaves a sound order, which
-    is how each one serves any count.
+    A schedule may yield micro-batches that do not exist. Dropping them leaves a valid order, so every schedule
+    works for any count.
     """
     programs = []
     for stage in range(layout.stages):
@@ -183,7 +186,7 @@ def computations(order: Order, layout: Layout, count: int, *, defer: bool = True
         for action in order(layout, stage, count):
             if not 0 <= action.micro_batch < count:
                 continue
-            # The first chunk sends no gradient, so nothing is gained by deferring its weights for no time at all.
+            # The first chunk sends no gradient, so it gains nothing from a weight gradient that follows at once.
             if action.kind is not W or (defer and (action.chunk or program[-1] != Action(B, 0, action.micro_batch))):
                 program.append(action)
         programs.append(tuple(program))

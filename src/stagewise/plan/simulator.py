@@ -1,6 +1,6 @@
 """Predict when each action of any plan runs, and how much memory each stage needs.
 
-The model is the wire's. A message is a header, which travels as soon as it is sent, and a payload,
+This models `distributed/p2p.py`. A message is a header, which is transferred at once, and a payload,
 which moves only once its receive is posted. A pair of stages shares one link for both directions,
 and matches payloads by order alone, as NCCL does.
 """
@@ -17,13 +17,13 @@ Passes = dict[tuple[int, int], PassCost]  # by (chunk, micro-batch)
 
 
 class UnsoundPlan(ValueError):
-    """The plan would hang, or would break a rule that exactness rests on."""
+    """The plan would deadlock, or would change the results of training."""
 
 
 @dataclass(frozen=True)
 class Timeline:
     spans: tuple[tuple[tuple[float, float], ...], ...]  # (start, end) by stage and action
-    seconds: float  # the whole step, with the optimizer's part
+    seconds: float  # the whole step, including the optimizer step
 
 
 def pass_costs(program: Program, costs: Costs) -> Passes:
@@ -36,18 +36,18 @@ def pass_costs(program: Program, costs: Costs) -> Passes:
 
 
 def simulate(programs: Sequence[Program], layout: Layout, costs: Costs, *, blocking: bool = False) -> Timeline:
-    """Time a step. With `blocking`, a send holds its stage until the receive is posted: the harshest link.
+    """Simulate a step. With `blocking`, a send blocks until its receive is posted, which is the worst case.
 
-    Programs without any sends or receives are timed as if each message moved when it was made.
+    Programs without any sends or receives are timed as if each message were sent as soon as it was produced.
     """
-    return _Clock(programs, layout, costs, blocking).run()
+    return _Simulation(programs, layout, costs, blocking).run()
 
 
 _DURATION = {Kind.FORWARD: 0, Kind.BACKWARD: 1, Kind.RECOMPUTE: 2, Kind.WEIGHTS: 3}  # fields of PassCost
-_INSTANT = 1e-9  # no computation takes less, so that a cause is always earlier than its effect
+_MIN_SECONDS = 1e-9  # the minimum time of a computation, so that a cause is always earlier than its effect
 
 
-class _Clock:
+class _Simulation:
     def __init__(self, programs: Sequence[Program], layout: Layout, costs: Costs, blocking: bool) -> None:
         self.programs, self.layout, self.costs, self.blocking = programs, layout, costs, blocking
         self.has_traffic = any(action.kind in SENDS for program in programs for action in program)
@@ -85,7 +85,7 @@ class _Clock:
                     if needed not in self.arrived:
                         return
                     start = max(start, self.arrived[needed])
-                span = start, start + max(passes[action.chunk, action.micro_batch][field], _INSTANT)
+                span = start, start + max(passes[action.chunk, action.micro_batch][field], _MIN_SECONDS)
                 if made := makes(action, chunks):
                     self._make(stage, made, span[1])
             elif action.kind in RECEIVES:

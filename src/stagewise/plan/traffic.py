@@ -1,9 +1,9 @@
 """Add sends and receives to the stages' computations.
 
-All messages of a step are put in one order, that in which the simulator expects them to be made,
-and every stage posts its own in that order. So the earliest message that is not yet through has
-both its ends waiting for it and nothing else. The step then ends even if each send blocks, whatever
-the real times turn out to be, which is what NCCL needs.
+All messages of a step are put in one global order: the order in which the simulator expects them to be produced.
+Every stage posts its sends and receives in that order, so both ends of the earliest unfinished message are waiting
+for it and for nothing else. The step therefore finishes even if every send blocks, whatever the real times are.
+NCCL requires this.
 """
 
 from collections import deque
@@ -23,27 +23,27 @@ def add_traffic(computations: Sequence[Program], layout: Layout, costs: Costs) -
         for action, (_, end) in zip(program, spans[stage], strict=True)
         if (message := makes(action, layout.chunks)) and layout.stage_of[message.target] != stage
     )
-    turn = {message: index for index, (_, message) in enumerate(made)}
+    position = {message: index for index, (_, message) in enumerate(made)}
     incoming: list[deque[tuple[float, Message]]] = [deque() for _ in computations]
     for entry in made:
         incoming[layout.stage_of[entry[1].target]].append(entry)
 
-    def weave(stage: int) -> Iterator[Action]:
+    def interleave(stage: int) -> Iterator[Action]:
         waiting = incoming[stage]
         for action, (start, _) in zip(computations[stage], spans[stage], strict=True):
             needed = needs(action, layout.chunks)
-            last = turn.get(needed, -1) if needed else -1
-            # What is already on its way is taken now, so that it moves during the computation.
-            while waiting and (turn[waiting[0][1]] <= last or waiting[0][0] < start):
+            last = position.get(needed, -1) if needed else -1
+            # Messages that are already sent are received now, so that the transfer overlaps the computation.
+            while waiting and (position[waiting[0][1]] <= last or waiting[0][0] < start):
                 yield _receive(waiting.popleft()[1])
             yield action
-            if (message := makes(action, layout.chunks)) and message in turn:
-                while waiting and turn[waiting[0][1]] < turn[message]:
+            if (message := makes(action, layout.chunks)) and message in position:
+                while waiting and position[waiting[0][1]] < position[message]:
                     yield _receive(waiting.popleft()[1])
                 kind = Kind.SEND_GRADIENT if message.is_gradient else Kind.SEND_OUTPUT
                 yield Action(kind, action.chunk, action.micro_batch)
 
-    return tuple(tuple(weave(stage)) for stage in range(layout.stages))
+    return tuple(tuple(interleave(stage)) for stage in range(layout.stages))
 
 
 def _receive(message: Message) -> Action:

@@ -1,4 +1,4 @@
-"""Measure one layer, by running it through the executor's own code in each way that a plan may ask for."""
+"""Benchmark one layer by running it through the executor's own code, in each mode that a plan may use."""
 
 import functools
 import gc
@@ -23,7 +23,7 @@ from stagewise.utils.torch_private import storage_address
 from stagewise.utils.tree import Flat, flatten
 
 _TOO_LARGE = 1 << 50
-_ENOUGH_SECONDS = 0.03  # a quick layer gets more rounds, until they add up to this
+_ENOUGH_SECONDS = 0.03  # a fast layer is timed for more rounds, until they add up to this
 # Operations whose result's shape depends on values, and those by which Python reads values, as `tolist` does.
 _DATA_DEPENDENT = frozenset(
     f"aten::{name}"
@@ -42,25 +42,25 @@ _METHODS = Method.FULL, Method.CHEAP  # the other methods are assumed to cost as
 
 
 def detached(value: Any) -> Flat:
-    """With no graph, but each tensor still says whether it needs a gradient."""
+    """Flatten a value and detach its tensors, keeping their `requires_grad` flags."""
     flat = flatten(value)
     return flat._replace(tensors=[tensor.detach().requires_grad_(tensor.requires_grad) for tensor in flat.tensors])
 
 
 def as_inputs(flat: Flat, copy: Callable[[Tensor], Tensor], graph_inputs: GraphInputs) -> tuple[Any, list[Tensor]]:
-    """Rebuild a value from copies of its tensors, and return both. None is a leaf, so in-place writes are allowed."""
+    """Rebuild a value from copies of its tensors, and return both. No copy is a leaf, so in-place writes work."""
     copies = graph_inputs.admit(list(map(copy, flat.tensors)), [tensor.requires_grad for tensor in flat.tensors])
     return flat.build(copies), copies
 
 
 class LayerBenchmark:
-    """`arguments` are the (args, kwargs) of the layer's call."""
+    """Runs and measures one layer. `arguments` is the flattened (args, kwargs) of its call."""
 
     def __init__(self, runner: Runner, layer: Layer, arguments: Flat, options: StepOptions, is_lockstep: bool) -> None:
         self._runner, self._layer, self._arguments = runner, layer, arguments
         self._options, self._is_lockstep = options, is_lockstep
         self._sizes: dict[str, int] = {}
-        self._has_products = False
+        self._has_deferred_work = False
 
     def output(self) -> Flat:
         args, kwargs = as_inputs(self._arguments, faithful_copy, GraphInputs())[0]
@@ -68,32 +68,32 @@ class LayerBenchmark:
         return detached(context.run([self._layer], *args, **kwargs))
 
     def first_output(self) -> tuple[Flat, int]:
-        """With the bytes that the call leaves allocated besides, which no later trial would show."""
+        """Return the output and the other bytes that the call leaves allocated, which later calls would not show."""
         module, memory = self._layer.module, MemoryMeter(self._runner.device)
         buffers = list(module.buffers()) if module is not None else []
         before = set(map(storage_address, filter(is_ordinary, buffers)))
         with memory.running():
             output = self.output()
-            memory.lap("call")
+            memory.end_phase("call")
         after = filter(is_ordinary, module.buffers() if module is not None else ())
         copied = sum(buffer.nbytes for buffer in after if storage_address(buffer) not in before)
         return output, max(memory.usage["call"].end - _Storages(output.tensors).all - copied, 0)
 
     def measure(self, recomputing: bool, calibration: Calibration) -> LayerCost:
-        """Its times are in units of the pace."""
+        """Return the layer's cost, with times in units of the calibration workload."""
         device, copied = self._runner.device, self._copied_buffers()
-        can_defer = self._fits(DEFERRING)  # this also warms the kernels up, and leaves gradients to add to
+        can_defer = self._fits(DEFERRING)  # this also warms up the kernels, and creates gradients to accumulate into
         if not can_defer:
             self._run(PLAIN, lambda name: None)
         can_recompute = why_unchecked([self._layer], Method.FULL, self._arguments) is None
-        modes = [PLAIN, *[DEFERRING] * (self._has_products and can_defer)]
+        modes = [PLAIN, *[DEFERRING] * (self._has_deferred_work and can_defer)]
         modes += [Mode(method) for method in _METHODS] * (recomputing and can_recompute)
 
         memory = MemoryMeter(device)
         with memory.running():
             for mode in reversed(modes):
-                memory.lap(f"{mode} start")
-                self._run(mode, lambda name, mode=mode: memory.lap(f"{mode} {name}"))  # type: ignore[misc]
+                memory.end_phase(f"{mode} start")
+                self._run(mode, lambda name, mode=mode: memory.end_phase(f"{mode} {name}"))  # type: ignore[misc]
         usage = functools.partial(_usage, memory, modes)
         sizes, saved = self._bytes(usage, copied), {method: usage(Mode(method), "kept").end for method in _METHODS}
         if not can_defer:
@@ -109,7 +109,7 @@ class LayerBenchmark:
             for mode in modes:
                 calibration.sample()
                 watch = calibration.stopwatch()
-                self._run(mode, watch.lap)
+                self._run(mode, watch.end_phase)
                 rounds[mode].append(watch.seconds)
                 spent += sum(watch.seconds.values())
         unit = _typical(calibration.samples[first_sample:])
@@ -118,7 +118,7 @@ class LayerBenchmark:
         return LayerCost(times, sizes, recompute, can_recompute=can_recompute, is_data_dependent=is_data_dependent)
 
     def _copied_buffers(self) -> int:
-        """The bytes of the buffers that share no memory with their snapshot once a forward pass has run."""
+        """Return the bytes of the buffers that share no memory with their snapshot once a forward pass has run."""
         module = self._layer.module
         before = {} if module is None else {name: record(tensor) for name, tensor in module.named_buffers()}
         if module is None or not before:
@@ -134,7 +134,7 @@ class LayerBenchmark:
         )
 
     def _fits(self, mode: Mode) -> bool:
-        """Whether the device has room for a run. One that runs out rules its way out, and no other."""
+        """Return whether a run fits on the device. Running out of memory rules out only this mode."""
         try:
             self._run(mode, lambda name: None)
         except torch.OutOfMemoryError:
@@ -145,38 +145,38 @@ class LayerBenchmark:
         gc.collect()
         return False
 
-    def _run(self, mode: Mode, lap: Callable[[str], None]) -> None:
+    def _run(self, mode: Mode, end_phase: Callable[[str], None]) -> None:
         layer, graph_inputs = self._layer, GraphInputs()
         (args, kwargs), copies = as_inputs(self._arguments, faithful_copy, graph_inputs)
         inputs = _Storages(copies)
         blocks = [Block(layer.index, layer.index + 1, mode.method)] if mode.method else []
-        run = ChunkContext(self._runner, PassState(0, self._options), None, blocks, mode.deferring)
-        lap("ready")
-        value = run.run([layer], *args, **kwargs)
-        lap("forward")
+        context = ChunkContext(self._runner, PassState(0, self._options), None, blocks, mode.deferring)
+        end_phase("ready")
+        value = context.run([layer], *args, **kwargs)
+        end_phase("forward")
         results = flatten(value).tensors
         outputs = _Storages(results)
         roots = [tensor for tensor in results if tensor.requires_grad]
         graph_outputs = GraphOutputs(roots, lets_go=True)
         forms = [(torch.empty_like(tensor.detach(), device="meta"), tensor.device) for tensor in roots]
-        run.end_forward()
+        context.end_forward()
         del args, kwargs, copies, value, results, roots
-        lap("kept")
+        end_phase("kept")
         if mode == PLAIN:
             self._sizes = {"input": inputs.all, "output": outputs.all}
             self._sizes |= {"saved_input": inputs.alive(), "saved_output": outputs.alive()}
         if mode.method:
-            run.recompute_last_block()
-            return lap("replay")
-        graph_outputs.gradients += [_some_gradient(*form) for form in forms]
-        lap("seeded")
-        run.go_backward((layer,), graph_outputs.propagate)
+            context.recompute_last_block()
+            return end_phase("replay")
+        graph_outputs.gradients += [_dummy_gradient(*form) for form in forms]
+        end_phase("seeded")
+        context.go_backward((layer,), graph_outputs.propagate)
         graph_inputs.gradients.clear()
-        self._has_products |= bool(run.deferred)
+        self._has_deferred_work |= bool(context.deferred)
         del graph_outputs
-        lap("backward")
-        run.compute_weight_gradients()
-        return lap("weights")
+        end_phase("backward")
+        context.compute_weight_gradients()
+        return end_phase("weights")
 
     def _bytes(self, usage: Callable[[Mode, str], Usage], copied: int) -> LayerBytes:
         return LayerBytes(
@@ -214,13 +214,13 @@ def _times(rounds: _Rounds, unit: float, saved: dict[Method, int]) -> tuple[Laye
     return times, tuple((method, recompute_cost(method)) for method in saved)
 
 
-def _some_gradient(like: Tensor, device: torch.device) -> Tensor:
-    """Made for each run, since one that was kept would take memory that no plan needs."""
+def _dummy_gradient(like: Tensor, device: torch.device) -> Tensor:
+    """Create a gradient for one run. Keeping it between runs would take memory that no plan needs."""
     return torch.full_like(like, max(like.numel(), 1) ** -0.5, device=device)
 
 
 def _typical(seconds: Sequence[float]) -> float:
-    """The lower quartile: a run is only ever slowed by chance, by fresh pages or by another process."""
+    """Return the lower quartile, since noise from page faults or other processes only ever slows a run."""
     return sorted(seconds)[len(seconds) // 4]
 
 
@@ -235,7 +235,7 @@ class _Storages:
 
 
 def backward_call_seconds(device: torch.device, calibration: Calibration) -> float:
-    """What a trial's backward pass takes for a layer that does nothing."""
+    """Return the fixed cost of a benchmark's backward pass, measured on an empty graph."""
     seconds = []
     for _ in range(Calibration.rounds[1]):
         with torch.enable_grad():
@@ -243,6 +243,6 @@ def backward_call_seconds(device: torch.device, calibration: Calibration) -> flo
         graph_outputs.gradients.append(torch.ones(1, device=device))
         watch = calibration.stopwatch()
         graph_outputs.propagate()
-        watch.lap("backward")
+        watch.end_phase("backward")
         seconds.append(watch.seconds["backward"])
     return statistics.median(seconds)

@@ -1,6 +1,6 @@
 """Profile layers from shapes and operation counts alone.
 
-Large operations are not carried out. Their results are allocated and never written, which takes
+Large operations are not executed. Their results are allocated and never written, which takes
 address space but no memory, so the profiler's meter still sees what a real run would hold.
 """
 
@@ -15,11 +15,11 @@ from stagewise.profiling.meters import Calibration, Stopwatch
 from stagewise.utils.strides import is_ordinary
 from stagewise.utils.torch_private import TorchDispatchMode, is_view_or_write, with_leaves
 
-_SMALL = 4096  # elements; up to here an operation is carried out, since code may branch on its result
+_SMALL = 4096  # elements; operations up to this size are executed, since code may branch on its result
 
 
 class Counting(TorchDispatchMode):
-    """An operation takes the longer of the times for its arithmetic and for moving its bytes."""
+    """A roofline model: each operation takes the longer of its arithmetic time and its memory transfer time."""
 
     def __init__(self, flops: float, bandwidth: float) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _skipped(func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], writes: bool) -> Any:
-    """What stands for the result, or None if the operation must run. Indices and masks have to be real."""
+    """Return a placeholder result, or None if the operation must run. Indices and masks need real values."""
     if not all(tensor.is_cpu and is_ordinary(tensor) for tensor in inputs) or "out" in kwargs:
         return None
     if str(kwargs.get("device")) == "meta":  # it takes no memory in a real run

@@ -21,15 +21,18 @@ from stagewise.plan.profile import OptimizerCost
 from stagewise.profiling.meters import MemoryMeter, Stopwatch
 from stagewise.utils.tree import flatten
 
-_PROBE_BYTES = 1 << 16, 1 << 22  # a link is tried with the largest message, held within these
-_TRIPS = 7, 3  # of an empty message and of a large one
+_PROBE_BYTES = 1 << 16, 1 << 22  # a link is probed with the largest message size, clamped to this range
+_TRIPS = 7, 3  # round trips of an empty message and of a large one
 _PROBE_PARAMETERS = 8
-# Below the upper limit, the optimizer's time is that of launching kernels on a GPU, and of the cache on a CPU.
+# Below the upper limit, an optimizer step measures kernel launches on a GPU, and the cache on a CPU.
 _OPTIMIZER_PROBE_BYTES = {"cpu": (1 << 17, 1 << 25), "cuda": (1 << 17, 1 << 28)}
 
 
 def measure_links(grid: PipelineParallelGrid, p2p: P2P, message_bytes: int) -> dict[tuple[int, int], Link]:
-    """Called by all ranks. Each link between neighbours, and from the last stage to the first, at its worst."""
+    """Measure the links between adjacent stages, and from the last to the first. All ranks must call this.
+
+    Each figure is the worst among the replicas.
+    """
     comm = grid.comm
     size = min(max(message_bytes, _PROBE_BYTES[0]), _PROBE_BYTES[1])
     own = []
@@ -46,7 +49,7 @@ def measure_links(grid: PipelineParallelGrid, p2p: P2P, message_bytes: int) -> d
 
 
 def _round_trips(p2p: P2P, peer: int, leads: bool, device: torch.device, size: int, trips: int) -> list[float]:
-    """The seconds of one way, of packing and sending, and of sending alone."""
+    """Return the seconds for a one-way trip, for packing and sending, and for sending alone."""
     message = flatten((torch.zeros(size, dtype=torch.uint8, device=device), None))
     p2p.expect({peer: trips + 1})
     whole, both, sending = [], [], []
@@ -63,16 +66,16 @@ def _round_trips(p2p: P2P, peer: int, leads: bool, device: torch.device, size: i
             else:
                 p2p.receive("probe", peer)
                 p2p.take("probe")
-        watch.lap("trip")
+        watch.end_phase("trip")
         whole.append(watch.seconds["trip"] / 2)
     p2p.finish()
     return [statistics.median(seconds[1:]) for seconds in (whole, both, sending)]
 
 
 def measure_optimizer(make: Callable[[list[Any]], Any], device: torch.device, stepped_bytes: float) -> OptimizerCost:
-    """Step one of the same kind on parameters of its own. One that does not allow it is taken for Adam.
+    """Measure an optimizer from `make` on dummy parameters. If that fails, assume Adam's costs.
 
-    They are half as large as what a rank steps, so that they fit beside its weights in what any plan needs.
+    The parameters are half the size of those that a rank updates, so they fit beside its weights under any plan.
     """
     least, most = _OPTIMIZER_PROBE_BYTES[device.type]
     side = 16 * math.isqrt(int(min(max(stepped_bytes / 2, least), most)) // (4 * _PROBE_PARAMETERS * 16**2))
@@ -84,35 +87,34 @@ def measure_optimizer(make: Callable[[list[Any]], Any], device: torch.device, st
         with memory.running():
             optimizer = make(parameters)
             optimizer.step()
-            memory.lap("first")
+            memory.end_phase("first")
             optimizer.step()
-            memory.lap("second")
+            memory.end_phase("second")
             optimizer = None
         optimizer = make(parameters)
         optimizer.step()
         watch = Stopwatch(device)
         optimizer.step()
-        watch.lap("step")
+        watch.end_phase("step")
     except Exception:
         return OptimizerCost()
     total, state = size * _PROBE_PARAMETERS, memory.usage["second"].end
     temporaries = memory.usage["second"].peak - state
-    # One that goes through the parameters in turn needs a few times the largest, however many there are.
+    # An optimizer that loops over the parameters needs a few times the largest, however many there are.
     at_once = temporaries >= 0.9 * total
-    return OptimizerCost(
-        state / total, at_once * temporaries / total, (not at_once) * temporaries / size, watch.seconds["step"] / total
-    )
+    per_byte, per_largest = (temporaries / total, 0.0) if at_once else (0.0, temporaries / size)
+    return OptimizerCost(state / total, per_byte, per_largest, watch.seconds["step"] / total)
 
 
 def open_communicators(grid: PipelineParallelGrid) -> None:
-    """Called by all ranks. NCCL takes its memory for a group, or for a pair of ranks, at their first message."""
+    """Make NCCL allocate its buffers, which it does at the first message of a group or pair. All ranks call this."""
     measure_links(grid, P2P(grid), 0)
     for group in (grid.get_slice_parallel_group(), grid.get_data_parallel_group()):
         grid.comm.all_reduce(torch.zeros(1, device=grid.comm.device), group).item()
 
 
 def free_bytes(device: torch.device, sharers: int, held: int) -> int:
-    """What this rank could hold in tensors, of which it holds `held` already. `sharers` ranks use the device."""
+    """Return the bytes available for this rank's tensors, including `held`. `sharers` ranks use the device."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] // sharers + torch.cuda.memory_reserved(device)
     free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

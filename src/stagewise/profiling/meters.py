@@ -1,4 +1,4 @@
-"""Measure time or memory over the laps of one run."""
+"""Measure time or memory over the phases of one run."""
 
 import contextlib
 import os
@@ -10,8 +10,8 @@ import torch
 
 from stagewise.utils import torch_private
 
-_LABEL = "stagewise lap"
-_PACE_SIZE = 256
+_LABEL = "stagewise phase"
+_MATRIX_SIZE = 256
 
 
 class Stopwatch:
@@ -19,7 +19,7 @@ class Stopwatch:
         self.seconds: dict[str, float] = {}
         self._device, self._clock, self._last = device, clock, clock()
 
-    def lap(self, name: str) -> None:
+    def end_phase(self, name: str) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         now = self._clock()
@@ -27,18 +27,18 @@ class Stopwatch:
 
 
 class Calibration:
-    """Times one fixed piece of work again and again.
+    """Repeatedly times a fixed workload, which serves as the unit of time.
 
     A shared CPU's speed drifts by a third within seconds, so layers that are timed one after another
     can be compared only against this.
     """
 
-    rounds = 4, 15  # the fewest and the most in which to time a layer
+    rounds = 4, 15  # the minimum and maximum number of timed runs of a layer
 
     def __init__(self, device: torch.device) -> None:
         self.samples: list[float] = []
         self._device = device
-        self._matrix = torch.ones(_PACE_SIZE, _PACE_SIZE, device=device) if device.type == "cpu" else None
+        self._matrix = torch.ones(_MATRIX_SIZE, _MATRIX_SIZE, device=device) if device.type == "cpu" else None
 
     def stopwatch(self) -> Stopwatch:
         return Stopwatch(self._device)
@@ -59,7 +59,7 @@ class Usage(NamedTuple):
 
 
 class MemoryMeter:
-    """Reads the allocator, so it also sees what a kernel takes for itself, which can be more than its result."""
+    """Reads the allocator, so it also sees a kernel's workspace, which can be larger than its result."""
 
     def __init__(self, device: torch.device) -> None:
         self.usage: dict[str, Usage] = {}
@@ -87,7 +87,7 @@ class MemoryMeter:
             else:
                 self.operations.add(event)
 
-    def lap(self, name: str) -> None:
+    def end_phase(self, name: str) -> None:
         if self._device.type == "cuda":
             peak, end = torch.cuda.max_memory_allocated(self._device), torch.cuda.memory_allocated(self._device)
             self.usage[name] = Usage(peak - self._base, end - self._base)
@@ -100,7 +100,7 @@ class MemoryMeter:
 
 @contextlib.contextmanager
 def _quiet_profiler() -> Iterator[None]:
-    """Left alone, the profiler prints a line each time it starts or stops."""
+    """Silence torch's profiler, which otherwise prints a line each time it starts or stops."""
     is_ours = "KINETO_LOG_LEVEL" not in os.environ
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     try:

@@ -1,7 +1,7 @@
-"""Read a running step's real peak from the allocator, with no wait for the device and no reset of its statistics.
+"""Read a running step's peak memory from the allocator, without synchronizing or resetting its statistics.
 
-A peak is given as its height above the level at the end, when all that the engine holds can be counted. So what
-the process holds for others, such as cuBLAS's workspace or another model, cancels out.
+A peak is given as its height above the level at the end, when everything the engine holds can be counted. So
+other memory in the process, such as cuBLAS's workspace or another model, cancels out.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from stagewise.utils.tree import flatten
 
 class Peak:
     def __init__(self, device: torch.device) -> None:
-        self.height: int | None = None  # if the allocator showed it
+        self.height: int | None = None  # None if the allocator did not report a new peak
         self._device = device
 
     @contextlib.contextmanager
@@ -43,7 +43,7 @@ class Peak:
 
 
 def state_bytes(module: nn.Module, optimizer: Any, device: torch.device) -> int:
-    """Of the weights, their masters, the buffers and the optimizer's state."""
+    """Return the size of the weights, master weights, buffers and optimizer state."""
     stepped = [tensor for group in getattr(optimizer, "param_groups", ()) for tensor in group["params"]]
     state = flatten(list(getattr(optimizer, "state", {}).values())).tensors
     own = *module.parameters(), *module.buffers(), *state

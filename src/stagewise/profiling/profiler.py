@@ -37,6 +37,8 @@ from stagewise.utils.tree import Flat, flatten, map_tensors
 
 
 class Example(NamedTuple):
+    """One micro-batch to profile. With `labels_travel`, its labels are sent through the pipeline with it."""
+
     inputs: Any
     labels: Any
     labels_travel: bool
@@ -50,7 +52,7 @@ class Example(NamedTuple):
 
 
 def _padded(item: Any) -> Any:
-    """With padding in a language model's mask. Without any, attention takes a leaner path than later data will."""
+    """Add padding to a language model's mask. Without any, attention uses less memory than it will on later data."""
     if isinstance(item, tuple | list) and item and isinstance(item[0], Mapping):
         return [_padded(item[0]), *item[1:]]
     mask = item.get("attention_mask") if isinstance(item, Mapping) and "input_ids" in item else None
@@ -78,17 +80,24 @@ class _ProfilingContext:
     """The `Context` that chunks get from the profiler. `record` runs one layer and returns its detached output."""
 
     options: StepOptions
-    labels: Any
+    sent_labels: Any  # on the device from which they would be sent
+    device: torch.device
     record: Callable[[Layer, Flat, Any], Flat]
+
+    @property
+    def labels(self) -> Any:
+        return _to(self.device, self.sent_labels)
 
     def run(self, layers: Sequence[Layer], *args: Any, **kwargs: Any) -> Any:
         for layer in layers:
-            output = self.record(layer, detached((args, kwargs)), self.labels)
+            output = self.record(layer, detached((args, kwargs)), self.sent_labels)
             args, kwargs = (output.build(),), {}
         return as_inputs(output, torch.Tensor.detach, GraphInputs())[0]
 
 
 class Profiler:
+    """Profiles a model once. `stage` is None before placement. With `recomputing`, it also times checkpointing."""
+
     def __init__(
         self,
         definition: ModelDefinition,
@@ -154,7 +163,8 @@ class Profiler:
         """Every rank runs the example through chunks of one layer each, and the stages divide the benchmarks."""
         device, groups = self._comm.device, math.ceil(self._grid.pipe_parallel_size / 2)
         value, labels = detached(_to(device, example.inputs)), _to(device, example.labels)
-        context = _ProfilingContext(self._options, labels if example.labels_travel else None, self._record)
+        sent_labels = example.labels if example.labels_travel else None
+        context = _ProfilingContext(self._options, sent_labels, device, self._record)
         uses: list[TensorRef] = []
         seen: dict[str, tuple[Flat, _LayerCall, list[TensorRef]]] = {}
         for index in range(self._count + (layer_list.loss_fn is not None)):
@@ -216,7 +226,7 @@ class Profiler:
             inputs, labels = flat.build(list(map(torch.Tensor.requires_grad_, flat.tensors, metadata.requires_grad)))
         if is_last := chunk == stage.layout.chunks - 1:
             labels = _to(device, example.labels if example and not example.labels_travel else labels)
-        context = _ProfilingContext(self._options, labels, self._record)
+        context = _ProfilingContext(self._options, labels, device, self._record)
         output = detached(self._run_chunk(stage, stage.chunks[chunk], detached(inputs), context)).build()
         if not is_last:
             with self._reporting_errors(stage.chunks[chunk].layers[-1]):

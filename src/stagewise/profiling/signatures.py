@@ -1,4 +1,4 @@
-"""Tell which layers cost the same, so that each kind is measured once. In doubt, two layers differ."""
+"""Identify layers with equal costs, so that each kind is measured once. When in doubt, layers count as different."""
 
 import functools
 import hashlib
@@ -12,26 +12,26 @@ from torch import Tensor, nn
 from stagewise.distributed import plain
 from stagewise.utils.tree import Flat, flatten
 
-_OWN_NUMBER = re.compile(r"(layer|block)_?(idx|index|id|number)")
+_LAYER_NUMBER = re.compile(r"(layer|block)_?(idx|index|id|number)")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
-_DEEPEST = 24
+_MAX_DEPTH = 24
 
 
 def signature(layer: Any, arguments: Flat) -> str:
-    """`layer` is a module, a function or a spec."""
+    """Return a hash of everything that determines the cost of a call. `layer` is a module, a function or a spec."""
     words = (*_describe(layer, 0), *_describe_flat(arguments, 0))
     return hashlib.blake2b(" ".join(words).encode(), digest_size=12).hexdigest()
 
 
 def _describe(value: Any, depth: int) -> Iterator[str]:
-    if depth > _DEEPEST:
+    if depth > _MAX_DEPTH:
         yield f"object {id(value)}"
     elif isinstance(value, Tensor):
         yield f"{tuple(value.shape)} {value.dtype} {value.layout} {value.requires_grad}"
     elif isinstance(value, nn.Module):
         yield f"{type(value).__module__}.{type(value).__qualname__}"
         for name, attribute in vars(value).items():
-            if name not in _BOOKKEEPING and not _OWN_NUMBER.fullmatch(name):
+            if name not in _BOOKKEEPING and not _LAYER_NUMBER.fullmatch(name):
                 yield name
                 yield from _describe_flat(flatten(attribute), depth + 1)
     elif isinstance(value, types.FunctionType):

@@ -1,4 +1,4 @@
-"""Choose cuts, placement, schedule and recomputation together, by simulation."""
+"""Choose split points, placement, schedule and recomputation together, by simulation."""
 
 from stagewise.plan.planner.search import NothingFits, Request, choose_plan
 

@@ -1,6 +1,6 @@
-"""Spend the memory that a stage has left, one micro-batch at a time.
+"""Use a stage's spare memory to reduce recomputation, one micro-batch at a time.
 
-The first and last micro-batches of a step have fewer others beside them, so they need less
+The first and last micro-batches of a step have fewer others in flight with them, so they need less
 recomputation than those in its middle, and they are the ones that the other stages wait for.
 """
 
@@ -20,7 +20,10 @@ from stagewise.plan.memory import peak_and_rest
 def spend_spare_memory(
     program: Program, levels: Sequence[int], costs: Costs, options: Mapping[int, Sequence[Blocks]], budget: float
 ) -> Program:
-    """`levels` are the program's as if its early recomputations did nothing. Those with no room or no work go."""
+    """Return the program with less recomputation, and without early recomputations that do not fit or are empty.
+
+    `levels` is the result of `memory_levels` with `early=False`.
+    """
     passes: dict[tuple[int, int], list[int]] = {}
     for index, action in enumerate(program):
         if action.kind not in SENDS and action.kind not in RECEIVES:
@@ -31,27 +34,27 @@ def spend_spare_memory(
         forward, kinds = program[indices[0]], [program[index].kind for index in indices]
         blocks, early = forward.blocks, False
         if blocks:
-            blocks, early = _relieve(forward, kinds, indices, spare, costs, options[forward.chunk])
+            blocks, early = _fastest_option(forward, kinds, indices, spare, costs, options[forward.chunk])
         result[indices[0]] = forward._replace(blocks=blocks)
         if Kind.RECOMPUTE in kinds and not early:
             result[indices[1]] = None
     return tuple(action for action in result if action is not None)
 
 
-def _relieve(
+def _fastest_option(
     forward: Action, kinds: list[Kind], indices: list[int], spare: np.ndarray, costs: Costs, options: Sequence[Blocks]
 ) -> tuple[Blocks, bool]:
-    """Take from `spare` for the fastest way that one pass has room for: its blocks, and whether one is early."""
+    """Return a pass's fastest blocks that fit, and whether one is recomputed early. Update `spare` in place."""
     cost_of = functools.partial(costs.of_pass, forward.chunk, forward.micro_batch, deferring=Kind.WEIGHTS in kinds)
     edges = [edge for index in indices for edge in (index, index + 1)]
-    stretches = [spare[start:stop] for start, stop in itertools.pairwise(edges)]
+    intervals = [spare[start:stop] for start, stop in itertools.pairwise(edges)]
     best = forward.blocks
     cost = cost_of(best, early=False)
     held = _sizes(cost, kinds)
-    rooms = [own + min(stretch.tolist(), default=math.inf) for own, stretch in zip(held, stretches, strict=True)]
+    limits = [own + min(interval.tolist(), default=math.inf) for own, interval in zip(held, intervals, strict=True)]
 
     def fits(cost: PassCost) -> bool:
-        return all(map(operator.le, _sizes(cost, kinds), rooms))
+        return all(map(operator.le, _sizes(cost, kinds), limits))
 
     for blocks in options:
         other = cost_of(blocks, early=False)
@@ -59,12 +62,12 @@ def _relieve(
             best, cost = blocks, other
     ahead = cost_of(best, early=True)
     early = Kind.RECOMPUTE in kinds and bool(best) and fits(ahead)
-    for stretch, before, after in zip(stretches, held, _sizes(ahead if early else cost, kinds), strict=True):
+    for interval, before, after in zip(intervals, held, _sizes(ahead if early else cost, kinds), strict=True):
         if after != before:
-            stretch -= after - before
+            interval -= after - before
     return best, early
 
 
 def _sizes(cost: PassCost, kinds: Sequence[Kind]) -> list[int]:
-    """What a pass holds during each of its computations, and between them."""
+    """Return the bytes that a pass holds during each of its computations, and between them."""
     return [size for kind in kinds for size in peak_and_rest(cost, kind)][:-1]

@@ -1,4 +1,4 @@
-"""The orders of work that the planner tries."""
+"""The schedule variants that the planner tries."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ class Variant(NamedTuple):
     layout: Layout
     schedule: str
     defer: bool = True
-    depth: int = 1  # on a line: forwards ahead for each later stage
+    depth: int = 1  # for placement "line": warmup forward passes per later stage
     bundle: int = 1  # micro-batches that go through the schedule as one
 
     def title(self) -> str:
@@ -23,25 +23,25 @@ class Variant(NamedTuple):
         return f"{self.schedule} ({', '.join(notes)})" if notes else self.schedule
 
     def computations(self, count: int) -> tuple[Program, ...]:
-        """For `count` bundles."""
+        """Return every stage's computations for `count` bundles."""
         order = SCHEDULES[self.schedule].order
         order = functools.partial(order, depth=self.depth) if self.depth > 1 else order  # type: ignore[call-arg]
         return computations(order, self.layout, count, defer=self.defer)
 
 
-def variants_of(layout: Layout, schedule: str, frugal: bool, bundles: Sequence[int]) -> Iterator[Variant]:
-    """The plainest first. A schedule that the user names is left as it is.
+def variants_of(layout: Layout, schedule: str, saves_memory: bool, bundles: Sequence[int]) -> Iterator[Variant]:
+    """Yield the variants for a layout, simplest first. A schedule that the user names is not varied.
 
-    `frugal` leaves out what buys time with memory, for a user who checkpoints and has named no budget.
+    `saves_memory` skips variants that trade memory for time, for a user who checkpoints but set no budget.
     """
     if schedule != "auto":
         yield from [Variant(layout, schedule)] * (SCHEDULES[schedule].placement == layout.placement)
     elif layout.placement == "loop":
         yield Variant(layout, "interleaved")
     elif layout.placement == "v":
-        for defer in (False,) if frugal else (False, True):
+        for defer in (False,) if saves_memory else (False, True):
             yield from (Variant(layout, name, defer) for name in ("dualpipev", "zb-v", "v-half"))
-    elif frugal or layout.stages == 1:
+    elif saves_memory or layout.stages == 1:
         yield Variant(layout, "1f1b")
     else:
         for name in ("1f1b", "zb-h1"):
