@@ -267,7 +267,7 @@ class Executor:
         return flat.build(list(map(faithful_copy, flat.tensors)) if flat.tensors[1:] else flat.tensors)
 
     def _recompute(self, action: Action, _step: Step) -> None:
-        self._in_flight[action.chunk, action.micro_batch].run.recompute_last_block()
+        self._in_flight[action.chunk, action.micro_batch].context.recompute_last_block()
 
     def _weights(self, action: Action, _step: Step) -> None:
         pending = self._in_flight.pop((action.chunk, action.micro_batch))
