@@ -41,7 +41,7 @@ def read_text(name: str) -> bytes:
 def _not_text(data: bytes, subject: str) -> ConfigError:
     """Return the error for undecodable data, with the line of the first invalid character."""
     text = data.decode(encoding := json.detect_encoding(data), errors="replace")
-    if "\0" in text:
+    if re.search(r"[\x00-\x08]", text):
         return ConfigError(f"{subject} holds binary data. Unpack it, or save it as plain text in UTF-8.")
     line = text.partition("\ufffd")[0].count("\n") + 1
     return ConfigError(f"{subject} is not valid {encoding.upper()} at line {line}. Save it as UTF-8.")

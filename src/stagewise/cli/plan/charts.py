@@ -88,7 +88,7 @@ class Charts:
         columns = min(len(peaks), 4)
         width, height = (_WIDTH - _LEFT) / columns, 190 if len(peaks) <= 4 else 130
         limit = budget if budget and budget <= 3 * max(peaks) else None  # a far budget would flatten the curves
-        parts = []
+        parts: list[str] = []
         for stage in self._stages:
             left, top = _LEFT + stage % columns * width, stage // columns * height
             time = Scale(0, self._seconds, left, left + width - _RIGHT)
