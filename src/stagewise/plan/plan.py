@@ -123,8 +123,8 @@ class Plan:
         if len(parts) <= _MAX_RANGES:
             return ", ".join(parts) or "none"
         passes = self.micro_batches * sum(stop - start for start, stop in self.layout.ranges_of(stage, self.bounds))
-        full, selective = (sum(counts[key] for key in counts if key[1] == each) / passes for each in (False, True))
-        return f"{full:.0%} of layer passes, {selective:.0%} selective"
+        full, partial = (sum(counts[key] for key in counts if key[1] == each) / passes for each in (False, True))
+        return f"{full:.0%} of layer passes, {partial:.0%} selective"
 
 
 def unmeasured_plan(
