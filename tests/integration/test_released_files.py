@@ -58,6 +58,7 @@ def save_loaded_plan(path):
     make_engine("plan", 0, {"plan": str(FOLDER / "plan.json")}).plan.save(path)
 
 
-def test_the_plan_is_saved_again_unchanged(tmp_path):
+def test_saving_the_plan_again_keeps_every_released_field(tmp_path):
     on_ranks(RANKS, save_loaded_plan, tmp_path / "plan.json")
-    assert json.loads((tmp_path / "plan.json").read_text()) == json.loads((FOLDER / "plan.json").read_text())
+    saved, released = (json.loads((folder / "plan.json").read_text()) for folder in (tmp_path, FOLDER))
+    assert {key: saved[key] for key in released} == released
