@@ -5,6 +5,7 @@ can be split if each block gets just what the one before it returned, beside arg
 same both times, and if the end uses nothing but the last block's output.
 """
 
+import contextlib
 from collections.abc import Iterator, MutableMapping, MutableSequence
 from typing import Any, NamedTuple
 
@@ -58,7 +59,7 @@ def study(model: nn.Module) -> Anatomy:
         for blocks in _lists_of_blocks(model):
             for width in _WIDTHS:
                 try:
-                    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+                    with torch.random.fork_rng(devices=[]), torch.enable_grad(), _one_thread():
                         return _study(model, blocks, width)
                 except Exception as error:
                     problems.append(error)
@@ -73,6 +74,17 @@ def study(model: nn.Module) -> Anatomy:
         raise ConfigError(
             f"{type(model).__name__} cannot be split: {error.args[0]}. List its layers in a PipelineModule instead."
         ) from None
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """The ranks have not shared out the cores yet, and in a forked rank OpenMP would wait for its parent's threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _check_kind(model: Any) -> None:
