@@ -11,7 +11,7 @@ from stagewise.runtime.activations.replay import ForwardState
 from stagewise.runtime.boundary import aliases
 from stagewise.runtime.buffers import Stateful
 from stagewise.utils.averages import reporting_to
-from stagewise.utils.strides import faithful_copy
+from stagewise.utils.strides import strided_copy
 from stagewise.utils.tree import Flat, flatten
 
 __all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]
@@ -36,7 +36,7 @@ def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
     structure = Flat(inputs.structure, [], inputs.others)
 
     def call(*tensors: Tensor) -> Any:
-        return function(*structure.build(aliases(tensors, faithful_copy)))  # pass copies, which it may modify
+        return function(*structure.build(aliases(tensors, strided_copy)))  # pass copies, which it may modify
 
     def call_or_recompute(*tensors: Tensor) -> Any:
         nonlocal has_run

@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 import stagewise
-from stagewise.optim.owners import deal
+from stagewise.optim.owners import balance
 
 ZERO = {"zero_optimization": {"stage": 1}}
 
@@ -184,13 +184,13 @@ def test_zero_halves_the_optimizer_bytes(config, each):
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(st.integers(0, 1000), min_size=1, max_size=30), st.integers(1, 5))
 def test_no_replica_is_ahead_by_more_than_one_parameter(sizes, replicas):
-    owners = deal(sizes, replicas)
+    owners = balance(sizes, replicas)
     loads = [sum(itertools.compress(sizes, [owner == rank for owner in owners])) for rank in range(replicas)]
     assert max(loads) - min(loads) <= max(sizes)
 
 
 def test_owner_assignment_finds_the_even_split_that_a_greedy_one_misses():
-    owners = deal([3, 3, 2, 2, 2], 2)
+    owners = balance([3, 3, 2, 2, 2], 2)
     assert owners[0] == owners[1] != owners[2] == owners[3] == owners[4]
 
 

@@ -16,7 +16,7 @@ def weights_of(checkpoint: Checkpoint) -> tuple[dict[str, Lazy], list[str]]:
     return tensors, [*(name for name in model if name not in tensors), *checkpoint.section("left_out")]
 
 
-def write_whole(path: Path, tensors: dict[str, Lazy]) -> None:
+def write_atomically(path: Path, tensors: dict[str, Lazy]) -> None:
     """Write the file atomically: an existing file is kept until the new one is complete."""
     with tempfile.TemporaryDirectory(prefix=".stagewise-", dir=path.parent) as folder:
         write_tensors(Path(folder, path.name), tensors)

@@ -48,7 +48,7 @@ def _gather(stage: PipelineStage, p2p: P2P, only: Collection[str] | None) -> dic
             state = {name: _pack(value) for name, value in _full_layer_state(stage, stage.layers[index], only).items()}
             if stage_id:
                 p2p.put(index, flatten(state))
-                p2p.send(index, 0, most_unconfirmed=0)
+                p2p.send(index, 0, max_in_flight=0)
         elif grid.stage_id == 0:
             p2p.receive(index, stage_id)
             state = p2p.take(index)[0].build()
@@ -59,10 +59,10 @@ def _gather(stage: PipelineStage, p2p: P2P, only: Collection[str] | None) -> dic
 
 def _full_layer_state(stage: PipelineStage, layer: Layer, only: Collection[str] | None) -> dict[str, Any]:
     state = {name: value for name, value in stage.state_of(layer).items() if only is None or name in only}
-    return {name: whole_tensor(item, stage.grid) if isinstance(item, Tensor) else item for name, item in state.items()}
+    return {name: full_tensor(item, stage.grid) if isinstance(item, Tensor) else item for name, item in state.items()}
 
 
-def whole_tensor(tensor: Tensor, grid: PipelineParallelGrid) -> Tensor:
+def full_tensor(tensor: Tensor, grid: PipelineParallelGrid) -> Tensor:
     """Gather the shards of a tensor. All ranks of the tensor-parallel group must call this."""
     shard, shards = local(tensor), grid.slice_parallel_size
     if (sharding := sharding_of(tensor, shards)) is None:
@@ -70,7 +70,7 @@ def whole_tensor(tensor: Tensor, grid: PipelineParallelGrid) -> Tensor:
     dim, shard = sharding.dim, shard.movedim(sharding.dim, 0)
     padded = shard.new_zeros(sum(span.length for span in sharding.spans(0, shards)), *shard.shape[1:])
     padded[: len(shard)] = shard
-    whole = torch.empty(sharding.whole_shape(local(tensor).shape), dtype=shard.dtype, device="cpu")
+    whole = torch.empty(sharding.full_shape(local(tensor).shape), dtype=shard.dtype, device="cpu")
     for index, part in enumerate(grid.comm.all_gather(padded, grid.get_slice_parallel_group())):
         for start, offset, length in sharding.spans(index, shards):
             whole.movedim(dim, 0)[start : start + length] = part[offset : offset + length]

@@ -29,7 +29,7 @@ from stagewise.utils.strides import is_ordinary
 from stagewise.utils.text import listed
 
 
-class Loading:
+class CheckpointLoader:
     def __init__(self, run: TrainState, checkpoint: Checkpoint | DeepSpeedCheckpoint) -> None:
         self._run, self._saved, self._grid = run, checkpoint, run.stage.grid
         self._model, self._ties = checkpoint.section("model"), checkpoint.section("ties")
@@ -126,7 +126,7 @@ class Loading:
         for name, value, _, entry in items:
             if entry is None or self._source(name) not in self._model:
                 continue
-            shape = entry.whole_shape if entry.sharding else list(value.shape)
+            shape = entry.full_shape if entry.sharding else list(value.shape)
             if (found := self._saved.tensor(self._model[self._source(name)])) and list(found.shape) != shape:
                 raise CheckpointError(f"{name!r} was saved with shape {list(found.shape)}, but has {shape} now.")
             if found and found.dtype.is_floating_point != value.dtype.is_floating_point and entry.first.is_parameter:

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from stagewise.checkpointer import manifest
-from stagewise.checkpointer.deepspeed.files import is_deepspeeds
+from stagewise.checkpointer.deepspeed.files import is_deepspeed
 from stagewise.checkpointer.directory import LATEST, CheckpointDirectory, Visibility, checked_tag, refresh, size_of
 from stagewise.checkpointer.manifest import Checkpoint
 from stagewise.checkpointer.train_state import attempt
 from stagewise.distributed.context import DistributedContext
 from stagewise.errors import CheckpointError
-from stagewise.optim.owners import deal
+from stagewise.optim.owners import balance
 
 
 def find_tag(folder: CheckpointDirectory, tag: object) -> str | None:
@@ -22,10 +22,10 @@ def find_tag(folder: CheckpointDirectory, tag: object) -> str | None:
     refresh(folder.path)  # otherwise a cached absence of `latest` would restart the run
     if tag is not None and tag != LATEST:
         return checked_tag(tag)
-    return folder.latest() or ("." if (folder.path / manifest.NAME).exists() or is_deepspeeds(folder.path) else None)
+    return folder.latest() or ("." if (folder.path / manifest.NAME).exists() or is_deepspeed(folder.path) else None)
 
 
-def open_alone(folder: CheckpointDirectory, tag: object) -> Checkpoint:
+def open_locally(folder: CheckpointDirectory, tag: object) -> Checkpoint:
     def verified(path: Path) -> Checkpoint:
         if _is_deepspeed_only(path):
             raise CheckpointError(f"{path} is a DeepSpeed checkpoint. Load it into an engine and save it again.")
@@ -44,7 +44,7 @@ def open_alone(folder: CheckpointDirectory, tag: object) -> Checkpoint:
         raise _suggest_intact_tag(error, others, lambda each: verified(folder.path / each)) from None
 
 
-def open_together(comm: DistributedContext, folder: CheckpointDirectory, tag: object) -> Checkpoint | Path | None:
+def open_on_all_ranks(comm: DistributedContext, folder: CheckpointDirectory, tag: object) -> Checkpoint | Path | None:
     """Open a checkpoint on all ranks, which divide the verification. For a DeepSpeed checkpoint, return its path."""
     found = None
     try:
@@ -82,14 +82,14 @@ def _await_checkpoint(comm: DistributedContext, path: Path) -> None:
 
 
 def _report_nothing_loaded(folder: CheckpointDirectory) -> None:
-    if tags := folder.tags() or [path.name for path in sorted(folder.path.glob("*/")) if is_deepspeeds(path)]:
+    if tags := folder.tags() or [path.name for path in sorted(folder.path.glob("*/")) if is_deepspeed(path)]:
         warnings.warn(f"Nothing is loaded: {folder.path} has no file {LATEST!r}. Pass tag={tags[0]!r}.", stacklevel=5)
     else:
         logging.getLogger(__name__).info("stagewise: %s holds no checkpoint, so nothing is loaded.", folder.path)
 
 
 def _is_deepspeed_only(path: Path) -> bool:
-    return is_deepspeeds(path) and not (path / manifest.NAME).exists()
+    return is_deepspeed(path) and not (path / manifest.NAME).exists()
 
 
 def _verified(comm: DistributedContext, folder: CheckpointDirectory, tag: str) -> Checkpoint:
@@ -108,7 +108,7 @@ def _verified(comm: DistributedContext, folder: CheckpointDirectory, tag: str) -
     files = checkpoint.files()
 
     def verify() -> None:
-        for name, rank in zip(files, deal([digest.bytes for digest in files.values()], comm.size), strict=True):
+        for name, rank in zip(files, balance([digest.bytes for digest in files.values()], comm.size), strict=True):
             if rank == comm.rank:
                 comm.begin(f"load_checkpoint, checking {name}")
                 checkpoint.verify(name)

@@ -38,7 +38,7 @@ class OptimizerLoader(NamedTuple):
         for section, values in self.saved.state.items():
             if section.startswith("optimizer/") and name in values:
                 found, slot = self.saved.tensor(data := values[name]), section.removeprefix("optimizer/")
-                if found and found.shape and list(found.shape) == entry.whole_shape:
+                if found and found.shape and list(found.shape) == entry.full_shape:
                     target = torch.empty_like(local(like), dtype=found.dtype, device=device)
                     state[slot] = self.run.fill(self.saved, target, data, entry)
                 else:

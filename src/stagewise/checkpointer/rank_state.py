@@ -52,7 +52,7 @@ class RankState:
         self.tensors[key] = tensor = local(tensor)
         self.records[key] = {
             "dtype": str(tensor.dtype).removeprefix("torch."),
-            "shape": sharding.whole_shape(tensor.shape) if sharding else list(tensor.shape),
+            "shape": sharding.full_shape(tensor.shape) if sharding else list(tensor.shape),
             "dim": sharding.dim if sharding else None,
             "spans": sharding.spans(self._shard, self.grid.slice_parallel_size) if sharding else [],
         }

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from stagewise.checkpointer.deepspeed.files import write_layers
 from stagewise.checkpointer.directory import CheckpointDirectory
-from stagewise.checkpointer.export import weights_of, write_whole
+from stagewise.checkpointer.export import weights_of, write_atomically
 from stagewise.checkpointer.manifest import Checkpoint
-from stagewise.checkpointer.opening import open_alone
+from stagewise.checkpointer.opening import open_locally
 from stagewise.cli.arguments import UsageError
 from stagewise.utils.text import counted, format_bytes, listed
 
@@ -27,7 +27,7 @@ def execute(options: argparse.Namespace) -> int:
         raise UsageError(f"'{options.out}' must be a file's name, in a folder that exists.")
     if not is_file and out.exists() and (out.is_file() or any(out.iterdir())):
         raise UsageError(f"'{options.out}' must be a new or empty folder.")
-    checkpoint = open_alone(CheckpointDirectory(options.checkpoint), options.tag)
+    checkpoint = open_locally(CheckpointDirectory(options.checkpoint), options.tag)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         written = _write_file(checkpoint, out) if is_file else counted(write_layers(checkpoint, out), "layer file")
@@ -41,7 +41,7 @@ def _write_file(checkpoint: Checkpoint, out: Path) -> str:
     if out.parent == checkpoint.folder.resolve() and out.exists():
         raise UsageError(f"'{out}' may be part of the checkpoint. Name another file.")
     tensors, rest = weights_of(checkpoint)
-    write_whole(out, tensors)
+    write_atomically(out, tensors)
     if rest:
         print(f"Left out, since they were not saved or are not dense tensors: {listed(rest)}.")
     return f"{counted(len(tensors), 'tensor')} ({format_bytes(sum(tensor.bytes for tensor in tensors.values()))})"

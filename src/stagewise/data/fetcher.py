@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stagewise.errors import ConfigError, EndOfData, PipelineError
 from stagewise.model.stage import PipelineStage
-from stagewise.utils.strides import faithful_copy, pinned_copy
+from stagewise.utils.strides import pinned_copy, strided_copy
 from stagewise.utils.tree import Flat, flatten, map_tensors
 
 
@@ -110,4 +110,4 @@ class BatchFetcher:
         if not (tensor.is_cpu or tensor.device == device):
             return tensor.detach().cpu()
         self._is_copying |= not tensor.is_cpu
-        return faithful_copy(tensor) if device.type == "cpu" else pinned_copy(tensor)
+        return strided_copy(tensor) if device.type == "cpu" else pinned_copy(tensor)

@@ -73,7 +73,7 @@ class DistributedContext:
 
     def group(self, ranks: Sequence[Sequence[int]], backend: str | None = None, purpose: str = "") -> dist.ProcessGroup:
         """Return this rank's group. The lists in `ranks` must cover all ranks."""
-        group = self.groups.among(ranks, backend or self.backend, purpose)
+        group = self.groups.get_or_create(ranks, backend or self.backend, purpose)
         if group is None:
             raise PipelineError(f"Rank {self.rank} is in none of {ranks}.")
         return group

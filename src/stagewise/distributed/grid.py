@@ -45,9 +45,9 @@ class PipelineParallelGrid:
             sizes = (topology.get_dim(axis) or 1 for axis in _AXES)
             self.pipe_parallel_size, self.data_parallel_size, self.slice_parallel_size = sizes
             self.pp_group, self.dp_group = self._own_ranks("pipe"), self._own_ranks("data")
-            self._groups = {axis: comm.group(self.teams(axis)) for axis in _AXES}
-            self.replica_agreements = comm.group(self.teams("data"), "gloo", "agreements")  # for host values
-            self._replica_group = comm.group(self.teams("pipe", "model"))
+            self._groups = {axis: comm.group(self.rank_groups(axis)) for axis in _AXES}
+            self.dp_host_group = comm.group(self.rank_groups("data"), "gloo", "agreements")  # for host values
+            self._replica_group = comm.group(self.rank_groups("pipe", "model"))
 
     def _check(self, topology: ProcessTopology) -> None:
         if topology.world_size() != self.world_size:
@@ -58,14 +58,14 @@ class PipelineParallelGrid:
         if unknown := set(topology.axes) - set(_AXES):
             raise ConfigError(f"The topology has the axes {sorted(unknown)}, but only {_AXES} are supported.")
 
-    def teams(self, *axes: str) -> list[list[int]]:
+    def rank_groups(self, *axes: str) -> list[list[int]]:
         """Internal: partition all ranks into lists whose members differ only along `axes`."""
         lists: dict[tuple[int, ...], list[int]] = {}
         for rank, coord in enumerate(self._coordinates):
             lists.setdefault(tuple(index for axis, index in coord.items() if axis not in axes), []).append(rank)
         return list(lists.values())
 
-    def neighbours(self) -> list[tuple[int, int]]:
+    def adjacent_stages(self) -> list[tuple[int, int]]:
         """Internal: return the pairs of stages that exchange activations, including the last with the first.
 
         Disjoint pairs come first, so that ranks which work through the list in order are all busy at once.
@@ -75,7 +75,7 @@ class PipelineParallelGrid:
         return pairs + [(0, stages - 1)] * (stages > 2)
 
     def _own_ranks(self, *axes: str) -> list[int]:
-        return next(ranks for ranks in self.teams(*axes) if self.global_rank in ranks)
+        return next(ranks for ranks in self.rank_groups(*axes) if self.global_rank in ranks)
 
     def topology(self) -> ProcessTopology:
         """Return the topology of this grid."""

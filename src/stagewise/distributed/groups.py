@@ -18,7 +18,9 @@ class Groups:
         # This rank's group, keyed by the partition of the ranks, the backend and the purpose.
         self._groups: dict[tuple[tuple[tuple[int, ...], ...], str, str], dist.ProcessGroup | None] = {}
 
-    def among(self, members: Sequence[Sequence[int]], backend: str, purpose: str = "") -> dist.ProcessGroup | None:
+    def get_or_create(
+        self, members: Sequence[Sequence[int]], backend: str, purpose: str = ""
+    ) -> dist.ProcessGroup | None:
         """Create a group for each list of ranks, once, and return this rank's. All ranks must call this in order."""
         partition = tuple(tuple(sorted(ranks)) for ranks in members)
         key = partition, backend, purpose

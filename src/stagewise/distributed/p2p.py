@@ -59,14 +59,14 @@ class _Peer:
 class P2P:
     def __init__(self, grid: PipelineParallelGrid) -> None:
         self._comm = comm = grid.comm
-        self._host_group = comm.group(grid.teams("pipe"), "gloo", "payloads")
+        self._host_group = comm.group(grid.rank_groups("pipe"), "gloo", "payloads")
         # Gloo cannot send from a GPU, so ranks that share one go through host memory.
         self._staging = comm.device if comm.backend == "nccl" else _CPU
         self._peers = [_Peer(rank, self._host_group) for rank in grid.pp_group]
         # A group that is bound to a device runs all its messages on one stream, where one pair would block another.
-        for pair in grid.neighbours() if comm.backend == "nccl" else ():
-            ranks = [[pipeline[stage] for stage in pair] for pipeline in grid.teams("pipe")]
-            if (group := comm.groups.among(ranks, "nccl", "payloads")) is not None:
+        for pair in grid.adjacent_stages() if comm.backend == "nccl" else ():
+            ranks = [[pipeline[stage] for stage in pair] for pipeline in grid.rank_groups("pipe")]
+            if (group := comm.groups.get_or_create(ranks, "nccl", "payloads")) is not None:
                 self._peers[sum(pair) - grid.stage_id].device_group = group
         self._serializer = Serializer()
         self._pending: dict[Hashable, _Payload] = {}
@@ -109,7 +109,7 @@ class P2P:
     def _device_buffer(self, metadata: PayloadMetadata) -> Tensor | None:
         return _bytes(metadata.device_bytes, self._comm.device) if metadata.has_device_part else None
 
-    def send(self, key: Hashable, stage: int, most_unconfirmed: int | None = None) -> None:
+    def send(self, key: Hashable, stage: int, max_in_flight: int | None = None) -> None:
         payload, peer = self._pending.pop(key), self._peers[stage]
         if payload.device_part is not None:
             payload.device_part = payload.device_part.to(self._staging)
@@ -121,12 +121,12 @@ class P2P:
         received = peer.received + (sum(source is peer for _, source in self._queued) if self._has_payloads else 0)
         # Headers go first, ahead of the plan's order: they use another group, and the peer may be waiting.
         payload.works.append(dist.isend(_pack_headers(payloads, received), peer.rank, self._comm.control))
-        self.catch_up()
+        self.post_receives()
         for each in payloads:
             each.works += [dist.isend(part, peer.rank, group) for part, group in self._parts(each, peer)]
         peer.in_flight += payloads
-        if most_unconfirmed is not None:
-            self._release(peer, peer.released + len(peer.in_flight) - most_unconfirmed)
+        if max_in_flight is not None:
+            self._release(peer, peer.released + len(peer.in_flight) - max_in_flight)
 
     def _parts(self, payload: _Payload, peer: _Peer) -> list[tuple[Tensor, dist.ProcessGroup]]:
         parts = [] if payload.is_inline else [(payload.host_part, self._host_group)]
@@ -137,7 +137,7 @@ class P2P:
     def receive(self, key: Hashable, stage: int) -> None:
         self._queued.append((key, self._peers[stage]))
 
-    def catch_up(self) -> None:
+    def post_receives(self) -> None:
         """Post the queued receives. While every message is inline, they can wait until they are needed."""
         while self._queued and self._has_payloads:
             self._post_next()

@@ -25,7 +25,7 @@ from stagewise.utils.strides import (
     is_ordinary,
     misalignment,
     overlapping,
-    without_repeats,
+    unexpanded,
 )
 from stagewise.utils.tree import Flat, Node
 
@@ -92,7 +92,7 @@ class PayloadMetadata:
                 ctypes.memmove(address, tensor.data_ptr(), slot.span_bytes)
             else:
                 target = _tensor_at(slot, host, start, device, slot.shape, slot.strides)
-                target.copy_(without_repeats(tensor.detach()))
+                target.copy_(unexpanded(tensor.detach()))
 
     def read(self, host: Tensor, start: int, device: Tensor | None) -> list[Tensor]:
         tensors = []
@@ -101,7 +101,7 @@ class PayloadMetadata:
             if slot.has_gaps:
                 packed = _tensor_at(slot, host, start, device, slot.shape, slot.strides)
                 tensors.append(empty_with(spec.shape, spec.strides, spec.misalignment, spec.dtype, packed.device))
-                without_repeats(tensors[-1]).copy_(packed)
+                unexpanded(tensors[-1]).copy_(packed)
             else:
                 tensors.append(_tensor_at(slot, host, start, device, spec.shape, spec.strides))
         return tensors

@@ -25,7 +25,7 @@ class Sharding(NamedTuple):
         length = min(most, block - start)
         return [Span(each * block + start, each * length, length) for each in range(self.stride)]
 
-    def whole_shape(self, shape: Any) -> list[int]:
+    def full_shape(self, shape: Any) -> list[int]:
         return [self.length if dim == self.dim else size for dim, size in enumerate(shape)]
 
 

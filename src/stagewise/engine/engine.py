@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from stagewise.checkpointer.deepspeed.checkpoint import open_deepspeeds
+from stagewise.checkpointer.deepspeed.checkpoint import open_deepspeed
 from stagewise.checkpointer.directory import CheckpointDirectory
 from stagewise.checkpointer.gather import gather_state
-from stagewise.checkpointer.loading import Loading
-from stagewise.checkpointer.opening import open_together
+from stagewise.checkpointer.loading import CheckpointLoader
+from stagewise.checkpointer.opening import open_on_all_ranks
 from stagewise.checkpointer.saving import Options
 from stagewise.checkpointer.train_state import TrainState
 from stagewise.config.section import Section
@@ -241,11 +241,11 @@ class PipelineEngine(nn.Module):
                 raise CheckpointError("A pipeline takes no custom_load_fn. Change the weights after loading them.")
             wanted = load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
             self._comm.require_agreement({"the checkpoint's tag": str(tag), "what to load": str([*map(bool, wanted)])})
-            if (found := open_together(self._comm, CheckpointDirectory(load_dir), tag)) is None:
+            if (found := open_on_all_ranks(self._comm, CheckpointDirectory(load_dir), tag)) is None:
                 return None, None
             with_optimizer = load_optimizer_states and not load_module_only
-            saved = open_deepspeeds(found, run, with_optimizer) if isinstance(found, Path) else found
-            client_state = Loading(run, saved).load(*wanted)
+            saved = open_deepspeed(found, run, with_optimizer) if isinstance(found, Path) else found
+            client_state = CheckpointLoader(run, saved).load(*wanted)
             self.module.mark_updated()
             return str(saved.path), client_state
 

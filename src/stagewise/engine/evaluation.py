@@ -90,7 +90,7 @@ class Evaluation:
         if not self._averages:
             return self._outputs
         comm, flat = grid.comm, flatten(self._outputs[0])
-        shapes = comm.all_gather_json([list(tensor.shape) for tensor in flat.tensors], grid.replica_agreements)
+        shapes = comm.all_gather_json([list(tensor.shape) for tensor in flat.tensors], grid.dp_host_group)
         if any(other != shapes[0] for other in shapes):
             raise PipelineError("The replicas' outputs differ in shape. Pass reduce_output=None for a list.")
         group = grid.get_data_parallel_group()

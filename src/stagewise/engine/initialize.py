@@ -22,7 +22,7 @@ from stagewise.engine.planning import Planner
 from stagewise.errors import ConfigError
 from stagewise.model.intervals import blocks_by_interval
 from stagewise.model.module import PipelineModule
-from stagewise.optim.optimizers import build_optimizer, refuse_on_shards
+from stagewise.optim.optimizers import build_optimizer, check_supports_sharding
 from stagewise.optim.schedulers import build_scheduler
 from stagewise.optim.updater import Updater
 from stagewise.plan.plan import Plan
@@ -125,7 +125,7 @@ def initialize(
         stage = model.finalize_stage(plan)
         with comm.propagate_errors("initialize"):
             optimizer = _the_optimizer(optimizer, model, model_parameters, settings)
-            refuse_on_shards(optimizer, stage.parameter_index)
+            check_supports_sharding(optimizer, stage.parameter_index)
             lr_scheduler = _the_scheduler(lr_scheduler, optimizer, settings)
 
         # Plan for them as they are, and build the engine.

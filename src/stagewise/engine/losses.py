@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stagewise.distributed.grid import PipelineParallelGrid
 from stagewise.errors import PipelineError
-from stagewise.utils.averages import Mean, MeanAccumulator, read_tallies
+from stagewise.utils.averages import Mean, MeanAccumulator, synchronize_means
 from stagewise.utils.strides import to_device
 
 
@@ -28,7 +28,7 @@ class Losses:
         self.values = MeanAccumulator()
         self.metrics: dict[str, MeanAccumulator] = {}
         self._grid, self._scale = grid, scale
-        self._replicas = grid.replica_agreements
+        self._replicas = grid.dp_host_group
         self._micro_batches = micro_batches * grid.data_parallel_size
         self._is_mean: bool | None = None
         self._is_double = False
@@ -75,7 +75,7 @@ class Losses:
         grid, comm = self._grid, self._grid.comm
         contributes = grid.get_slice_parallel_rank() == 0  # the other tensor-parallel ranks have the same values
         is_first = contributes and grid.data_parallel_id == 0
-        read_tallies([self.values, *self.metrics.values()])
+        synchronize_means([self.values, *self.metrics.values()])
         total, count = self.values.sums() if contributes else (0.0, 0.0)
         own = [total, count, self._divisor * is_first, self._is_double, len(self.metrics), *to_sum]
         sums = comm.all_reduce(torch.tensor(own, dtype=torch.float64, device="cpu"))

@@ -27,7 +27,7 @@ class KnownShapes:
         self.known = list(known)
 
     def largest_unknown(self, batches: Sequence[Shapes]) -> int | None:
-        """Compare each dimension, not the size: attention needs more memory for one long row than for two short ones."""
+        """Compare each dimension, not the size: one long row costs attention more than two short ones."""
         unknown = [index for index, shapes in enumerate(batches) if not any(_within(shapes, k) for k in self.known)]
         return max(unknown, key=lambda index: _elements(batches[index]), default=None)
 

@@ -60,7 +60,7 @@ class TrainingStep:
         )
         self._buffers = BufferWatch(stage)
         self._parts.executor.run(plan.programs[stage.id], step, plan.bundle)
-        self._buffers.refuse_shared_changes()
+        self._buffers.check_shared_buffers()
 
     def optimizer_step(self, scheduler: Any, samples: int) -> Outcome:
         """`samples` is the number in the step, over all replicas."""

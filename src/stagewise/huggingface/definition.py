@@ -142,15 +142,15 @@ class PartList(LayerList):
             return layer
         return replace(layer, function=functools.partial(_user_loss, given))
 
-    def recipe(self, index: int) -> Any:
+    def spec_of(self, index: int) -> Any:
         own = set(self.entries[index].parameters())
         others = (p for other, entry in enumerate(self.entries) if other != index for p in entry.parameters())
         return self._parts[index] if own.isdisjoint(others) else None
 
     @contextlib.contextmanager
-    def lent(self, layer: Layer, device: torch.device) -> Iterator[None]:
+    def on_device(self, layer: Layer, device: torch.device) -> Iterator[None]:
         try:
-            with super().lent(layer, device):
+            with super().on_device(layer, device):
                 yield
         finally:
             if self._stored is not None and layer.index < len(self.entries):

@@ -36,7 +36,7 @@ def find_adapter(name: str | os.PathLike[str], arguments: dict[str, Any]) -> tup
     As in Transformers, a model in the adapter's directory takes precedence over the one named in its config.
     """
     name, where = os.fspath(name), _where(arguments)
-    with explained(name):
+    with wrap_load_errors(name):
         if (file := _find(name, ADAPTER_CONFIG, where)) is None:
             return name, None
         if Path(name, where.get("subfolder") or "", "config.json").is_file():
@@ -72,7 +72,7 @@ def open_pretrained(
 
     saved, sources = None, []
     if adapter is not None:
-        with explained(adapter):
+        with wrap_load_errors(adapter):
             if (file := _find(adapter, ADAPTER, _where(arguments))) is None:
                 raise ConfigError(f"{adapter!r} has no {ADAPTER}. Load it with PEFT, and pass it to stagewise.split.")
             peft_config = saved_config(str(_find(adapter, ADAPTER_CONFIG, _where(arguments))))
@@ -96,7 +96,7 @@ def _open_base(name: str, dtype: Any, arguments: dict[str, Any]) -> tuple[nn.Mod
     model = build_empty(name, dtype, arguments)
     weights = StoredWeights()
     weights.sources.append(Source(name, where))
-    with explained(name):
+    with wrap_load_errors(name):
         stored = _stored_tensors(name, where, lambda activity: weights.on_progress(activity))
     with contextlib.suppress(OSError):
         model.generation_config = transformers.GenerationConfig.from_pretrained(name, **where)
@@ -139,7 +139,7 @@ def _block_prefixes(model: Any) -> tuple[str, ...]:
 
 
 @contextlib.contextmanager
-def explained(name: str | os.PathLike[str]) -> Iterator[None]:
+def wrap_load_errors(name: str | os.PathLike[str]) -> Iterator[None]:
     """Convert errors from opening the model `name` to `ConfigError`."""
     try:
         yield
@@ -151,7 +151,7 @@ def explained(name: str | os.PathLike[str]) -> Iterator[None]:
 
 def build_empty(name: str | os.PathLike[str], dtype: Any, arguments: dict[str, Any]) -> Any:
     """Build the model with placeholder parameters. Buffers are initialized as usual, since the files omit some."""
-    with explained(name):
+    with wrap_load_errors(name):
         config, rest = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **arguments)
     if getattr(config, "quantization_config", None):
         raise ConfigError(f"from_pretrained cannot load the quantized {os.fspath(name)!r}. Use an unquantized copy.")
@@ -166,7 +166,11 @@ def build_empty(name: str | os.PathLike[str], dtype: Any, arguments: dict[str, A
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with explained(name), register_module_parameter_registration_hook(to_meta), torch.random.fork_rng(devices=[]):
+    with (
+        wrap_load_errors(name),
+        register_module_parameter_registration_hook(to_meta),
+        torch.random.fork_rng(devices=[]),
+    ):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
     wider = library.wider_dtypes(model, dtype)
     for key, parameter in model.named_parameters():
@@ -205,7 +209,7 @@ def _stored_tensors(name: str, where: dict[str, Any], on_progress: Callable[[str
                 on_progress(f"the download of {shard}")
                 return super().update(n)
 
-        with explained(name):
+        with wrap_load_errors(name):
             return opened(str(cached_file(name, shard, tqdm_class=Progress, **pinned)))
 
     def read(key: str) -> Tensor:
@@ -216,7 +220,7 @@ def _stored_tensors(name: str, where: dict[str, Any], on_progress: Callable[[str
     return {key: functools.partial(read, key) for key in shard_of}
 
 
-def usual_lora(rank: int) -> Any:
+def default_lora(rank: int) -> Any:
     """Return the LoRA config that the `--lora` flag selects."""
     import peft
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from stagewise.checkpointer.directory import Visibility
-from stagewise.checkpointer.gather import whole_tensor
+from stagewise.checkpointer.gather import full_tensor
 from stagewise.checkpointer.tensor_files import Lazy, write_tensors
 from stagewise.checkpointer.train_state import attempt
 from stagewise.errors import CheckpointError, ConfigError
@@ -96,7 +96,7 @@ def _write_layers(stage: PipelineStage, skeleton: Any, staging: Path) -> tuple[d
     for index, layer in stage.layers.items() if grid.data_parallel_id == 0 else ():
         grid.comm.begin(f"save_pretrained, at layer {index}")
         state: dict[str, Tensor] = {
-            name: whole_tensor(value, grid) for name, value in stage.state_of(layer).items() if name not in repeated
+            name: full_tensor(value, grid) for name, value in stage.state_of(layer).items() if name not in repeated
         }
         if state and index < count and not problems and grid.get_slice_parallel_rank() == 0:
             name = f"model-{index + 1:05}-of-{count:05}.safetensors"

@@ -5,6 +5,7 @@ The model can be split if each block receives exactly the previous block's outpu
 both runs, and if the head uses only the last block's output.
 """
 
+import contextlib
 from collections.abc import Iterator, MutableMapping, MutableSequence
 from typing import Any, NamedTuple
 
@@ -58,7 +59,7 @@ def analyze(model: nn.Module) -> Structure:
         for blocks in _lists_of_blocks(model):
             for width in _WIDTHS:
                 try:
-                    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+                    with torch.random.fork_rng(devices=[]), torch.enable_grad(), _one_thread():
                         return _analyze(model, blocks, width)
                 except Exception as error:
                     problems.append(error)
@@ -72,6 +73,17 @@ def analyze(model: nn.Module) -> Structure:
     except _Unsplittable as error:
         fix = "List its layers in a PipelineModule instead."
         raise ConfigError(f"{type(model).__name__} cannot be split: {error.args[0]}. {fix}") from None
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """The ranks have not divided the cores yet, and in a forked rank OpenMP would wait for its parent's threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _check_kind(model: Any) -> None:

@@ -72,7 +72,7 @@ class LayerList:
             layers.append(Layer(index, self.title(index), function, module))
         return layers
 
-    def recipe(self, index: int) -> Any:
+    def spec_of(self, index: int) -> Any:
         """Return the layer's `LayerSpec`, or None if it has none or may share a tensor with another layer."""
         entry = self.entries[index]
         return entry if type(entry) is LayerSpec and not self.given else None
@@ -82,7 +82,7 @@ class LayerList:
         return None if self.loss_fn is None else Layer(len(self.entries), "the loss", self.loss_fn, module)
 
     @contextlib.contextmanager
-    def lent(self, layer: Layer, device: torch.device) -> Iterator[None]:
+    def on_device(self, layer: Layer, device: torch.device) -> Iterator[None]:
         """Move a layer to a device temporarily. On exit its buffers are the same objects as in `given` again."""
         tables = [own_buffers(part) for part in layer.module.modules()] if layer.module is not None else []
         buffers = [dict(table) for table in tables]

@@ -72,8 +72,8 @@ class TensorInfo:
         return Sharding(*self.first.sharding) if self.first.sharding else None
 
     @property
-    def whole_shape(self) -> list[int]:
-        return self.sharding.whole_shape(self.first.shape) if self.sharding else self.first.shape
+    def full_shape(self) -> list[int]:
+        return self.sharding.full_shape(self.first.shape) if self.sharding else self.first.shape
 
     @property
     def bytes(self) -> int:

@@ -39,7 +39,7 @@ def build_optimizer(choice: Choice, parameters: list[Any], names: Mapping[Any, s
     return construct(kind, list(parameters) or [{"params": []}], arguments, params)
 
 
-def refuse_on_shards(optimizer: Any, parameter_index: ParameterIndex) -> None:
+def check_supports_sharding(optimizer: Any, parameter_index: ParameterIndex) -> None:
     """Reject matrix-wise optimizers under tensor parallelism, where they would treat a shard as a full tensor."""
     if isinstance(optimizer, _MATRIX_WISE) and any(entry.sharding for entry in parameter_index.parameters):
         raise ConfigError(

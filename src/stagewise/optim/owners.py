@@ -23,13 +23,13 @@ def assign_owners(stage: PipelineStage, trains: Sequence[bool]) -> dict[Key, int
     for kind in (True, False):  # frozen parameters too, since they may be unfrozen later
         own = [e for e, flag in zip(entries, trains, strict=True) if flag == kind and e.first.stage == grid.stage_id]
         # Not from local shapes: all tensor-parallel ranks must make the same assignment.
-        sizes = [math.prod(entry.whole_shape) // (grid.slice_parallel_size if entry.sharding else 1) for entry in own]
-        replicas = deal(sizes, grid.data_parallel_size)
+        sizes = [math.prod(entry.full_shape) // (grid.slice_parallel_size if entry.sharding else 1) for entry in own]
+        replicas = balance(sizes, grid.data_parallel_size)
         owners |= {entry.key: grid.dp_group[replica] for entry, replica in zip(own, replicas, strict=True)}
     return owners
 
 
-def deal(sizes: Sequence[int], bins: int) -> list[int]:
+def balance(sizes: Sequence[int], bins: int) -> list[int]:
     """Assign each size to one of ``bins`` bins, balancing their totals.
 
     Items go to the lightest bin, largest first. The heaviest bin then swaps items while that improves the balance.

@@ -36,8 +36,8 @@ class ReplicaGroup:
 
     def __init__(self, comm: DistributedContext, groups: Sequence[Sequence[int]], bucket_bytes: int) -> None:
         self._comm, self._bucket_bytes = comm, bucket_bytes
-        self._group: Any = comm.groups.among(groups, comm.backend)
-        self._agreements = comm.groups.among(groups, "gloo", "agreements")
+        self._group: Any = comm.groups.get_or_create(groups, comm.backend)
+        self._agreements = comm.groups.get_or_create(groups, "gloo", "agreements")
         self.ranks = next((sorted(ranks) for ranks in groups if comm.rank in ranks), [])
         self.size = len(self.ranks)
 

@@ -18,7 +18,7 @@ _TOLERANCE, _NEGLIGIBLE = 1e-2, 1e-4  # GPU kernels may be nondeterministic
 
 class ModelAxis:
     def __init__(self, grid: PipelineParallelGrid, entries: Sequence[TensorInfo], bucket_bytes: int) -> None:
-        self._grid, self.group = grid, ReplicaGroup(grid.comm, grid.teams("model"), bucket_bytes)
+        self._grid, self.group = grid, ReplicaGroup(grid.comm, grid.rank_groups("model"), bucket_bytes)
         self.sharded = {entry.key for entry in entries if entry.sharding is not None}
 
     def make_equal(self, parameters: Mapping[Key, Tensor]) -> None:

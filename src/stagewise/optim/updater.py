@@ -28,7 +28,7 @@ from stagewise.optim.scaling import LossScaler
 from stagewise.optim.shards import ModelAxis
 from stagewise.optim.state import OptimizerState
 from stagewise.optim.writes import Copies, Writes
-from stagewise.utils.strides import is_ordinary, without_repeats
+from stagewise.utils.strides import is_ordinary, unexpanded
 from stagewise.utils.tree import map_tensors
 
 _logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class Updater:
         self._masters = Masters(bucket_bytes * (grid.comm.device.type != "cpu"))
         self._fuses = bool(settings.precision.weights) and grid.comm.device.type != "cpu"
         self._has_masters = bool(self._zero_owners or settings.precision.weights or grid.slice_parallel_size > 1)
-        self._replicas = ReplicaGroup(grid.comm, grid.teams("data"), bucket_bytes)
+        self._replicas = ReplicaGroup(grid.comm, grid.rank_groups("data"), bucket_bytes)
         self.replica_sums = ReplicaSums(self._replicas, stage.bounds[1:-1], self._zero_owners.get)
         self._model_axis = ModelAxis(grid, self._held, bucket_bytes)
         self._ties = list(self._find_ties(bucket_bytes))
@@ -86,7 +86,7 @@ class Updater:
             if len(entry.stages) > 1:
                 tied.setdefault((entry.first.stage, entry.stages), []).append(entry)
         for (owner, stages), entries in tied.items():
-            ranks = [[pipeline[stage_id] for stage_id in stages] for pipeline in grid.teams("pipe")]
+            ranks = [[pipeline[stage_id] for stage_id in stages] for pipeline in grid.rank_groups("pipe")]
             group = ReplicaGroup(grid.comm, ranks, bucket_bytes)
             if grid.stage_id in stages:
                 yield _Tie(group, grid.pp_group[owner], entries)
@@ -256,4 +256,4 @@ class Updater:
 
 
 def _writable(tensor: Tensor) -> Tensor:
-    return without_repeats(local(tensor))
+    return unexpanded(local(tensor))

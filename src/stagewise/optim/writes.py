@@ -21,7 +21,7 @@ from stagewise.model.stage import PipelineStage
 from stagewise.optim.fingerprints import Fingerprints, read
 from stagewise.optim.masters import Masters
 from stagewise.optim.replica_group import ReplicaGroup
-from stagewise.utils.strides import is_ordinary, without_repeats
+from stagewise.utils.strides import is_ordinary, unexpanded
 from stagewise.utils.torch_private import version
 
 
@@ -145,7 +145,7 @@ class Writes:
                     continue
                 source, writes[key] = max(made.items(), key=lambda item: item[1][:2])
                 if len(made) < len(views) or len({write.fingerprint for write in made.values()}) > 1:
-                    sources.setdefault(group.ranks[source], []).append(without_repeats(local(tensors[key])))
+                    sources.setdefault(group.ranks[source], []).append(unexpanded(local(tensors[key])))
                 if len({write.fingerprint for write in made.values() if write.is_new}) > 1:
                     clashes.append(f"The copies of {key} were given different values, and rank {group.ranks[source]}'s")
             for source in sorted(sources):

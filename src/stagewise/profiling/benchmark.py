@@ -16,9 +16,9 @@ from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, RecomputeC
 from stagewise.profiling.meters import Calibration, MemoryMeter, Usage
 from stagewise.runtime.boundary import GraphInputs, GraphOutputs
 from stagewise.runtime.buffers import record
-from stagewise.runtime.context import ChunkContext, why_unchecked
+from stagewise.runtime.context import ChunkContext, why_not_checkpointed
 from stagewise.runtime.runner import PassState, Runner
-from stagewise.utils.strides import faithful_copy, is_ordinary
+from stagewise.utils.strides import is_ordinary, strided_copy
 from stagewise.utils.torch_private import storage_address
 from stagewise.utils.tree import Flat, flatten
 
@@ -49,7 +49,7 @@ def detached(value: Any) -> Flat:
 
 def as_inputs(flat: Flat, copy: Callable[[Tensor], Tensor], graph_inputs: GraphInputs) -> tuple[Any, list[Tensor]]:
     """Rebuild a value from copies of its tensors, and return both. No copy is a leaf, so in-place writes work."""
-    copies = graph_inputs.admit(list(map(copy, flat.tensors)), [tensor.requires_grad for tensor in flat.tensors])
+    copies = graph_inputs.attach(list(map(copy, flat.tensors)), [tensor.requires_grad for tensor in flat.tensors])
     return flat.build(copies), copies
 
 
@@ -63,7 +63,7 @@ class LayerBenchmark:
         self._has_deferred_work = False
 
     def output(self) -> Flat:
-        args, kwargs = as_inputs(self._arguments, faithful_copy, GraphInputs())[0]
+        args, kwargs = as_inputs(self._arguments, strided_copy, GraphInputs())[0]
         context = ChunkContext(self._runner, PassState(0, self._options), None)
         return detached(context.run([self._layer], *args, **kwargs))
 
@@ -85,7 +85,7 @@ class LayerBenchmark:
         can_defer = self._fits(DEFERRING)  # this also warms up the kernels, and creates gradients to accumulate into
         if not can_defer:
             self._run(PLAIN, lambda name: None)
-        can_recompute = why_unchecked([self._layer], Method.FULL, self._arguments) is None
+        can_recompute = why_not_checkpointed([self._layer], Method.FULL, self._arguments) is None
         modes = [PLAIN, *[DEFERRING] * (self._has_deferred_work and can_defer)]
         modes += [Mode(method) for method in _METHODS] * (recomputing and can_recompute)
 
@@ -147,7 +147,7 @@ class LayerBenchmark:
 
     def _run(self, mode: Mode, end_phase: Callable[[str], None]) -> None:
         layer, graph_inputs = self._layer, GraphInputs()
-        (args, kwargs), copies = as_inputs(self._arguments, faithful_copy, graph_inputs)
+        (args, kwargs), copies = as_inputs(self._arguments, strided_copy, graph_inputs)
         inputs = _Storages(copies)
         blocks = [Block(layer.index, layer.index + 1, mode.method)] if mode.method else []
         context = ChunkContext(self._runner, PassState(0, self._options), None, blocks, mode.deferring)
@@ -157,7 +157,7 @@ class LayerBenchmark:
         results = flatten(value).tensors
         outputs = _Storages(results)
         roots = [tensor for tensor in results if tensor.requires_grad]
-        graph_outputs = GraphOutputs(roots, lets_go=True)
+        graph_outputs = GraphOutputs(roots, frees_gradients=True)
         forms = [(torch.empty_like(tensor.detach(), device="meta"), tensor.device) for tensor in roots]
         context.end_forward()
         del args, kwargs, copies, value, results, roots
@@ -170,7 +170,7 @@ class LayerBenchmark:
             return end_phase("replay")
         graph_outputs.gradients += [_dummy_gradient(*form) for form in forms]
         end_phase("seeded")
-        context.go_backward((layer,), graph_outputs.propagate)
+        context.backward((layer,), graph_outputs.propagate)
         graph_inputs.gradients.clear()
         self._has_deferred_work |= bool(context.deferred)
         del graph_outputs
@@ -239,7 +239,9 @@ def backward_call_seconds(device: torch.device, calibration: Calibration) -> flo
     seconds = []
     for _ in range(Calibration.rounds[1]):
         with torch.enable_grad():
-            graph_outputs = GraphOutputs(GraphInputs().admit([torch.ones(1, device=device)], [True]), lets_go=True)
+            graph_outputs = GraphOutputs(
+                GraphInputs().attach([torch.ones(1, device=device)], [True]), frees_gradients=True
+            )
         graph_outputs.gradients.append(torch.ones(1, device=device))
         watch = calibration.stopwatch()
         graph_outputs.propagate()

@@ -36,7 +36,7 @@ def measure_links(grid: PipelineParallelGrid, p2p: P2P, message_bytes: int) -> d
     comm = grid.comm
     size = min(max(message_bytes, _PROBE_BYTES[0]), _PROBE_BYTES[1])
     own = []
-    for low, high in (pair for pair in grid.neighbours() if grid.stage_id in pair):
+    for low, high in (pair for pair in grid.adjacent_stages() if grid.stage_id in pair):
         comm.begin(f"the profiling of the link from stage {low} to stage {high}")
         trip = functools.partial(_round_trips, p2p, low + high - grid.stage_id, grid.stage_id == low, comm.device)
         (empty, overhead, envelope), (large, _, _) = trip(0, _TRIPS[0]), trip(size, _TRIPS[1])

@@ -32,7 +32,7 @@ from stagewise.profiling.meters import Calibration
 from stagewise.profiling.signatures import signature
 from stagewise.runtime.boundary import GraphInputs
 from stagewise.runtime.runner import Runner
-from stagewise.utils.strides import faithful_copy
+from stagewise.utils.strides import strided_copy
 from stagewise.utils.tree import Flat, flatten, map_tensors
 
 
@@ -168,7 +168,7 @@ class Profiler:
         uses: list[TensorRef] = []
         seen: dict[str, tuple[Flat, _LayerCall, list[TensorRef]]] = {}
         for index in range(self._count + (layer_list.loss_fn is not None)):
-            recipe = layer_list.recipe(index) if index < self._count else None
+            recipe = layer_list.spec_of(index) if index < self._count else None
             key = None if recipe is None else signature(recipe, value)
             if key in seen:  # an equal spec with an equal input is not even built
                 value, call, own = seen[key]
@@ -180,7 +180,7 @@ class Profiler:
                 break
             layer, own = self._as_placed(layer, layer_list)
             uses += own
-            with layer_list.lent(layer, device):
+            with layer_list.on_device(layer, device):
                 if index < self._count:
                     value = detached(self._definition.build_chunk([layer], wrapped=False)(value.build(), context))
                 else:
@@ -240,7 +240,7 @@ class Profiler:
         """Run a chunk through the module's `forward`, or without it if an override fails or skips a layer."""
         try:
             with preserve_wrapper(stage.module, stage.layers.values()):
-                output = chunk(as_inputs(inputs, faithful_copy, GraphInputs())[0], context)
+                output = chunk(as_inputs(inputs, strided_copy, GraphInputs())[0], context)
             if {layer.index for layer in chunk.layers} <= {call.layer for call in self._calls}:
                 return output
         except Exception as error:  # an override may need state that the script sets only after `initialize`

@@ -92,7 +92,7 @@ class Tracer:
     def report(self, record: _Record) -> str:
         """Return the timing report, and log it on rank 0. All ranks must call this."""
         by_rank = [[_StepTime(*step) for step in steps] for steps in self._comm.all_gather_json(record.steps)]
-        by_stage = [[by_rank[rank] for rank in ranks] for ranks in self.grid.teams("data", "model")]
+        by_stage = [[by_rank[rank] for rank in ranks] for ranks in self.grid.rank_groups("data", "model")]
         text = _format_report(by_stage, self.plan) if record.steps and self.plan else "The trace has no training step."
         if self._comm.rank == 0:
             logger.info("stagewise: %s", text)

@@ -28,7 +28,7 @@ class GraphInputs:
     def __init__(self) -> None:
         self.gradients: list[Tensor | None] = []  # one per input that requires grad; None if it received none
 
-    def admit(self, tensors: Sequence[Tensor], requires_grad: Sequence[bool]) -> list[Tensor]:
+    def attach(self, tensors: Sequence[Tensor], requires_grad: Sequence[bool]) -> list[Tensor]:
         """Return `tensors`, which must have no graph, as the inputs of a new graph."""
         if not any(requires_grad) or not torch.is_grad_enabled():
             return list(tensors)
@@ -40,11 +40,11 @@ class GraphInputs:
 class GraphOutputs:
     """The end of an autograd graph. It holds no reference to the outputs, so their memory can be freed."""
 
-    def __init__(self, outputs: Sequence[Tensor], lets_go: bool) -> None:
-        """If `lets_go` is true, each gradient is freed after its use instead of at the end of the backward pass."""
+    def __init__(self, outputs: Sequence[Tensor], frees_gradients: bool) -> None:
+        """If `frees_gradients` is true, each gradient is freed after its use instead of at the end of the backward pass."""
         self.gradients: list[Tensor | None] = []  # one for each output
         self.edges = list(map(get_gradient_edge, outputs))
-        self._root = apply_directly(_Release, self.gradients, *outputs) if lets_go and outputs else None
+        self._root = apply_directly(_Release, self.gradients, *outputs) if frees_gradients and outputs else None
 
     def propagate(self) -> None:
         if self._root is None or any(gradient is None for gradient in self.gradients):

@@ -240,7 +240,7 @@ class BufferWatch:
     def undo(self) -> None:
         self._start.restore()
 
-    def refuse_shared_changes(self) -> None:
+    def check_shared_buffers(self) -> None:
         """Raise if a buffer shared by chunks changed, since chunks run in a different order than in one process."""
         stage, splits = self._stage, self._stage.bounds[1:-1]
         local = [entry for entry in stage.parameter_index.buffers if stage.id in entry.stages]

@@ -9,7 +9,7 @@ from torch import Tensor
 from stagewise.model.chunk import Layer
 from stagewise.plan.actions import Block
 from stagewise.runtime.activations.policies import ActivationState, checkpoint_block
-from stagewise.runtime.activations.policies import why_unchecked as why_unchecked
+from stagewise.runtime.activations.policies import why_not_checkpointed as why_not_checkpointed
 from stagewise.runtime.runner import Call, Layers, PassState, Runner
 from stagewise.runtime.weight_grad import WeightGradQueue
 from stagewise.utils.strides import to_device
@@ -70,7 +70,7 @@ class ChunkContext:
         if self._activations.last_frame is not None and (frame := self._activations.last_frame()):
             frame.recompute()
 
-    def go_backward(self, layers: Layers, propagate: Callable[[], None]) -> None:
+    def backward(self, layers: Layers, propagate: Callable[[], None]) -> None:
         """Run the backward pass `propagate`, and queue weight gradients if they are deferred."""
         if self.deferred is None:
             return propagate()

@@ -24,7 +24,7 @@ from stagewise.runtime.context import ChunkContext
 from stagewise.runtime.runner import PassState, Runner
 from stagewise.runtime.side_effects import SideOutputs, WeightWrites
 from stagewise.utils.averages import MeanAccumulator, reporting_to
-from stagewise.utils.strides import faithful_copy, to_device
+from stagewise.utils.strides import strided_copy, to_device
 from stagewise.utils.torch_private import awaited, is_profiling, version
 from stagewise.utils.tree import flatten
 
@@ -133,7 +133,7 @@ class Executor:
             for action, message, peer in prepared.actions:
                 begin(action)
                 if message is None:
-                    p2p.catch_up()
+                    p2p.post_receives()
                     if step.completing and action[:3] in prepared.final:
                         with step.completing(action.chunk):
                             self._compute(action, step)
@@ -193,11 +193,11 @@ class Executor:
             moved = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs.tensors]
             if self._runner.device.type != "cpu":
                 moved = [to_device(tensor, self._runner.device) for tensor in moved]
-            value = inputs.build(graph_inputs.admit(moved, [tensor.requires_grad for tensor in inputs.tensors]))
+            value = inputs.build(graph_inputs.attach(moved, [tensor.requires_grad for tensor in inputs.tensors]))
             del moved
         else:
             flat, metadata = self.p2p.take(Message(chunk - 1, index, False))
-            value, labels = flat.build(graph_inputs.admit(flat.tensors, metadata.requires_grad))
+            value, labels = flat.build(graph_inputs.attach(flat.tensors, metadata.requires_grad))
             aliased = [(flat.tensors[at], version(flat.tensors[at])) for at in metadata.aliased]
             del flat
         if step.has_own_labels:
@@ -237,7 +237,7 @@ class Executor:
             problem = f"{name}{error.path[3:]} is {error.what}, which cannot be sent to the next stage"
             raise PipelineError(f"{problem}. {fix}") from None
         outputs = [tensor for tensor in flat.tensors if tensor.requires_grad]
-        return GraphOutputs(outputs, lets_go=sum(tensor.nbytes for tensor in outputs) > HEADER_BYTES)
+        return GraphOutputs(outputs, frees_gradients=sum(tensor.nbytes for tensor in outputs) > HEADER_BYTES)
 
     def _backward(self, action: Action, step: Step) -> None:
         _, chunk, index, _ = action
@@ -251,7 +251,7 @@ class Executor:
             start = functools.partial(propagate, loss[:1], loss[1:])
         around = step.around_backward(pending.roots()) if step.around_backward else contextlib.nullcontext()
         with around, self._histories[chunk].as_of(pending.buffers):
-            pending.context.go_backward(self._layers[chunk], start)
+            pending.context.backward(self._layers[chunk], start)
         if pending.context.deferred is not None:
             self._in_flight[chunk, index] = _MicroBatchState(pending.context, buffers=pending.buffers)
         if chunk > 0:
@@ -264,7 +264,7 @@ class Executor:
         A message is one allocation, so the last gradient in use would otherwise keep all the others alive.
         """
         flat = self.p2p.take(message)[0]
-        return flat.build(list(map(faithful_copy, flat.tensors)) if flat.tensors[1:] else flat.tensors)
+        return flat.build(list(map(strided_copy, flat.tensors)) if flat.tensors[1:] else flat.tensors)
 
     def _recompute(self, action: Action, _step: Step) -> None:
         self._in_flight[action.chunk, action.micro_batch].context.recompute_last_block()

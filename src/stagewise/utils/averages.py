@@ -48,7 +48,7 @@ class MeanAccumulator:
         return sum(map(float, self.totals)), sum(map(float, self.counts))
 
 
-def read_tallies(accumulators: Iterable[MeanAccumulator]) -> None:
+def synchronize_means(accumulators: Iterable[MeanAccumulator]) -> None:
     """Replace the accumulators' tensors by numbers, with a single device synchronization."""
     lists = [values for each in accumulators for values in (each.totals, each.counts)]
     places = [(values, at) for values in lists for at, value in enumerate(values) if isinstance(value, Tensor)]

@@ -36,7 +36,7 @@ def misalignment(tensor: Tensor) -> int:
     return offset and offset % max(ALIGNMENT // tensor.element_size(), 1)
 
 
-def without_repeats(tensor: Tensor) -> Tensor:
+def unexpanded(tensor: Tensor) -> Tensor:
     """Return a writable view in which each expanded dimension has size 1."""
     sizes = [min(size, 1) if stride == 0 else size for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     return tensor.as_strided(sizes, tensor.stride())
@@ -50,12 +50,12 @@ def empty_with(
     return memory.set_(memory.untyped_storage(), offset, tuple(shape), tuple(strides))
 
 
-def faithful_copy(tensor: Tensor) -> Tensor:
+def strided_copy(tensor: Tensor) -> Tensor:
     tensor = tensor.detach() if tensor.requires_grad else tensor
     if not is_ordinary(tensor) or (tensor.is_contiguous() and not misalignment(tensor)):
         return tensor.clone()
     copy = empty_with(tensor.shape, tensor.stride(), misalignment(tensor), tensor.dtype, tensor.device)
-    without_repeats(copy).copy_(without_repeats(tensor))
+    unexpanded(copy).copy_(unexpanded(tensor))
     return copy
 
 
@@ -65,7 +65,7 @@ def pinned_copy(tensor: Tensor) -> Tensor:
     if not is_ordinary(tensor):
         return tensor.to("cpu", copy=True)
     copy = empty_with(tensor.shape, tensor.stride(), misalignment(tensor), tensor.dtype, "cpu", pinned=True)
-    without_repeats(copy).copy_(without_repeats(tensor), non_blocking=True)
+    unexpanded(copy).copy_(unexpanded(tensor), non_blocking=True)
     return copy
 
 

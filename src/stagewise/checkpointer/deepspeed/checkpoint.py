@@ -28,7 +28,7 @@ dp_world_size mp_world_size checkpoint_parallel_dimensions ds_config ds_version
 _IDENTIFYING_SETTINGS = {"betas", "eps", "momentum", "max_coeff", "use_muon"}  # the files name no optimizer class
 
 
-def open_deepspeeds(folder: Path, run: TrainState, with_optimizer: bool) -> "DeepSpeedCheckpoint":
+def open_deepspeed(folder: Path, run: TrainState, with_optimizer: bool) -> "DeepSpeedCheckpoint":
     """Verify and open a DeepSpeed checkpoint. All ranks must call this."""
     comm = run.stage.grid.comm
     attempt(comm, lambda: list(map(files.verify, sorted(folder.glob("*_states.pt"))[comm.rank :: comm.size])))

@@ -23,7 +23,7 @@ def stage_file(stage: int) -> str:
     return f"mp_rank_{stage:02}_model_states.pt"
 
 
-def is_deepspeeds(folder: Path) -> bool:
+def is_deepspeed(folder: Path) -> bool:
     return any(folder.glob("mp_rank_*_model_states.pt")) or any(folder.glob("layer_*-model_states.pt"))
 
 

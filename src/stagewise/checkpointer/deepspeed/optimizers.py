@@ -62,9 +62,9 @@ def _state_of(saved: Mapping[str, Any], group: int) -> dict[str, Any]:
 def _joined(name: str, entry: TensorInfo, places: Sequence[Mapping[str, Any]], flats: Sequence[Tensor]) -> Lazy:
     pairs = [(flat, own[name]) for flat, own in zip(flats, places, strict=True) if name in own]
     parts = [flat.detach()[place.start : place.start + place.numel] for flat, place in pairs]
-    if sum(map(len, parts)) != torch.Size(entry.whole_shape).numel():
+    if sum(map(len, parts)) != torch.Size(entry.full_shape).numel():
         raise CheckpointError(f"The optimizer state for {name!r} does not have that parameter's size. {_FIX}")
-    return Lazy(parts[0].dtype, entry.whole_shape, lambda: torch.cat(parts).view(entry.whole_shape))
+    return Lazy(parts[0].dtype, entry.full_shape, lambda: torch.cat(parts).view(entry.full_shape))
 
 
 def from_numbers(
@@ -135,4 +135,4 @@ class _Search:
 
 def _fits(entry: TensorInfo, slots: Mapping[str, Any]) -> bool:
     shapes = [list(value.shape) for value in slots.values() if isinstance(value, Tensor) and value.dim()]
-    return all(shape == entry.whole_shape for shape in shapes)
+    return all(shape == entry.full_shape for shape in shapes)

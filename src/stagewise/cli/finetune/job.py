@@ -25,7 +25,7 @@ from stagewise.cli.finetune.suitability import require_suitable
 from stagewise.cli.finetune.templates import Template
 from stagewise.cli.finetune.tokens import tokenized
 from stagewise.errors import ConfigError
-from stagewise.huggingface.loading import build_empty, explained, find_adapter
+from stagewise.huggingface.loading import build_empty, find_adapter, wrap_load_errors
 from stagewise.utils.text import counted, listed
 
 _RESULTS = "config.json", "generation_config.json", "adapter_config.json", "model.safetensors*", "model-*-of-*"
@@ -146,7 +146,7 @@ def _require_same_rank(adapter: str, lora: int | None) -> None:
     require_extra("peft")
     import peft
 
-    with explained(adapter):
+    with wrap_load_errors(adapter):
         rank = getattr(peft.PeftConfig.from_pretrained(adapter), "r", None)
     if lora not in (None, rank):
         raise ConfigError(
@@ -157,7 +157,7 @@ def _require_same_rank(adapter: str, lora: int | None) -> None:
 def _tokenizer(name: str, base: str) -> Any:
     """Load the tokenizer, from the base model if the adapter's folder has none."""
     has_own = name == base or any(_has(name, file) for file in ("tokenizer_config.json", "tokenizer.json"))
-    with explained(source := name if has_own else base):
+    with wrap_load_errors(source := name if has_own else base):
         tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ConfigError(f"{source!r} has no tokenizer. Save one there.")

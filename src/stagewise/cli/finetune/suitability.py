@@ -9,7 +9,7 @@ from torch import nn
 from stagewise.errors import ConfigError
 from stagewise.huggingface.batches import read_batch
 from stagewise.huggingface.layers import SplitContext
-from stagewise.huggingface.loading import usual_lora
+from stagewise.huggingface.loading import default_lora
 from stagewise.huggingface.structure import Structure, analyze
 from stagewise.utils.tree import flatten
 
@@ -31,7 +31,7 @@ def require_suitable(model: Any, stages: int, pack: bool, lora: int | None) -> N
         import peft
 
         try:
-            peft.get_peft_model(model, usual_lora(lora))
+            peft.get_peft_model(model, default_lora(lora))
         except ValueError as error:
             fix = "Omit --lora, or choose the layers in your own script"
             raise ConfigError(f"PEFT cannot adapt all of {name}'s linear layers. {fix}. Cause: {error}") from None

@@ -19,7 +19,7 @@ from stagewise.cli.finetune.rows import Rows, collate, hardest_row
 from stagewise.engine.engine import PipelineEngine
 from stagewise.engine.initialize import initialize
 from stagewise.errors import CheckpointError, ConfigError
-from stagewise.huggingface.loading import usual_lora
+from stagewise.huggingface.loading import default_lora
 
 _FINAL_LR = 0.1  # as a fraction of the peak
 _MAX_SKIPPED_STEPS = 50  # steps in a row with no update. float16 may skip half as many to find its loss scale.
@@ -40,7 +40,7 @@ class Training:
         model = from_pretrained(
             job.model,
             job.stages,
-            usual_lora(job.lora) if job.lora else None,
+            default_lora(job.lora) if job.lora else None,
             dtype=dtype,
             partition_method="auto",
             example=collate([hardest_row(rows.longest())] * job.micro_batch, job.pack, job.mask),

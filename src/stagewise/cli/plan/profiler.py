@@ -81,7 +81,7 @@ class ModelProfiler:
 
     def _language_model(self) -> tuple[PipelineModule, str]:
         options = self._options
-        from stagewise.huggingface.loading import StoredWeights, build_empty, usual_lora
+        from stagewise.huggingface.loading import StoredWeights, build_empty, default_lora
         from stagewise.huggingface.module import LanguageModel
 
         model, weights = build_empty(options.model, options.dtype or "auto", {}).train(), StoredWeights()
@@ -94,7 +94,7 @@ class ModelProfiler:
             import peft
 
             with self._counting or contextlib.nullcontext():
-                model = peft.get_peft_model(model, usual_lora(options.lora))
+                model = peft.get_peft_model(model, default_lora(options.lora))
         return LanguageModel(model, weights, 1, partition_method="auto"), dtype
 
     def profile(self, slices: int) -> Profile:

@@ -29,7 +29,7 @@ class Partitioner:
         edge = self._edges[min(max(self._place[bounds[point]] + step, 0), len(self._edges) - 1)]
         return (*bounds[:point], edge, *bounds[point + 1 :]) if bounds[point - 1] < edge < bounds[point + 1] else None
 
-    def neighbours(self, bounds: Bounds) -> Iterator[Bounds]:
+    def adjacent_stages(self, bounds: Bounds) -> Iterator[Bounds]:
         """Yield the bounds with one split point moved, and then with any two moved."""
         moves = [(point, step) for point in range(1, len(bounds) - 1) for step in (-1, 1)]
         singles = [(point, other) for point, step in moves if (other := self.moved(bounds, point, step))]

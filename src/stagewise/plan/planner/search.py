@@ -223,7 +223,7 @@ class _Search:
     def _refine(self, candidate: _Candidate, max_joins: int) -> None:
         """Try nearby splits. The quick estimate balances the work, but warmup and cooldown bubbles matter too."""
         while self.request.bounds is None:
-            for bounds in self.partitioner.neighbours(candidate.bounds):
+            for bounds in self.partitioner.adjacent_stages(candidate.bounds):
                 if self.effort <= 0 or self.estimator.joins > max_joins:
                     return
                 self.effort -= candidate.variant.layout.chunks

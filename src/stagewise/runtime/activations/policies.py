@@ -136,13 +136,13 @@ _POLICIES: Mapping[Method, ActivationPolicy] = {
 def checkpoint_block(layers: Layers, method: Method, value: Any, state: ActivationState) -> Any:
     """Run a block's forward pass under the policy for `method`, or warn if the block cannot be checkpointed."""
     inputs, state.pass_state.layers = flatten(value), layers
-    if reason := why_unchecked(layers, method, inputs):
+    if reason := why_not_checkpointed(layers, method, inputs):
         state.warn_not_checkpointed(layers, reason)
         return state.call(layers, value)
     return _POLICIES[method].run(layers, value, inputs, state)
 
 
-def why_unchecked(layers: Sequence[Layer], method: Method, inputs: Flat) -> str | None:
+def why_not_checkpointed(layers: Sequence[Layer], method: Method, inputs: Flat) -> str | None:
     """Return the reason why a block cannot be checkpointed with these inputs, or None if it can."""
     if inputs.others and (opaque := _first_opaque(inputs)) is not None:
         return f"its input holds a {type(opaque).__name__}, which might change before the block is recomputed."

@@ -15,7 +15,7 @@ from stagewise.errors import PipelineError
 from stagewise.runtime.activations.replay import BlockFn, ForwardState, Replay
 from stagewise.runtime.boundary import GraphInputs, aliases, mark, merge, propagate, select
 from stagewise.utils import torch_private
-from stagewise.utils.strides import faithful_copy
+from stagewise.utils.strides import strided_copy
 from stagewise.utils.tree import Flat, flatten
 
 
@@ -74,7 +74,7 @@ def through_user_function(
 
     def run(mode: BlockFn, tensors: Sequence[Tensor]) -> Flat:
         # Pass copies, because the function saves these same tensors for the recomputation.
-        copies = aliases(tensors, faithful_copy)
+        copies = aliases(tensors, strided_copy)
         versions = [torch_private.version(copy) for copy in copies]
         outputs = flatten(mode(structure.build(copies)))
         unchanged = {

@@ -12,7 +12,7 @@ from stagewise.errors import PipelineError
 from stagewise.runtime.boundary import GraphInputs
 from stagewise.runtime.buffers import LayerState, Stateful
 from stagewise.utils import torch_private
-from stagewise.utils.strides import faithful_copy, is_ordinary, overlapping, to_device
+from stagewise.utils.strides import is_ordinary, overlapping, strided_copy, to_device
 from stagewise.utils.tree import Flat
 
 # Copies that still equal their originals, by the original's id. Each entry keeps its original alive so that the id is
@@ -96,14 +96,14 @@ class SavedInputs:
             raise PipelineError("an input of this block was modified in place by other code after the block ran")
         requires_grad = [tensor.requires_grad for tensor in tensors]
         if graph_inputs is not None or self._written or requires_grad != self._requires_grad:
-            fresh = [faithful_copy(each) if at in self._written else each.detach() for at, each in enumerate(tensors)]
-            tensors = (graph_inputs or GraphInputs()).admit(fresh, self._requires_grad)
+            fresh = [strided_copy(each) if at in self._written else each.detach() for at, each in enumerate(tensors)]
+            tensors = (graph_inputs or GraphInputs()).attach(fresh, self._requires_grad)
         return Flat(self._structure, tensors, self._others).build()
 
 
 def _copy(tensor: Tensor, shared: SharedCopies) -> Tensor:
     known = shared.get(id(tensor))
-    return known[2] if known and known[1] == torch_private.version(tensor) else faithful_copy(tensor)
+    return known[2] if known and known[1] == torch_private.version(tensor) else strided_copy(tensor)
 
 
 def _memory(tensor: Tensor) -> int | None:
