@@ -175,22 +175,6 @@ def test_profiling_leaves_no_trace_in_a_subclass_that_wraps_forward(partition, a
     on_ranks(2, profile_a_subclass, partition, attributes)
 
 
-class Unpacking(stagewise.PipelineModule):
-    def forward(self, value):
-        return super().forward(value[0] + value[1] if self.stage_id == 0 else value)
-
-
-def profile_with_unpacking():
-    inputs, labels = batches(1, rows=8)[0]
-    model = Unpacking(wide_model(), num_stages=2, loss_fn=F.mse_loss, example=((inputs, inputs), labels))
-    config = {"train_batch_size": 4, "pipeline": {"memory_budget": "1GiB"}}
-    return stagewise.initialize(model=model, config=config)[0].plan.prediction.seconds
-
-
-def test_placed_layers_are_profiled_on_what_a_wrapped_forward_gives_them():
-    assert min(on_ranks(2, profile_with_unpacking)) > 0
-
-
 def save_and_load(path):
     first = planned(int(1.3 * least_that_fits("auto")))
     first.plan.save(path)

@@ -2,8 +2,6 @@
 
 import contextlib
 import logging
-import os
-import sys
 import threading
 import time
 from collections import defaultdict
@@ -19,6 +17,7 @@ from stagewise.config.section import Section
 from stagewise.distributed.context import DistributedContext
 from stagewise.errors import CheckpointError
 from stagewise.optim.buckets import bucketed
+from stagewise.utils.logs import exit_with_error
 
 _logger = logging.getLogger(__name__)
 _FILE_BYTES = 2**30  # small enough for the ranks to divide verification evenly
@@ -95,9 +94,7 @@ class Saver:
             if self._thread is save:
                 self.wait()
         except Exception as error:
-            sys.stdout.flush()
-            _logger.error("stagewise: the last checkpoint was not saved: %s", error)
-            os._exit(1)
+            exit_with_error(f"the last checkpoint was not saved: {error}")
 
 
 class _Save:

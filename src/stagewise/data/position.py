@@ -48,6 +48,6 @@ class DataPosition:
                     "The checkpoint has a position in the data, but this iterator has no load_state_dict. Pass "
                     "stagewise.RepeatingLoader(loader) to train_batch instead of iter(loader).",
                     RuntimeWarning,
-                    stacklevel=3,
+                    stacklevel=4,
                 )
         return self.iterator

@@ -7,7 +7,6 @@ whose count of finished actions does not change).
 
 import contextlib
 import logging
-import os
 import selectors
 import socket
 import sys
@@ -18,6 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stagewise.distributed.heartbeat import HeartbeatSocket
+from stagewise.utils.logs import exit_with_error
 
 logger = logging.getLogger(__name__)
 _HEARTBEAT_SECONDS = 0.5
@@ -145,8 +145,7 @@ class Watchdog:
         if self.failure is not None:
             if in_call and now - self._failed_at > _GRACE_SECONDS:
                 # No exception can reach a thread that is stuck in a kernel or a loader.
-                logger.error("stagewise: %s stops: %s", self._names[self._rank], self.failure)
-                os._exit(1)
+                exit_with_error(f"{self._names[self._rank]} stops: {self.failure}")
             return
         activity = str(self.activity) if in_call else None
         report = {"progress": self.progress, "doing": activity, "waiting": self.waiting}

@@ -41,14 +41,14 @@ class BudgetGuard:
         self._is_leanest = False
         self._warned: set[str] = set()
 
-    def plan_for(self, plan: Plan, batches: Sequence[MicroBatch], has_own_labels: bool, count: int) -> Plan:
-        """Return `plan` if it serves a step on these micro-batches, and otherwise one that does."""
+    def replan(self, plan: Plan, batches: Sequence[MicroBatch], has_own_labels: bool, count: int) -> Iterator[Plan]:
+        """Yield new plans until one serves a step on these micro-batches. Each holds even if the next one fails."""
         measured, grid = self._measured, self._stage.grid
         if count != plan.micro_batches:
             if self._planner.is_fixed:
                 text = f"The saved plan is for {plan.micro_batches} micro-batches, not {count}."
                 raise self._comm.mark_collective(ConfigError(text))
-            plan = self._planner.compute(count, share=self._share)
+            yield (plan := self._planner.compute(count, share=self._share))
         self._is_unmeasured = False
         while self._budget is not None:
             shapes, own, percent = self._largest_unknown(batches)
@@ -60,7 +60,7 @@ class BudgetGuard:
                 break
             self._overrun, self._frozen = 0, [weight for weight in self._frozen if not weight.requires_grad]
             is_spent = (self._is_leanest or measured.count >= _MOST_PROFILES) and not unfrozen
-            if self._planner.is_fixed or (measured and (is_profiling or is_spent)):
+            if self._planner.is_fixed or (measured.has_example and (is_profiling or is_spent)):
                 self._warn_if_too_large(plan, percent / 100, unfrozen, self._budget)
                 measured.shapes.known = measured.shapes.known or shapes  # an earlier release's plan names none
                 break
@@ -73,7 +73,7 @@ class BudgetGuard:
             plan = self._replan(
                 batch and Example(batch.inputs.build(), batch.labels, not has_own_labels), count, reason
             )
-        return plan
+            yield plan
 
     def _largest_unknown(self, batches: Sequence[MicroBatch]) -> tuple[list[Any], int, int]:
         """The shapes, the index of the largest that was not measured or -1, and its size in percent of the known."""

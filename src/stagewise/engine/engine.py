@@ -87,11 +87,12 @@ class PipelineEngine(nn.Module):
             if not self.module.training:
                 self.train()
             step = TrainingStep(self._parts, self.optimizer, self.micro_batches)
-            self._plan = step.replan(self._plan)
+            for plan in step.replan(self._plan):
+                self._plan = plan
             with step.running(self._plan):
                 step.forward_backward(self._plan)
-                outcome = step.optimizer_step(self.lr_scheduler, self.train_batch_size())
-            self.metrics = outcome.metrics
+                self.metrics = (outcome := step.reduce()).metrics
+                step.optimizer_step(outcome, self.lr_scheduler, self.train_batch_size())
         step.log(outcome, self.get_lr)
         return outcome.loss
 

@@ -36,10 +36,11 @@ class Measurements:
         self._grid, self._comm = definition.grid, definition.grid.comm
         self._example: Example | None = None
         self._is_due = False
-        self._optimizer: Any = None
+        self._make_optimizer: Callable[[list[Any]], Any] | None = None
         self._optimizer_cost: OptimizerCost | None = None
 
-    def __bool__(self) -> bool:
+    @property
+    def has_example(self) -> bool:
         return self._is_due or self.latest is not None
 
     def add_example(self, example: Example | None) -> None:
@@ -47,8 +48,13 @@ class Measurements:
         self._example, self._is_due = example, True
 
     def set_optimizer(self, optimizer: Any) -> None:
-        """None stands for the config's."""
-        self._optimizer, self._optimizer_cost = optimizer, None
+        """None means the config's. Only its class and settings are kept, so that a replaced one can be freed."""
+        if optimizer is not None:
+            settings = {key: value for key, value in next(iter(optimizer.param_groups), {}).items() if key != "params"}
+            self._make_optimizer = functools.partial(_construct, type(optimizer), settings)
+        elif self._settings.optimizer is not None:
+            self._make_optimizer = functools.partial(build_optimizer, self._settings.optimizer)
+        self._optimizer_cost = None
 
     def clear(self) -> None:
         self.latest, self.shapes, self._is_due = None, KnownShapes(), False
@@ -91,12 +97,8 @@ class Measurements:
         return found.covering(before) if before else found
 
     def _measure_optimizer(self) -> OptimizerCost:
-        choice, device = self._settings.optimizer, self._comm.device
-        if self._optimizer is not None:
-            make: Callable[[list[Any]], Any] = functools.partial(_another, self._optimizer)
-        elif choice is not None:
-            make = functools.partial(build_optimizer, choice)
-        else:
+        make, device = self._make_optimizer, self._comm.device
+        if make is None:
             return OptimizerCost(0.0, 0.0, 0.0, 0.0)
         sharers = self._grid.data_parallel_size if self._settings.zero_stage else 1
         trainable = sum(entry.gradient_bytes for entry in self.parameter_index.parameters)
@@ -108,8 +110,6 @@ class Measurements:
         return cost._replace(state=cost.state + masters, sharers=sharers, master_bucket=bucket)
 
 
-def _another(optimizer: Any, parameters: list[Any]) -> Any:
-    """An optimizer of the same class, with the settings of its first group."""
-    accepted = inspect.signature(type(optimizer)).parameters
-    settings = {key: value for key, value in optimizer.param_groups[0].items() if key in accepted and key != "params"}
-    return type(optimizer)(parameters, **settings)
+def _construct(kind: type, settings: dict[str, Any], parameters: list[Any]) -> Any:
+    accepted = inspect.signature(kind).parameters
+    return kind(parameters, **{key: value for key, value in settings.items() if key in accepted})

@@ -97,7 +97,7 @@ class Planner:
     def compute(self, count: int, is_strict: bool = True, share: float = 1.0) -> Plan:
         """Plan for `count` micro-batches and a `share` of the budget, from all that has been measured."""
         stage, measurements = self._module.pipeline_stage, self.measurements
-        if stage is not None and not measurements:
+        if stage is not None and not measurements.has_example:
             return self._unmeasured(stage, count)
         room = self.budget or self._free_memory()
 

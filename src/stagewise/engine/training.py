@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 class TrainingStep:
-    """Creating one fetches its micro-batches. Then call `forward_backward` and `optimizer_step` inside `running`."""
+    """Creating one fetches its micro-batches. Call the next three phases inside `running`."""
 
     def __init__(self, parts: EngineParts, optimizer: Any, count: int) -> None:
         self._parts, self._optimizer, self._count = parts, optimizer, count
@@ -27,8 +27,8 @@ class TrainingStep:
         parts.updater.synchronize(optimizer)
         self._losses = Losses(parts.stage.grid, count, parts.updater.scaler.state.scale)
 
-    def replan(self, plan: Plan) -> Plan:
-        return self._parts.budget.plan_for(plan, self._batches, self._has_own_labels, self._count)
+    def replan(self, plan: Plan) -> Iterator[Plan]:
+        return self._parts.budget.replan(plan, self._batches, self._has_own_labels, self._count)
 
     @contextlib.contextmanager
     def running(self, plan: Plan) -> Iterator[None]:
@@ -62,14 +62,17 @@ class TrainingStep:
         self._parts.executor.run(plan.programs[stage.id], step, plan.bundle)
         self._buffers.check_shared_buffers()
 
-    def optimizer_step(self, scheduler: Any, samples: int) -> Outcome:
+    def reduce(self) -> Outcome:
+        """Sum the gradients, and average the loss and the metrics over all ranks."""
+        self._parts.stage.grid.comm.begin("the optimizer step")
+        return self._losses.all_reduce(self._parts.updater.sum_gradients(self._optimizer))
+
+    def optimizer_step(self, outcome: Outcome, scheduler: Any, samples: int) -> None:
         """`samples` is the number in the step, over all replicas."""
         updater, progress = self._parts.updater, self._parts.progress
-        self._parts.stage.grid.comm.begin("the optimizer step")
-        outcome = self._losses.all_reduce(updater.sum_gradients(self._optimizer))
         if not outcome.rescale:
             self._buffers.undo()
-            return outcome
+            return
         if not updater.step(self._optimizer, outcome.sums, outcome.rescale, progress.steps):
             progress.skipped_steps += 1
             self._buffers.undo()
@@ -78,7 +81,6 @@ class TrainingStep:
         del self._buffers  # NCCL would not wait for the delayed copy of a buffer that is copied on write
         updater.share_buffers()
         progress.steps, progress.samples, progress.evaluations = progress.steps + 1, progress.samples + samples, 0
-        return outcome
 
     def log(self, outcome: Outcome, get_lr: Callable[[], list[float]]) -> None:
         parts, steps, every = self._parts, self._parts.progress.steps, self._parts.settings.steps_per_print

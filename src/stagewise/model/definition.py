@@ -45,7 +45,8 @@ class ModelDefinition:
     def build_chunk(self, layers: Sequence[Layer], *, wrapped: bool = True) -> Chunk:
         """Connect consecutive layers that `layer_list` has built.
 
-        Unless `wrapped`, the chunk bypasses `PipelineModule.forward`, which a subclass overrides for whole chunks only.
+        Unless `wrapped`, the chunk bypasses `PipelineModule.forward`. The profiler needs this, because it cannot undo
+        the side effects of a subclass's override, which would change what the model learns.
         """
         return _SequentialChunk(self, layers, wrapped)
 

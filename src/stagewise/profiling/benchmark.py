@@ -14,9 +14,10 @@ from stagewise.model.chunk import Layer, StepOptions
 from stagewise.plan.actions import Block, Method
 from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, RecomputeCost, RecomputeCosts
 from stagewise.profiling.meters import Calibration, MemoryMeter, Usage
+from stagewise.runtime.activations.policies import why_not_checkpointed
 from stagewise.runtime.boundary import GraphInputs, GraphOutputs
 from stagewise.runtime.buffers import record
-from stagewise.runtime.context import ChunkContext, why_not_checkpointed
+from stagewise.runtime.context import ChunkContext
 from stagewise.runtime.runner import PassState, Runner
 from stagewise.utils.strides import is_ordinary, strided_copy
 from stagewise.utils.torch_private import storage_address

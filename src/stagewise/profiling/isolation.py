@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,7 +13,6 @@ from stagewise.model.chunk import Layer
 from stagewise.runtime.buffers import LayerState, Stateful, record
 from stagewise.utils.averages import reporting_to
 from stagewise.utils.strides import is_ordinary
-from stagewise.utils.torch_private import share_call_hooks
 
 _CONTAINERS = dict, OrderedDict, defaultdict, Counter, set, list, deque
 
@@ -41,25 +39,12 @@ def preserve_layer(layer: Layer) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def preserve_wrapper(module: nn.Module, layers: Iterable[Layer]) -> Iterator[None]:
-    """Undo what an overridden `PipelineModule.forward` does to the module, and to objects that are its attributes.
-
-    The module's own hooks are suspended, because they usually record into state that cannot be restored from here.
-    """
-    helpers = [each for each in vars(module).values() if not (callable(each) or inspect.ismodule(each))]
-    of_layers = {buffer for layer in layers if layer.module is not None for buffer in layer.module.buffers()}
-    with _preserve_attributes([*module.modules(), *helpers], set(module.buffers()) - of_layers), reporting_to(None):
-        share_call_hooks(nn.Module(), module)
-        yield
-
-
-@contextlib.contextmanager
-def _preserve_attributes(objects: Iterable[Any], buffers: Iterable[Tensor] = ()) -> Iterator[None]:
-    """An object that flags its first call, or counts its calls, must not see the profiler's calls."""
-    tables = [getattr(each, "__dict__", {}) for each in objects]
+def _preserve_attributes(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """A module that flags its first call, or counts its calls, must not see the profiler's calls."""
+    tables = [vars(module) for module in modules]
     values = [value for table in tables for value in table.values()]
     containers = [(each, copy.copy(each)) for each in (*tables, *values) if type(each) in _CONTAINERS]
-    tensors = [record(value) for value in (*values, *buffers) if type(value) is Tensor]
+    tensors = [record(value) for value in values if type(value) is Tensor]
     try:
         yield
     finally:

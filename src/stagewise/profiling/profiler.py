@@ -19,7 +19,7 @@ from stagewise.distributed.p2p import P2P
 from stagewise.distributed.serialization import CannotSend
 from stagewise.errors import ConfigError, OutOfMemory, PipelineError
 from stagewise.model.casting import cast_layer
-from stagewise.model.chunk import Chunk, Layer, StepOptions
+from stagewise.model.chunk import Layer, StepOptions
 from stagewise.model.definition import ModelDefinition
 from stagewise.model.layer_list import LayerList
 from stagewise.model.parameter_index import ParameterIndex, TensorRef, describe_uses
@@ -27,12 +27,11 @@ from stagewise.model.stage import PipelineStage
 from stagewise.plan.actions import Method
 from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, Profile, RecomputeCost
 from stagewise.profiling.benchmark import LayerBenchmark, as_inputs, backward_call_seconds, detached
-from stagewise.profiling.isolation import preserve_layer, preserve_wrapper
+from stagewise.profiling.isolation import preserve_layer
 from stagewise.profiling.meters import Calibration
 from stagewise.profiling.signatures import signature
 from stagewise.runtime.boundary import GraphInputs
 from stagewise.runtime.runner import Runner
-from stagewise.utils.strides import strided_copy
 from stagewise.utils.tree import Flat, flatten, map_tensors
 
 
@@ -227,7 +226,8 @@ class Profiler:
         if is_last := chunk == stage.layout.chunks - 1:
             labels = _to(device, example.labels if example and not example.labels_travel else labels)
         context = _ProfilingContext(self._options, labels, device, self._record)
-        output = detached(self._run_chunk(stage, stage.chunks[chunk], detached(inputs), context)).build()
+        layers = self._definition.build_chunk(stage.chunks[chunk].layers, wrapped=False)
+        output = detached(layers(detached(inputs).build(), context)).build()
         if not is_last:
             with self._reporting_errors(stage.chunks[chunk].layers[-1]):
                 p2p.put(chunk + 1, flatten((output, labels), to_send=True))
@@ -235,18 +235,6 @@ class Profiler:
                 p2p.send(chunk + 1, stage_of[chunk + 1])
         elif stage.loss:
             context.run([stage.loss], output, labels)
-
-    def _run_chunk(self, stage: PipelineStage, chunk: Chunk, inputs: Flat, context: _ProfilingContext) -> Any:
-        """Run a chunk through the module's `forward`, or without it if an override fails or skips a layer."""
-        try:
-            with preserve_wrapper(stage.module, stage.layers.values()):
-                output = chunk(as_inputs(inputs, strided_copy, GraphInputs())[0], context)
-            if {layer.index for layer in chunk.layers} <= {call.layer for call in self._calls}:
-                return output
-        except Exception as error:  # an override may need state that the script sets only after `initialize`
-            if isinstance(error, PipelineError | LossDoesNotFit):
-                raise
-        return self._definition.build_chunk(chunk.layers, wrapped=False)(inputs.build(), context)
 
     def _record(self, layer: Layer, arguments: Flat, labels: Any) -> Flat:
         """Run a layer once, record its message sizes, and queue it for a benchmark if its signature is new."""

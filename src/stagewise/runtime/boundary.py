@@ -41,7 +41,7 @@ class GraphOutputs:
     """The end of an autograd graph. It holds no reference to the outputs, so their memory can be freed."""
 
     def __init__(self, outputs: Sequence[Tensor], frees_gradients: bool) -> None:
-        """If `frees_gradients` is true, each gradient is freed after its use instead of at the end of the backward pass."""
+        """With `frees_gradients`, each gradient is freed after its use instead of at the end of the backward pass."""
         self.gradients: list[Tensor | None] = []  # one for each output
         self.edges = list(map(get_gradient_edge, outputs))
         self._root = apply_directly(_Release, self.gradients, *outputs) if frees_gradients and outputs else None

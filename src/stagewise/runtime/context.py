@@ -9,7 +9,6 @@ from torch import Tensor
 from stagewise.model.chunk import Layer
 from stagewise.plan.actions import Block
 from stagewise.runtime.activations.policies import ActivationState, checkpoint_block
-from stagewise.runtime.activations.policies import why_not_checkpointed as why_not_checkpointed
 from stagewise.runtime.runner import Call, Layers, PassState, Runner
 from stagewise.runtime.weight_grad import WeightGradQueue
 from stagewise.utils.strides import to_device

@@ -1,7 +1,10 @@
 """The `stagewise` logger, whose messages are visible unless a script configures it otherwise."""
 
+import contextlib
 import logging
+import os
 import sys
+from typing import NoReturn
 
 
 class _Console(logging.Handler):
@@ -19,3 +22,11 @@ def show_by_default() -> None:
         logger.addHandler(_Console())
         logger.setLevel(logger.level or logging.INFO)
         logger.propagate = False
+
+
+def exit_with_error(text: str) -> NoReturn:
+    """End the process from any thread. The reason is printed, since a script may have disabled the logger."""
+    print(f"stagewise: {text}", file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(1)
