@@ -105,7 +105,7 @@ def disagree(odd):
         ({"config": {"gradient_clipping": 0.5}}, ["'gradient_clipping'", "rank 0 has 0", "rank 1 has 0.5"]),
         ({"pipeline": {"use_reentrant": False}}, ["'pipeline.use_reentrant'", "rank 1 has false"]),
         ({"micro_batches": 3}, ["'gradient_accumulation_steps'", "rank 1 has 3"]),
-        ({"module": {"partition_method": [1]}}, ["cuts", "rank 1 has [1]"]),
+        ({"module": {"partition_method": [1]}}, ["split points", "rank 1 has [1]"]),
         ({"pipeline": {"use_rentrant": False}}, ["rank 1 ", "use_reentrant"]),
     ],
 )
