@@ -1,5 +1,6 @@
 """On GPUs, every split, schedule and axis learns what the plain loop does."""
 
+import gc
 import os
 import sys
 
@@ -232,3 +233,20 @@ def count_backward_passes():
 
 def test_a_buffer_that_forward_only_reads_keeps_what_backward_writes():
     assert on_gpus(1, count_backward_passes) == [4.0]
+
+
+def write_buffers_between_steps():
+    layer = torch.nn.Linear(2, 2)
+    layer.register_buffer("small", torch.zeros(2))
+    layer.register_buffer("large", torch.zeros(4096))
+    engine = make_engine([layer], 1, torch.nn.MSELoss())
+    for _ in range(2):
+        engine.train_batch(iter([(torch.ones(1, 2), torch.ones(1, 2))] * 4))
+        gc.collect()
+        layer.small.add_(1)
+        layer.large.add_(1)
+    return float(layer.small.mean()), float(layer.large.mean())
+
+
+def test_a_script_may_write_constant_buffers_between_steps():
+    assert on_gpus(1, write_buffers_between_steps) == [(2.0, 2.0)]

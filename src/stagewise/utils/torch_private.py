@@ -5,6 +5,7 @@ import functools
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -32,12 +33,20 @@ def is_batch_norm(module: nn.Module) -> bool:
     return type(module).forward in (nn.modules.batchnorm._BatchNorm.forward, nn.SyncBatchNorm.forward)
 
 
+# A write to the last reference to copy-on-write memory fails an assertion in torch if the device allocator's context
+# is not the data pointer, as on the simulated GPU. So one copy lives as long as its original.
+_LATEST_LAZY_COPIES: WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage] = WeakKeyDictionary()
+
+
 def lazy_copy(tensor: Tensor) -> Tensor:
     """Return a copy-on-write clone, which takes no memory until either tensor is modified."""
     try:
-        return torch._lazy_clone(tensor)
+        copy = torch._lazy_clone(tensor)
     except RuntimeError:  # memory that torch does not own, such as a mapped file
         return tensor.clone()
+    if not tensor.is_cpu:
+        _LATEST_LAZY_COPIES[tensor.untyped_storage()] = copy.untyped_storage()
+    return copy
 
 
 def storage_address(tensor: Tensor) -> int:
