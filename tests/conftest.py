@@ -15,6 +15,8 @@ SLOWEST_FILES = [
     "cli/finetune/test_finetune.py",
     "huggingface/test_families.py",
     "integration/test_exactness.py",
+    "huggingface/test_splitting.py",
+    "checkpointer/test_damage.py",
     "gpu/test_gpu_training.py",
     "cli/test_cli.py",
     "compat/test_deepspeed_command.py",

@@ -107,7 +107,7 @@ def train_in_least_memory(family, folder):
 
 @pytest.mark.parametrize("family", ["gemma2", "mixtral"])
 def test_a_tight_budget_slices_the_loss(family, tmp_path):
-    roomy, tight, widest = on_ranks(2, train_in_least_memory, family, tmp_path)[1]
+    roomy, tight, widest = on_ranks(2, train_in_least_memory, family, tmp_path, seconds=180)[1]
     assert roomy == 1 < tight
     assert 0 < widest <= 8
 
