@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from stagewise.utils import torch_private
+from stagewise.utils.garbage import collection_paused
 
 _LABEL = "stagewise phase"
 _MATRIX_SIZE = 256
@@ -69,6 +70,11 @@ class MemoryMeter:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        with collection_paused(), self._reading():  # freeing unrelated garbage would lower the measured peak
+            yield
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
         if self._device.type == "cuda":
             self._base = torch.cuda.memory_allocated(self._device)
             torch.cuda.reset_peak_memory_stats(self._device)

@@ -4,7 +4,6 @@ The effort is counted in simulated actions, not seconds, so the same profile alw
 """
 
 import functools
-import gc
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -29,6 +28,7 @@ from stagewise.plan.planner.variants import Variant, variants_of
 from stagewise.plan.profile import Profile
 from stagewise.plan.simulator import simulate
 from stagewise.plan.traffic import add_traffic
+from stagewise.utils.garbage import collection_paused
 from stagewise.utils.text import format_bytes
 
 _EFFORT = 40_000  # computations simulated in full
@@ -81,13 +81,8 @@ class _Candidate(NamedTuple):
 
 def choose_plan(profile: Profile, request: Request) -> Plan:
     """Return the fastest plan found within the budgets, or raise `NothingFits`."""
-    was_collecting = gc.isenabled()
-    gc.disable()  # the search makes millions of tuples, and each collection would traverse all of torch's objects
-    try:
+    with collection_paused():  # the search makes millions of tuples, and each collection traverses all objects
         return _Search(profile, request).run()
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 class _Search:
