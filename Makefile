@@ -10,8 +10,7 @@ BENCHMARKS ?= planner checkpoints three_axes language_model race
 FAST_TESTS := tests/config tests/plan tests/model tests/data tests/reporting \
 	tests/distributed/test_p2p.py tests/distributed/test_topology.py \
 	tests/runtime/test_checkpointing.py tests/runtime/test_gradients.py tests/runtime/test_schedules.py \
-	tests/optim/test_schedulers.py tests/engine/test_engine.py tests/engine/test_evaluation.py \
-	tests/integration/test_released_files.py tests/integration/test_exactness.py::test_gpipe
+	tests/optim/test_schedulers.py tests/engine/test_engine.py tests/engine/test_evaluation.py
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-fast test-peers bench lint ruff simulator install
