@@ -8,6 +8,7 @@ import pytest
 import torch.distributed as dist
 import torch.nn.functional as F
 from support.cases import vectors
+from support.faults import die, ending_a_frozen_rank, freeze
 from support.ranks import on_fresh_ranks, on_ranks
 from support.training import make_engine
 from torch import nn
@@ -27,33 +28,16 @@ class Failing(nn.Linear):
         return super().forward(x)
 
 
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def freeze():
-    # When the shell that started the tests exits, the kernel wakes the stopped members of their process group.
-    os.setsid()
-    os.kill(os.getpid(), signal.SIGSTOP)
-
-
 def sleep():
     time.sleep(3)
 
 
 def train_with(victim, act, pipeline):
-    """A survivor then ends a frozen rank, as a launcher would."""
-    ids = [None] * 3
-    dist.all_gather_object(ids, os.getpid())
-    engine = make_engine([Failing(act if stage == victim else None) for stage in range(3)], 3, F.mse_loss, pipeline)
-    try:
+    with ending_a_frozen_rank(victim, act):
+        layers = [Failing(act if stage == victim else None) for stage in range(3)]
+        engine = make_engine(layers, 3, F.mse_loss, pipeline)
         for _ in range(3):
             engine.train_batch(map(vectors, range(4)))
-    except stagewise.PipelineError:
-        if act is freeze and dist.get_rank() == (victim + 1) % 3:
-            time.sleep(1)
-            os.kill(ids[victim], signal.SIGKILL)
-        raise
 
 
 @pytest.mark.parametrize("victim", [0, 1, 2])

@@ -1,13 +1,9 @@
 """When a rank raises, dies or freezes, the other ranks stop waiting in NCCL and name it."""
 
-import os
-import signal
-import time
-
 import pytest
-import torch.distributed as dist
 import torch.nn.functional as F
 from support.cases import vectors
+from support.faults import die, ending_a_frozen_rank, freeze
 from support.gpus import join_eagerly, on_fresh_gpus
 from support.training import make_engine
 from torch import nn
@@ -19,31 +15,15 @@ def fail():
     raise ValueError("a bad value")
 
 
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def freeze():
-    os.setsid()  # or the exit of the shell that started the tests would wake it
-    os.kill(os.getpid(), signal.SIGSTOP)
-
-
 def train_with(victim, act, pipeline):
-    """Inject the fault after a first step has connected all ranks. A survivor kills a frozen rank, like a launcher."""
-    ids = [None] * 3
-    dist.all_gather_object(ids, os.getpid())
-    layers = [nn.Linear(8, 8) for _ in range(3)]
-    engine = make_engine(layers, 3, F.mse_loss, pipeline)
-    engine.train_batch(map(vectors, range(4)))
-    print(flush=True)  # or rank 0's summary would be lost with it
-    layers[victim].register_forward_pre_hook(lambda *_: act())
-    try:
+    """Inject the fault after a first step has connected all ranks."""
+    with ending_a_frozen_rank(victim, act):
+        layers = [nn.Linear(8, 8) for _ in range(3)]
+        engine = make_engine(layers, 3, F.mse_loss, pipeline)
         engine.train_batch(map(vectors, range(4)))
-    except stagewise.PipelineError:
-        if act is freeze and dist.get_rank() == (victim + 1) % 3:
-            time.sleep(1)
-            os.kill(ids[victim], signal.SIGKILL)
-        raise
+        print(flush=True)  # or rank 0's summary would be lost with it
+        layers[victim].register_forward_pre_hook(lambda *_: act())
+        engine.train_batch(map(vectors, range(4)))
 
 
 @pytest.mark.parametrize(("victim", "join"), [(0, stagewise.init_distributed), (1, join_eagerly)])
