@@ -32,6 +32,12 @@ def split(model: nn.Module, num_stages: int | None = None, **arguments: Any) -> 
     """
     if isinstance(model, nn.Module) and is_compiled_wrapper(model):
         raise ConfigError("A model that is compiled as a whole cannot be split. Call compile() on split's result.")
+    if "compute_loss" in arguments:
+        from stagewise.splitting.replay.analysis import Request
+        from stagewise.splitting.replay.module import ReplayModule
+
+        loss, example, blocks = (arguments.pop(name, None) for name in ("compute_loss", "example", "blocks"))
+        return ReplayModule(Request(model, loss, example, blocks, None, None), lambda *_: None, num_stages, **arguments)
     if isinstance(model, nn.Sequential):
         return SplitSequential(model, num_stages, **arguments)
     if not any(kind.__module__.partition(".")[0] in ("transformers", "peft") for kind in type(model).__mro__):

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stagewise.distributed.grid import PipelineParallelGrid
 from stagewise.engine.losses import Losses, Outcome
 from stagewise.engine.parts import EngineParts
 from stagewise.errors import EndOfData, PipelineError
 from stagewise.model.chunk import StepOptions
+from stagewise.model.module import PipelineModule
 from stagewise.plan.plan import Plan, evaluation
 from stagewise.runtime.executor import Step
 from stagewise.utils.strides import to_device
@@ -55,9 +56,20 @@ class Evaluation:
         program = tuple(action._replace(micro_batch=numbers[action.micro_batch]) for action in program)
         key = "evaluation", parts.progress.steps, parts.progress.evaluations
         options, numbered = StepOptions(plan.slices, self._returns_outputs), batches[:1] * numbers.start + batches
-        step = Step(key, False, options, self._losses.metrics, numbered, has_own_labels, self._conclude)
+        losses, done = self._losses, len(self._outputs)
+        earlier = losses.values, losses.metrics
         with parts.budget.watching("eval_batch", plan, optimizer, batches), self._definition.rng.fork_rng():
-            parts.executor.run(program, step)
+            while True:
+                losses.values, losses.metrics = (
+                    earlier[0].copy(),
+                    {name: each.copy() for name, each in earlier[1].items()},
+                )
+                step = Step(key, False, options, losses.metrics, numbered, has_own_labels, self._conclude)
+                self._definition.start_step()
+                parts.executor.run(program, step)
+                if not self._definition.must_repeat():
+                    return
+                del self._outputs[done:]
 
     def result(self, outcome: Outcome, broadcasts_loss: bool) -> Any:
         grid, last = self._parts.stage.grid, self._parts.stage.layout.stage_of[-1]
@@ -114,9 +126,9 @@ def _summable(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def evaluation_mode(model: nn.Module) -> Iterator[None]:
+def evaluation_mode(model: PipelineModule) -> Iterator[None]:
     """Restore each module's own mode afterwards, so that one that the user keeps in evaluation mode stays there."""
-    modes = [(module, module.training) for module in model.modules()]
+    modes = [(module, module.training) for module in model.all_modules()]
     model.eval()
     try:
         yield

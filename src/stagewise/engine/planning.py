@@ -15,6 +15,7 @@ from stagewise.model.module import PipelineModule
 from stagewise.model.parameter_index import ParameterIndex
 from stagewise.model.stage import PipelineStage
 from stagewise.plan.actions import Block
+from stagewise.plan.balance import repeated
 from stagewise.plan.files import load_plan, plan_from_data
 from stagewise.plan.layout import Layout
 from stagewise.plan.plan import Plan, unmeasured_plan
@@ -78,6 +79,11 @@ class Planner:
         self._module, self._definition, self._pipeline = module, module.pipeline_definition, settings.pipeline
         self._comm = comm = module.mpu().comm
         with comm.propagate_errors("initialize"):
+            if self._definition.rounds > 1 and self._pipeline.schedule not in ("auto", "interleaved"):
+                raise ConfigError(
+                    f"'pipeline.schedule' is {self._pipeline.schedule!r}, but the forward pass goes through the blocks "
+                    f"{self._definition.rounds} times, which only 'interleaved' can run. Leave the schedule out."
+                )
             _check_layout(self._layouts()[0], self._pipeline.schedule, len(self._definition.layer_names))
         budget = self._pipeline.memory_budget
         if budget == "auto" and comm.backend == "nccl":
@@ -109,6 +115,7 @@ class Planner:
             micro_batches=count,
             budgets=(int(share * room),) * self._module.num_stages,
             bounds=tuple(stage.bounds) if stage else None,
+            rounds=self._definition.rounds,
             schedule=self._pipeline.schedule,
             blocks=None if self.budget else functools.cache(by_interval),
         )
@@ -146,6 +153,11 @@ class Planner:
             raise ConfigError(
                 f"'pipeline.plan' has split points {list(plan.bounds[1:-1])} and placement {plan.layout.placement!r}, "
                 'but the model has others. Pass partition_method="auto", so that the plan places it.'
+            )
+        rounds, stages = self._definition.rounds, plan.layout.stages
+        if rounds > 1 and (plan.layout.placement, plan.bounds) != ("loop", repeated(plan.bounds[: stages + 1], rounds)):
+            raise ConfigError(
+                f"'pipeline.plan' is not for a model that runs its blocks {rounds} times. Make a new one."
             )
         if plan.slices not in self._definition.loss_slices():
             raise ConfigError(f"'pipeline.plan' runs the loss in {plan.slices} slices, which this model cannot do.")

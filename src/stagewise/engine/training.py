@@ -25,7 +25,6 @@ class TrainingStep:
         self._parts, self._optimizer, self._count = parts, optimizer, count
         self._batches, self._has_own_labels = parts.fetcher.fetch("train_batch", parts.data.current(), count)
         parts.updater.synchronize(optimizer)
-        self._losses = Losses(parts.stage.grid, count, parts.updater.scaler.state.scale)
 
     def replan(self, plan: Plan) -> Iterator[Plan]:
         return self._parts.budget.replan(plan, self._batches, self._has_own_labels, self._count)
@@ -46,6 +45,20 @@ class TrainingStep:
                 parts.updater.clear_gradients(optimizer)
 
     def forward_backward(self, plan: Plan) -> None:
+        """Run the micro-batches, and sum the gradients over all ranks."""
+        parts, stage = self._parts, self._parts.stage
+        while True:
+            stage.definition.start_step()
+            self._losses = Losses(stage.grid, self._count, parts.updater.scaler.state.scale)
+            self._run_program(plan)
+            stage.grid.comm.begin("the optimizer step")
+            self._norms = parts.updater.sum_gradients(self._optimizer)
+            if not stage.definition.must_repeat():
+                return
+            parts.updater.clear_gradients(self._optimizer)
+            self._buffers.undo()
+
+    def _run_program(self, plan: Plan) -> None:
         stage, updater, losses = self._parts.stage, self._parts.updater, self._losses
         step = Step(
             (self._parts.progress.steps,),
@@ -63,9 +76,8 @@ class TrainingStep:
         self._buffers.check_shared_buffers()
 
     def reduce(self) -> Outcome:
-        """Sum the gradients, and average the loss and the metrics over all ranks."""
-        self._parts.stage.grid.comm.begin("the optimizer step")
-        return self._losses.all_reduce(self._parts.updater.sum_gradients(self._optimizer))
+        """Average the loss and the metrics over all ranks."""
+        return self._losses.all_reduce(self._norms)
 
     def optimizer_step(self, outcome: Outcome, scheduler: Any, samples: int) -> None:
         """`samples` is the number in the step, over all replicas."""

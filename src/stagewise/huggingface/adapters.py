@@ -8,7 +8,7 @@ import peft
 from torch import Tensor, nn
 
 from stagewise.errors import ConfigError
-from stagewise.huggingface.weights import REPLACES_EMBEDDINGS, StoredWeights
+from stagewise.huggingface.weights import REPLACES_EMBEDDINGS, PretrainedWeights
 from stagewise.utils.text import listed
 
 _PEFT_COPY = re.compile(r"\.modules_to_save\.[^.]+")
@@ -23,7 +23,9 @@ def saved_config(file: str) -> Any:
     return config
 
 
-def with_adapters(model: Any, config: Any, weights: StoredWeights, saved: dict[str, Tensor] | None = None) -> nn.Module:
+def with_adapters(
+    model: Any, config: Any, weights: PretrainedWeights, saved: dict[str, Tensor] | None = None
+) -> nn.Module:
     """Return the model with adapters. `saved` is the content of an adapter file, if there is one."""
     unsupported = ConfigError(
         "These adapters are initialized from the model's weights, which no rank has in full. Load the model, add "
@@ -47,7 +49,7 @@ def with_adapters(model: Any, config: Any, weights: StoredWeights, saved: dict[s
     return adapted
 
 
-def _load(adapted: Any, saved: dict[str, Tensor], weights: StoredWeights) -> None:
+def _load(adapted: Any, saved: dict[str, Tensor], weights: PretrainedWeights) -> None:
     """Load through PEFT, which maps the names. A tensor that replaces a base weight is loaded lazily instead."""
     own, loaded = adapted.state_dict(keep_vars=True), set[Tensor]()
 

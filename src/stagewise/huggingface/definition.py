@@ -17,7 +17,7 @@ from stagewise.huggingface.batches import Batch, read_batch
 from stagewise.huggingface.companions import Source
 from stagewise.huggingface.layers import LossOutput, Part, SplitContext
 from stagewise.huggingface.saving import Gather, save_pretrained
-from stagewise.huggingface.weights import StoredWeights
+from stagewise.huggingface.weights import PretrainedWeights
 from stagewise.model.chunk import Layer
 from stagewise.model.definition import ModelDefinition
 from stagewise.model.layer_list import LayerList
@@ -124,7 +124,7 @@ def unwrapped(model: Any) -> tuple[Any, str]:
 
 
 class PartList(LayerList):
-    def __init__(self, parts: list[Part], stored: StoredWeights | None, *arguments: Any) -> None:
+    def __init__(self, parts: list[Part], stored: PretrainedWeights | None, *arguments: Any) -> None:
         self._parts, self._stored = parts, stored
         super().__init__([part.inner for part in parts], *arguments)
         self.names[0], self.names[-1] = "Front", "Tail"

@@ -19,7 +19,7 @@ from stagewise.checkpointer.tensor_files import TensorFile
 from stagewise.errors import ConfigError
 from stagewise.huggingface import library
 from stagewise.huggingface.companions import Source
-from stagewise.huggingface.weights import StoredWeights as StoredWeights
+from stagewise.huggingface.weights import PretrainedWeights
 from stagewise.splitting.stubs import placeholder
 from stagewise.utils.extras import require_extra
 from stagewise.utils.text import listed
@@ -58,7 +58,7 @@ def _find(name: str, file: str, where: dict[str, Any]) -> str | None:
 
 def open_pretrained(
     name: str | os.PathLike[str], peft_config: Any, dtype: Any, arguments: dict[str, Any]
-) -> tuple[nn.Module, StoredWeights]:
+) -> tuple[nn.Module, PretrainedWeights]:
     base, adapter = find_adapter(name, arguments)
     if adapter is None and peft_config is None:
         return _open_base(base, dtype, arguments)
@@ -91,10 +91,10 @@ def open_pretrained(
     return with_adapters(model, peft_config, weights, saved), weights
 
 
-def _open_base(name: str, dtype: Any, arguments: dict[str, Any]) -> tuple[nn.Module, StoredWeights]:
+def _open_base(name: str, dtype: Any, arguments: dict[str, Any]) -> tuple[nn.Module, PretrainedWeights]:
     where = _where(arguments)
     model = build_empty(name, dtype, arguments)
-    weights = StoredWeights()
+    weights = PretrainedWeights()
     weights.sources.append(Source(name, where))
     with wrap_load_errors(name):
         stored = _stored_tensors(name, where, lambda activity: weights.on_progress(activity))

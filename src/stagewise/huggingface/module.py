@@ -13,7 +13,7 @@ from stagewise.huggingface.definition import LanguageModelDefinition, PartList, 
 from stagewise.huggingface.layers import Block, Embedding, Head, SplitContext
 from stagewise.huggingface.sharding import styles_of
 from stagewise.huggingface.structure import analyze
-from stagewise.huggingface.weights import StoredWeights
+from stagewise.huggingface.weights import PretrainedWeights
 from stagewise.model.definition import ModelDefinition
 from stagewise.model.layer_list import LayerList
 from stagewise.model.parameter_index import Key
@@ -23,7 +23,7 @@ from stagewise.utils import torch_private
 
 
 class LanguageModel(SplitModule):
-    def __init__(self, model: Any, weights: StoredWeights | None, num_stages: int | None, **arguments: Any) -> None:
+    def __init__(self, model: Any, weights: PretrainedWeights | None, num_stages: int | None, **arguments: Any) -> None:
         inner, root = unwrapped(model)
         outer_hooks = [OuterHooks(each) for each in _callers(model, inner)]
         for hooks in outer_hooks:

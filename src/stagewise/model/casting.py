@@ -20,7 +20,7 @@ def cast_layer(layer: Layer, precision: Precision) -> None:
     if precision.weights is None or layer.module is None:
         return
     for parameter in layer.module.parameters():
-        if parameter.dtype in _CASTABLE and not is_quantized(parameter):
+        if is_castable(parameter):
             _cast(parameter, precision.weights)
             parameter.grad_dtype = torch.float32  # autograd then sums the micro-batches' gradients in fp32
     for submodule in layer.module.modules():
@@ -41,6 +41,10 @@ def move_layer(layer: Layer, device: torch.device) -> None:
     layer.module.to(device)
     for parameter, dtype in zip(layer.module.parameters(), dtypes, strict=True):
         parameter.grad_dtype = dtype
+
+
+def is_castable(tensor: Tensor) -> bool:
+    return tensor.dtype in _CASTABLE and not is_quantized(tensor)
 
 
 def is_quantized(parameter: Any) -> bool:

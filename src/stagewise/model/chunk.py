@@ -1,6 +1,7 @@
 """The interface between a model and the executor, which runs chunks without knowing how their layers connect."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -26,12 +27,38 @@ class Layer:
     function: Callable[..., Any]
     module: nn.Module | None
     takes_options: bool = False  # whether the function also takes the `StepOptions`, as `options`
+    can_recompute: bool = True
+
+    @property
+    def rng_branch(self) -> int:
+        return self.index
 
     def trains(self) -> bool:
         return any(parameter.requires_grad for parameter in self.parameters())
 
     def parameters(self) -> Iterable[nn.Parameter]:
         return () if self.module is None else self.module.parameters()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Segment(Layer):
+    """A part of a model's own forward pass, with at most one block. `module` only holds its weights.
+
+    Consecutive segments run in one call, `function(value, segments, context)`, where `context` is a `SegmentContext`.
+    """
+
+    describe: Callable[[], Any]  # returns what determined the cost of its latest run in the profiler
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BlockCall(Layer):
+    """One call of a segment's block. Only this part of a segment can be recomputed."""
+
+    branch: int
+
+    @property
+    def rng_branch(self) -> int:
+        return self.branch
 
 
 def title_of(layers: Sequence[Layer]) -> str:
@@ -47,6 +74,28 @@ class Context(Protocol):
 
     def run(self, layers: Sequence[Layer], *args: Any, **kwargs: Any) -> Any:
         """Call the first layer with these arguments, and each later layer with the previous one's output."""
+
+
+class SegmentContext(Protocol):
+    options: StepOptions
+
+    @property
+    def stream(self) -> int:
+        """The micro-batch's RNG stream."""
+
+    def start(self) -> None:
+        """Note that the replay of earlier chunks has ended."""
+
+    def enter(self, layer: Layer) -> None:
+        """Note the segment that is running."""
+
+    def recomputes(self, layer: Layer) -> bool:
+        """Return whether the plan checkpoints this segment."""
+
+    def call(self, layer: BlockCall, value: Any, recompute: bool) -> None: ...
+
+    def deferring(self) -> AbstractContextManager[Any]:
+        """Return a context for an operation on weights outside a block, whose gradients the plan may defer."""
 
 
 class Chunk(Protocol):

@@ -1,5 +1,6 @@
 """What every rank knows about the whole model, before and after its layers are placed."""
 
+import contextlib
 import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ class ModelDefinition:
     is_seeded: bool
     sharder: Sharder
     requested_layout: tuple[str | None, int | None]  # the placement, and the chunks on each stage
+    rounds: int  # see `LayerList.rounds`
     forward: Callable[[Sequence[Layer], Any, Context], Any]  # runs layers through the user's module
     loss_fn: Any
     layer_names: list[str]
@@ -80,6 +82,17 @@ class ModelDefinition:
     def least_loss_bytes(self, inputs: Any, slices: int) -> int:
         """Return a lower bound on the last layer's memory for these inputs, without running it."""
         return 0
+
+    def trial(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context for forward passes that must leave no trace outside their layers, as in profiling."""
+        return contextlib.nullcontext()
+
+    def start_step(self) -> None:
+        """Note that the forward passes of a step or an evaluation are about to run."""
+
+    def must_repeat(self) -> bool:
+        """Return whether the passes since `start_step` were invalid, and must be run again. All ranks call this."""
+        return False
 
     def save_pretrained(
         self, stage: Any, folder: str | os.PathLike[str], gather: Callable[[Collection[str]], Any]

@@ -5,7 +5,7 @@ import functools
 import operator
 import random
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ from stagewise.utils.tree import flatten
 
 
 class LayerList:
+    rounds = 1  # the list is this many copies of one sequence, and all copies of a layer must be on one stage
+
     def __init__(self, layers: Iterable[Any], loss_fn: Any, rng: RNG, seed_fn: Callable[[int], Any] | None) -> None:
         """With `seed_fn`, layers are seeded as with DeepSpeed's `seed_layers`."""
         if not isinstance(layers, Iterable) or isinstance(layers, dict | nn.ModuleDict | str):
@@ -51,6 +53,9 @@ class LayerList:
         if not isinstance(entry, TiedLayerSpec):
             return index
         return next(earlier for earlier, other in enumerate(self.entries) if _same_module(entry, other))
+
+    def claim(self, indices: Sequence[int]) -> None:
+        """Note that this rank's stage is about to be built from these layers."""
 
     def build(self, indices: Iterable[int]) -> list[Layer]:
         modules: dict[int, Any] = {}
@@ -141,15 +146,7 @@ class LayerList:
                 raise PipelineError(text) from error
 
     def _check_given(self) -> None:
-        owners: dict[tuple[torch.device, int], Tensor] = {}
-        for tensor in self.given.values():
-            is_weight = type(tensor) is nn.Parameter and tensor.requires_grad and tensor.layout is torch.strided
-            address = tensor.data_ptr() if is_weight and tensor.numel() else 0
-            if address and owners.setdefault((tensor.device, address), tensor) is not tensor:
-                raise ConfigError(
-                    f"Two parameters of shape {list(tensor.shape)} share their memory but are not the same object, "
-                    "so a split would separate them. Tie them with 'a.weight = b.weight', or clone one."
-                )
+        check_not_aliased(self.given.values())
         for index, entry in enumerate(self.entries):
             owner = getattr(entry, "__self__", None)
             if isinstance(owner, nn.Module) and any(
@@ -160,6 +157,18 @@ class LayerList:
                     "be trained. Pass a module instead.",
                     stacklevel=2,
                 )
+
+
+def check_not_aliased(tensors: Iterable[Tensor]) -> None:
+    owners: dict[tuple[torch.device, int], Tensor] = {}
+    for tensor in tensors:
+        is_weight = type(tensor) is nn.Parameter and tensor.requires_grad and tensor.layout is torch.strided
+        address = tensor.data_ptr() if is_weight and tensor.numel() else 0
+        if address and owners.setdefault((tensor.device, address), tensor) is not tensor:
+            raise ConfigError(
+                f"Two parameters of shape {list(tensor.shape)} share their memory but are not the same object, "
+                "so a split would separate them. Tie them with 'a.weight = b.weight', or clone one."
+            )
 
 
 def seed_everything(seed: int) -> None:

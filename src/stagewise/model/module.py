@@ -20,6 +20,7 @@ from stagewise.model.partition import choose_bounds
 from stagewise.model.sharding import Sharder
 from stagewise.model.specs import TiedLayerSpec
 from stagewise.model.stage import PipelineStage
+from stagewise.plan.balance import repeated
 from stagewise.plan.layout import PLACEMENTS, Layout
 from stagewise.plan.plan import Plan
 from stagewise.utils.rng import RNG
@@ -58,6 +59,8 @@ class PipelineModule(nn.Module):
     Example:
         >>> model = PipelineModule([nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1)], num_stages=2, loss_fn=nn.MSELoss())
     """
+
+    _MORE_LAYERS = "split the model into more layers"
 
     def __init__(
         self,
@@ -101,17 +104,22 @@ class PipelineModule(nn.Module):
             with comm.propagate_errors("PipelineModule"):
                 if num_stages not in (None, self.num_stages):
                     raise ConfigError(f"num_stages is {num_stages}, but the topology has {self.num_stages} stages.")
-                seed_fn = (seed_fn or seed_everything) if seed_layers else None
-                layer_list = self._list_layers(layers, loss_fn, rng, seed_fn)
                 sharder = Sharder(tensor_parallel, self._grid)
                 is_auto = isinstance(partition_method, str) and partition_method.strip().lower() == "auto"
                 requested = _check_layout(placement, chunks_per_stage, is_auto)
+            self._prepare(rng, sharder)
+            with comm.propagate_errors("PipelineModule"):
+                seed_fn = (seed_fn or seed_everything) if seed_layers else None
+                layer_list = self._list_layers(layers, loss_fn, rng, seed_fn)
+                rounds = layer_list.rounds if self.num_stages > 1 else 1
+                requested = _layout_for_rounds(rounds, *requested)
             self.pipeline_definition = self._define(
                 grid=self._grid,
                 rng=rng,
                 is_seeded=bool(seed_layers),
                 sharder=sharder,
                 requested_layout=requested,
+                rounds=rounds,
                 forward=self._run_chunk,
                 loss_fn=loss_fn,
                 layer_names=layer_list.names,
@@ -128,14 +136,22 @@ class PipelineModule(nn.Module):
             comm.require_agreement(arguments)
             layout, names = Layout.of(self.num_stages, *requested), layer_list.names
             with comm.propagate_errors("PipelineModule"):
+                chunks = layout.chunks // rounds
                 if len(names) < layout.chunks:
-                    parts = "stages" if layout.chunks_per_stage == 1 else "chunks"
-                    fix = f"Use fewer {parts}, or split the model into more layers."
-                    raise ConfigError(f"{len(names)} layers cannot fill {layout.chunks} {parts}. {fix}")
+                    parts = "stages" if chunks == layout.stages else "chunks"
+                    fix = f"Use fewer {parts}, or {self._MORE_LAYERS}."
+                    raise ConfigError(f"{len(names) // rounds} layers cannot fill {chunks} {parts}. {fix}")
                 if not is_auto:
-                    bounds = choose_bounds(partition_method, names, layout.chunks, layer_list.count_parameters)
+                    first = names[: len(names) // rounds]
+                    bounds = choose_bounds(
+                        partition_method, first, chunks, lambda: layer_list.count_parameters()[: len(first)]
+                    )
+                    bounds = repeated(bounds, rounds)
             if not is_auto:
                 self._adopt(PipelineStage(self.pipeline_definition, layer_list, layout, bounds, self), layer_list)
+
+    def _prepare(self, rng: RNG, sharder: Sharder) -> None:
+        """Do any work that all ranks must do together before the layers can be listed."""
 
     def _list_layers(self, layers: Iterable[Any], *arguments: Any) -> LayerList:
         return LayerList(layers, *arguments)
@@ -276,6 +292,10 @@ class PipelineModule(nn.Module):
             layer_list.given = {id(tensor): tensor for tensor in layer_list.given.values()}
         return clone
 
+    def all_modules(self) -> Iterator[nn.Module]:
+        """Internal: iterate over the modules whose code runs on this rank, this one first."""
+        return self.modules()
+
     def mark_updated(self) -> None:
         """Internal: the engine has changed the weights of some stage."""
 
@@ -317,6 +337,15 @@ def _check_layout(placement: str | None, chunks: int | None, is_auto: bool) -> t
     if (chunks or 1) > 1 and (placement == "line" or (placement is None and not is_auto)):
         raise ConfigError(f'placement="line" has one chunk per stage, not {chunks}. Pass placement="loop" or "v".')
     return placement, chunks
+
+
+def _layout_for_rounds(rounds: int, placement: str | None, chunks: int | None) -> tuple[str | None, int | None]:
+    if rounds > 1 and (placement not in (None, "loop") or chunks not in (None, rounds)):
+        raise ConfigError(
+            f'The forward pass goes through the blocks {rounds} times, which needs placement="loop" with {rounds} '
+            "chunks on each stage. Leave placement and chunks_per_stage out."
+        )
+    return ("loop", rounds) if rounds > 1 else (placement, chunks)
 
 
 def _default_topology(num_stages: int | None) -> ProcessTopology:

@@ -14,7 +14,7 @@ from stagewise.config.section import suggest
 from stagewise.distributed.grid import PipelineParallelGrid
 from stagewise.distributed.shards import is_distributed
 from stagewise.errors import ConfigError
-from stagewise.model.chunk import Layer
+from stagewise.model.chunk import Layer, Segment
 from stagewise.model.hook_relay import HookRelay, connect
 from stagewise.utils import torch_private
 from stagewise.utils.tree import map_tensors
@@ -29,11 +29,16 @@ def replacement(parameter: Any) -> Any:
     return vars(parameter).get(_REPLACEMENT, parameter)
 
 
+def forget_replacement(parameter: Any) -> None:
+    vars(parameter).pop(_REPLACEMENT, None)
+
+
 class Sharder:
     def __init__(self, styles: Mapping[str, Any] | None, grid: PipelineParallelGrid) -> None:
         if styles is not None and not (isinstance(styles, Mapping) and all(isinstance(key, str) for key in styles)):
             raise ConfigError('tensor_parallel must map patterns to styles, as in {"up": "colwise"}.')
         self.styles, self._grid = dict(styles or {}), grid
+        self.matches_suffixes = False  # for layers whose submodules are named from the root of the model
         for pattern, style in self.styles.items():
             if not (style in STYLES if isinstance(style, str) else _is_parallel_style(style)):
                 raise ConfigError(f"tensor_parallel[{pattern!r}] has unknown style {style!r}. {suggest(style, STYLES)}")
@@ -59,9 +64,15 @@ class Sharder:
     def sharded_copy(self, layer: Layer) -> Layer:
         """Return a sharded copy, to profile a layer that may be placed on another stage."""
         if self._grid.slice_parallel_size > 1 and any(self._matches(layer)):
-            layer = copy.deepcopy(layer)
+            layer = layer if isinstance(layer, Segment) else copy.deepcopy(layer)  # its list undoes the sharding
             self.apply([layer])
         return layer
+
+    def sharded_modules(self, model: nn.Module) -> list[nn.Module]:
+        """Return the modules of a whole model whose weights will be DTensors."""
+        found = self._matches(Layer(0, "", model, model)) if self._grid.slice_parallel_size > 1 else ()
+        styles = {part: self.styles[pattern] for pattern, _, part in reversed(list(found))}
+        return [part for part, style in styles.items() if style != "partial"]
 
     def require_matches(self, layers: Sequence[Layer]) -> None:
         """Check that every pattern matches a submodule on some stage. All ranks must call this."""
@@ -82,7 +93,8 @@ class Sharder:
             for pattern, style in self.styles.items():
                 applies = style == "partial" or not isinstance(style, str) or isinstance(part, nn.Linear | nn.Embedding)
                 is_absent = getattr(part, "weight", ()) is None and isinstance(part, nn.Linear | nn.Embedding)
-                if applies and not is_absent and fnmatch.fnmatchcase(name, pattern):
+                forms = (pattern, f"*.{pattern}") if self.matches_suffixes else (pattern,)
+                if applies and not is_absent and any(fnmatch.fnmatchcase(name, form) for form in forms):
                     yield pattern, name, part
 
     @functools.cached_property

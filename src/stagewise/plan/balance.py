@@ -12,6 +12,11 @@ def uniform(layers: int, chunks: int) -> Bounds:
     return tuple(index * size + min(index, extra) for index in range(chunks + 1))
 
 
+def repeated(bounds: Bounds, rounds: int) -> Bounds:
+    """Return the bounds that split each of several copies of a list in the same way."""
+    return (0, *(number * bounds[-1] + bound for number in range(rounds) for bound in bounds[1:]))
+
+
 def balanced(weights: Sequence[int], chunks: int) -> Bounds:
     """Minimize the heaviest chunk. Break ties by balancing the weights, and then the numbers of layers."""
     sums = [0, *itertools.accumulate(weights)]

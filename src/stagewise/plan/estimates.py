@@ -72,6 +72,13 @@ def joined(first: BlockCost, second: BlockCost) -> BlockCost:
 
 def recomputed(layers: Sequence[LayerCost], method: Method) -> BlockCost:
     """Return the cost of layers that are checkpointed as one block."""
+    if layers[0].is_segment and (len(layers) > 1 or not layers[0].can_recompute):
+        each = [recomputed([one], method) if one.can_recompute else not_checkpointed(one) for one in layers]
+        total = functools.reduce(joined, each)
+        rest = total.saved - each[-1].saved
+        return total._replace(
+            recomputed_bytes=rest + each[-1].recomputed_bytes, replay_peak=rest + each[-1].replay_peak
+        )
     inner, last = functools.reduce(joined, map(not_checkpointed, layers)), layers[-1]
     is_selective = method is Method.CHEAP and len(layers) == 1
     cost = last.recompute_cost(Method.CHEAP if is_selective else Method.FULL)
@@ -81,11 +88,14 @@ def recomputed(layers: Sequence[LayerCost], method: Method) -> BlockCost:
         replay_peak = max(replay_peak, cost.saved + inner.output)
     copied = sum(layer.bytes.copied for layer in layers)  # the block saves a snapshot of its buffers
     replay_peak += 2 * copied  # and recomputation sets the current ones aside
+    saved, saved_input = cost.saved if is_selective else inner.input + copied, inner.input
+    if last.is_segment:  # its input includes activations that only pass through it, and its other code saves some
+        saved, saved_input = cost.saved, inner.saved_input
     return inner._replace(
         forward=before_last + cost.forward,
         replay=before_last + cost.replay,
-        saved=cost.saved if is_selective else inner.input + copied,
-        saved_input=inner.input,
+        saved=saved,
+        saved_input=saved_input,
         saved_output=0,
         forward_peak=replay_peak + inner.input,  # the copy, in case the block writes into its input
         backward_peak=max(inner.backward_peak + copied, replay_peak + inner.output),

@@ -60,6 +60,7 @@ class LayerCost(NamedTuple):
     can_split_after: bool = True
     can_recompute: bool = True
     is_data_dependent: bool = False
+    is_segment: bool = False  # only a part of it is recomputed, and never together with another layer
 
     def recompute_cost(self, method: Method) -> RecomputeCost:
         return dict(self.recompute).get(method, RecomputeCost())

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stagewise.model.chunk import Layer, StepOptions
+from stagewise.model.chunk import Layer, Segment, StepOptions
 from stagewise.plan.actions import Block, Method
 from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, RecomputeCost, RecomputeCosts
 from stagewise.profiling.meters import Calibration, MemoryMeter, Usage
@@ -86,7 +86,8 @@ class LayerBenchmark:
         can_defer = self._fits(DEFERRING)  # this also warms up the kernels, and creates gradients to accumulate into
         if not can_defer:
             self._run(PLAIN, lambda name: None)
-        can_recompute = why_not_checkpointed([self._layer], Method.FULL, self._arguments) is None
+        layer = self._layer
+        can_recompute = layer.can_recompute and why_not_checkpointed([layer], Method.FULL, self._arguments) is None
         modes = [PLAIN, *[DEFERRING] * (self._has_deferred_work and can_defer)]
         modes += [Mode(method) for method in _METHODS] * (recomputing and can_recompute)
 
@@ -116,7 +117,7 @@ class LayerBenchmark:
         unit = _typical(calibration.samples[first_sample:])
         times, recompute = _times(rounds, unit, saved)
         is_data_dependent = bool(memory.operations & _DATA_DEPENDENT)
-        return LayerCost(times, sizes, recompute, can_recompute=can_recompute, is_data_dependent=is_data_dependent)
+        return LayerCost(times, sizes, recompute, True, can_recompute, is_data_dependent, isinstance(layer, Segment))
 
     def _copied_buffers(self) -> int:
         """Return the bytes of the buffers that share no memory with their snapshot once a forward pass has run."""
@@ -152,6 +153,7 @@ class LayerBenchmark:
         inputs = _Storages(copies)
         blocks = [Block(layer.index, layer.index + 1, mode.method)] if mode.method else []
         context = ChunkContext(self._runner, PassState(0, self._options), None, blocks, mode.deferring)
+        context.on_start = functools.partial(end_phase, "ready")  # a chunk replays once, and not once for each layer
         end_phase("ready")
         value = context.run([layer], *args, **kwargs)
         end_phase("forward")

@@ -19,7 +19,7 @@ from stagewise.distributed.p2p import P2P
 from stagewise.distributed.serialization import CannotSend
 from stagewise.errors import ConfigError, OutOfMemory, PipelineError
 from stagewise.model.casting import cast_layer
-from stagewise.model.chunk import Layer, StepOptions
+from stagewise.model.chunk import Layer, Segment, StepOptions
 from stagewise.model.definition import ModelDefinition
 from stagewise.model.layer_list import LayerList
 from stagewise.model.parameter_index import ParameterIndex, TensorRef, describe_uses
@@ -124,7 +124,7 @@ class Profiler:
         """
         problem, layer_list = None, self._definition.layer_list
         try:
-            with self._definition.rng.fork_rng(), torch.enable_grad():
+            with self._definition.rng.fork_rng(), torch.enable_grad(), self._definition.trial():
                 if self._stage is not None:
                     parameter_index = self._current_index(self._stage)
                     self._run_stage(self._stage, example)
@@ -193,10 +193,11 @@ class Profiler:
 
     def _as_placed(self, layer: Layer, layer_list: LayerList) -> tuple[Layer, list[TensorRef]]:
         """Return the layer sharded and cast as it will be in training, and its tensors."""
-        shards, placed = self._grid.slice_parallel_size, self._definition.sharder.sharded_copy(layer)
+        shards = self._grid.slice_parallel_size
+        marks = {use.name: use.marks for use in describe_uses([layer], layer_list, layer.index, shards)}
+        placed = self._definition.sharder.sharded_copy(layer)
         cast_layer(placed, self._definition.precision)
-        original, own = (describe_uses([each], layer_list, layer.index, shards) for each in (layer, placed))
-        marks = {use.name: use.marks for use in original}
+        own = describe_uses([placed], layer_list, layer.index, shards)
         return placed, [use._replace(marks=marks[use.name]) for use in own]
 
     def _run_stage(self, stage: PipelineStage, example: Example | None) -> None:
@@ -238,13 +239,15 @@ class Profiler:
 
     def _record(self, layer: Layer, arguments: Flat, labels: Any) -> Flat:
         """Run a layer once, record its message sizes, and queue it for a benchmark if its signature is new."""
-        key = signature(layer.function, arguments)
+        key = "" if isinstance(layer, Segment) else signature(layer.function, arguments)
         benchmark = LayerBenchmark(self._runner, layer, arguments, self._options, self._is_lockstep)
         with self._reporting_errors(layer), preserve_layer(layer):
             # On a GPU, a first call also allocates cuBLAS's workspace, which the budget leaves out.
             is_metered = key not in self._signatures and self._comm.device.type == "cpu"
             output, cached = benchmark.first_output() if is_metered else (benchmark.output(), 0)
-        self._cached_bytes += cached
+        if isinstance(layer, Segment):  # only a run shows which of its code the example reaches
+            key = signature((layer.describe(), list(layer.parameters())), Flat(None, arguments.tensors, []))
+        self._cached_bytes += cached * (key not in self._signatures)
         gradients = flatten([tensor.detach() for tensor in output.tensors if tensor.requires_grad])
         try:
             message = self._p2p.payload_bytes(flatten((output.build(), labels), to_send=True))
@@ -297,7 +300,7 @@ def _combine(calls: list[_LayerCall], costs_by_rank: list[dict[str, Any]], unit:
     """Return one layer's cost: the mean of the ranks' times, converted to seconds, and the largest of their sizes."""
     keys = sorted({call.signature for call in calls})
     found = [costs[key] for key in keys for costs in costs_by_rank if key in costs]
-    times, sizes, recompute, _, can_recompute, varies = zip(*found, strict=True)
+    times, sizes, recompute, _, can_recompute, varies, is_segment = zip(*found, strict=True)
     mean = LayerTimes(*(unit * statistics.fmean(each) for each in zip(*times, strict=True)))
     message, gradient = max(call.message or 0 for call in calls), max(call.gradient_message for call in calls)
     largest = LayerBytes(*map(max, zip(*sizes, strict=True)))._replace(message=message, gradient_message=gradient)
@@ -307,7 +310,7 @@ def _combine(calls: list[_LayerCall], costs_by_rank: list[dict[str, Any]], unit:
         seconds = unit * statistics.fmean(forward), unit * statistics.fmean(replay)
         by_method[Method(method)] = RecomputeCost(*seconds, max(saved))
     can_send = all(call.message is not None for call in calls)
-    return LayerCost(mean, largest, tuple(by_method.items()), can_send, all(can_recompute), any(varies))
+    return LayerCost(mean, largest, tuple(by_method.items()), can_send, all(can_recompute), any(varies), is_segment[0])
 
 
 def _with_weights(costs: Sequence[LayerCost], parameter_index: ParameterIndex) -> list[LayerCost]:

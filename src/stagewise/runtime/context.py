@@ -1,13 +1,14 @@
 """Run the layers of one chunk on one micro-batch, checkpointing the blocks that the plan selects."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from stagewise.model.chunk import Layer
-from stagewise.plan.actions import Block
+from stagewise.model.chunk import BlockCall, Layer, Segment
+from stagewise.plan.actions import Block, Method
 from stagewise.runtime.activations.policies import ActivationState, checkpoint_block
 from stagewise.runtime.runner import Call, Layers, PassState, Runner
 from stagewise.runtime.weight_grad import WeightGradQueue
@@ -16,7 +17,7 @@ from stagewise.utils.tree import flatten, map_tensors
 
 
 class ChunkContext:
-    """The `Context` through which a chunk calls its layers, for one micro-batch."""
+    """The `Context` and `SegmentContext` through which a chunk calls its layers, for one micro-batch."""
 
     def __init__(
         self, runner: Runner, state: PassState, labels: Any, blocks: Sequence[Block] = (), deferring: bool = False
@@ -26,6 +27,7 @@ class ChunkContext:
         self._blocks = {block.start: block for block in blocks}
         self._activations = ActivationState(runner, state, self.deferred, {})
         self._unnamed: list[Layer] = []
+        self.on_start: Callable[[], None] | None = None  # called when a segment has replayed the earlier chunks
 
     @property
     def labels(self) -> Any:
@@ -35,6 +37,8 @@ class ChunkContext:
         return map_tensors(lambda tensor: to_device(tensor, device), self._labels)
 
     def run(self, layers: Sequence[Layer], *args: Any, **kwargs: Any) -> Any:
+        if isinstance(layers[0], Segment):
+            return layers[0].function(args[0], layers, self)
         value = args[0] if len(args) == 1 and not kwargs else Call(args, kwargs)
         del args, kwargs
         runner, layers, position = self._runner, tuple(layers), 0
@@ -59,6 +63,36 @@ class ChunkContext:
             else:
                 self._unnamed += group
         return value
+
+    @property
+    def stream(self) -> int:
+        return self.state.stream
+
+    def start(self) -> None:
+        if self.on_start is not None:
+            self.on_start()
+
+    def enter(self, layer: Layer) -> None:
+        self.state.layers = (layer,)
+
+    def recomputes(self, layer: Layer) -> bool:
+        return self._method_of(layer) is not None
+
+    def _method_of(self, layer: Layer) -> Method | None:
+        return next((each.method for each in self._blocks.values() if each.start <= layer.index < each.stop), None)
+
+    def call(self, layer: BlockCall, value: Any, recompute: bool) -> None:
+        if recompute:
+            # Never reentrant, which would cut off the activations that leave a block by a side effect.
+            method = Method.CHEAP if self._method_of(layer) is Method.CHEAP else Method.FULL
+            output = checkpoint_block((layer,), method, value, self._activations)
+        else:
+            output = self._activations.call((layer,), value)
+        self._name_in_backward((layer,), value, output)
+
+    def deferring(self) -> contextlib.AbstractContextManager[Any]:
+        interceptor = self._activations.interceptor(None, None, is_replay=False)
+        return interceptor() if interceptor else contextlib.nullcontext()
 
     def end_forward(self) -> None:
         self._labels, self.state.in_forward = None, False

@@ -14,7 +14,7 @@ from stagewise.data.fetcher import MicroBatch
 from stagewise.distributed.p2p import HEADER_BYTES, P2P
 from stagewise.distributed.serialization import CannotSend
 from stagewise.errors import PipelineError
-from stagewise.model.chunk import StepOptions, title_of
+from stagewise.model.chunk import Segment, StepOptions, title_of
 from stagewise.model.stage import PipelineStage
 from stagewise.plan.actions import RECEIVES, SENDS, Action, Kind, Message, Program, message_of, with_kind
 from stagewise.plan.layout import Layout
@@ -176,7 +176,8 @@ class Executor:
         runner, chunk, layers = self._runner, action.chunk, []
         if runner.is_checking and self._histories and action.micro_batch == 0:
             layers = [layer for layer in self._layers[chunk] if not runner.properties((layer,)).is_builtin]
-        side_outputs = SideOutputs(layers, runner.loss_fn) if layers and chunk != self._last else None
+        may_lose = layers and chunk != self._last and not isinstance(layers[0], Segment)
+        side_outputs = SideOutputs(layers, runner.loss_fn) if may_lose else None
         with reporting_to(step.metrics):
             self._forward(action, step)
         if side_outputs is not None and (problem := side_outputs.problem()):

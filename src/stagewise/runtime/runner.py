@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from stagewise.distributed.shards import local, sharding_of
 from stagewise.errors import PipelineError
-from stagewise.model.chunk import Layer, StepOptions, title_of
+from stagewise.model.chunk import BlockCall, Layer, StepOptions, title_of
 from stagewise.model.definition import ModelDefinition
 from stagewise.runtime.activations.replay import DeterminismCheck
 from stagewise.runtime.properties import LayerProperties, properties_of
@@ -102,26 +102,28 @@ class Runner:
     def call(self, layers: Layers, state: PassState, around: Around, value: Any) -> Any:
         for layer in layers:
             state.layers = alone = (layer,)
-            self.rng.start_branch(state.stream, layer.index, torch_only=self.properties(alone).is_builtin)
+            self.rng.start_branch(state.stream, layer.rng_branch, torch_only=self.properties(alone).is_builtin)
             if around is None and self._is_bare:
                 value = _apply(layer, value, state.options)
             else:
-                with self._autocast_context(), self._sharded_rng(layer, state.stream), around() if around else _NOTHING:
+                with self._casting(layer), self._sharded_rng(layer, state.stream), around() if around else _NOTHING:
                     value = _apply(layer, value, state.options)
                 if self._watcher is not None:
                     self._watcher(layer, state.stream, value)
         return value
 
-    def _autocast_context(self) -> contextlib.AbstractContextManager[Any]:
+    def _casting(self, layer: Layer) -> contextlib.AbstractContextManager[Any]:
         """Autocast is entered per layer, so that which weight casts are cached does not depend on the split."""
-        return _NOTHING if self._autocast is None else torch.autocast(self.device.type, self._autocast)
+        if self._autocast is None or isinstance(layer, BlockCall):  # its segment has entered it
+            return _NOTHING
+        return torch.autocast(self.device.type, self._autocast)
 
     def _sharded_rng(self, layer: Layer, stream: int) -> contextlib.AbstractContextManager[Any]:
         """Tracking sharded tensors is slow, so layers not known to need it are tracked only in checking steps."""
         if self._shards == 1 or not (self.is_checking or layer.index in self._sharded_rng_layers):
             return _NOTHING
         shards = [local(p) for p in self.properties((layer,)).parameters if sharding_of(p, self._shards)]
-        key, on_draw = (stream, layer.index, self._shard), lambda: self._sharded_rng_layers.add(layer.index)
+        key, on_draw = (stream, layer.rng_branch, self._shard), lambda: self._sharded_rng_layers.add(layer.index)
         return ShardedRNG(self.rng, key, shards, on_draw) if shards else _NOTHING
 
     def call_again(self, layers: Layers, state: PassState, around: Around, value: Any) -> Any:

@@ -4,10 +4,13 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from numbers import Real
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function
+
+from stagewise.utils.torch_private import is_function_mode_enabled
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,11 @@ class MeanAccumulator:
             total, count = _scalar(value, what), 1.0
         self.totals.append(total)
         self.counts.append(count)
+
+    def copy(self) -> "MeanAccumulator":
+        other = MeanAccumulator()
+        other.totals, other.counts = list(self.totals), list(self.counts)
+        return other
 
     def sums(self) -> tuple[float, float]:
         return sum(map(float, self.totals)), sum(map(float, self.counts))
@@ -85,7 +93,15 @@ def report(name: str, value: Mean | Tensor | float) -> None:
     Raises:
         TypeError: If `value` is anything else.
     """
-    accumulators = _metrics.get()
+    record_metric(name, *((value.total, value.count) if isinstance(value, Mean) else (value,)))
+
+
+def record_metric(name: str, *parts: Any) -> None:
+    """This is a torch function, so that a split model, whose stages all run its loss code, can run it only once."""
+    if is_function_mode_enabled():
+        handle_torch_function(record_metric, (), name, *parts)
+        return
+    accumulators, value = _metrics.get(), Mean(*parts) if parts[1:] else parts[0]
     if accumulators is not None:
         accumulators.setdefault(str(name), MeanAccumulator()).add(value, f"the metric {name!r}")
 

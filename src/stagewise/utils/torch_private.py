@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import types
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -238,3 +239,72 @@ def recording_allocations() -> Iterator[list[int]]:
 def local_tensor(tensor: Any) -> Tensor:
     """Return a DTensor's shard object itself. `to_local` returns an alias of it."""
     return tensor._local_tensor
+
+
+def is_function_mode_enabled() -> bool:
+    return torch._C._is_torch_function_mode_enabled()
+
+
+def has_function_mode(mode: Any) -> bool:
+    return mode in torch.overrides._get_current_function_mode_stack()
+
+
+def without_function_mode(mode: Any) -> contextlib.AbstractContextManager[Any]:
+    """Remove a `TorchFunctionMode` temporarily, unless another was entered after it."""
+    is_innermost = torch.overrides._get_current_function_mode() is mode
+    return torch.overrides._pop_mode_temporarily() if is_innermost else contextlib.nullcontext()
+
+
+def without_function_modes() -> Any:
+    """Disable `__torch_function__`, of modes and of subclasses."""
+    return torch._C.DisableTorchFunction()
+
+
+def without_subclasses() -> Any:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def swap_contents(one: Tensor, other: Tensor) -> None:
+    """Exchange the data and the autograd history of two tensor objects, even if a graph or a weak reference has one."""
+    torch._C._swap_tensor_impl(one, other)
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def is_in_autograd_function() -> bool:
+    """Return whether the `forward` of a `torch.autograd.Function` is running."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_in_checkpoint() -> bool:
+    """Return whether the caller is directly inside a non-reentrant `torch.utils.checkpoint`."""
+    hooks: Any = saved_tensor_hooks()
+    return bool(hooks) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def share_buffers(source: nn.Module, target: nn.Module) -> None:
+    """Make two modules share their dict of buffers, so that replacing a buffer affects both."""
+    vars(target).update(_buffers=source._buffers, _non_persistent_buffers_set=source._non_persistent_buffers_set)
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None and not isinstance(module._compiled_call_impl, types.MethodType)
+
+
+def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """Make a call of the module call `wrapper(module, call, *args, **kwargs)`, where `call` also runs the hooks."""
+
+    def wrapped(own: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(own, own._call_impl, *args, **kwargs)
+
+    module._compiled_call_impl = types.MethodType(wrapped, module)

@@ -81,10 +81,11 @@ class ModelProfiler:
 
     def _language_model(self) -> tuple[PipelineModule, str]:
         options = self._options
-        from stagewise.huggingface.loading import StoredWeights, build_empty, default_lora
+        from stagewise.huggingface.loading import build_empty, default_lora
         from stagewise.huggingface.module import LanguageModel
+        from stagewise.huggingface.weights import PretrainedWeights
 
-        model, weights = build_empty(options.model, options.dtype or "auto", {}).train(), StoredWeights()
+        model, weights = build_empty(options.model, options.dtype or "auto", {}).train(), PretrainedWeights()
         if options.length > (longest := getattr(model.config, "max_position_embeddings", None) or math.inf):
             raise ConfigError(f"--length is {options.length}, but this model takes at most {longest} tokens.")
         for name, weight in model.named_parameters():

@@ -80,7 +80,7 @@ class Options:
         key, layers = self._kinds[first:end], self._layers[first:end]
         if key not in self._costs:
             costs: _BlockCosts = [(not_checkpointed(layers[0]), None)] if len(layers) == 1 else []
-            if layers[0].can_recompute:
+            if layers[0].can_recompute and (len(layers) == 1 or not layers[0].is_segment):
                 costs.append((recomputed(layers, Method.FULL), Method.FULL))
                 if len(layers) == 1 and layers[0].gains_from_selective():
                     costs.append((recomputed(layers, Method.CHEAP), Method.CHEAP))

@@ -3,12 +3,29 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
-from stagewise.plan.balance import Bounds, balanced
+from stagewise.errors import ConfigError
+from stagewise.plan.balance import Bounds, balanced, repeated
 from stagewise.plan.layout import Layout
+from stagewise.plan.profile import Profile
 
 Load = Callable[[int, tuple[tuple[int, int], ...]], float]  # of a stage with these layer ranges
 _STAGES_TRIED = 4  # those with the highest load
 _FINE_PLACES = 16  # if a chunk has many times more possible split points, they first move in long strides
+
+
+def repeated_splits(profile: Profile, rounds: int, stages: int) -> list[Bounds]:
+    """Return splits that are the same in every round, from the one that balances time to those that balance memory."""
+    count = len(profile.layers) // rounds
+    copies = [profile.layers[slot::count] for slot in range(count)]
+    partitioner = Partitioner([all(layer.can_split_after for layer in same) for same in copies])
+    if partitioner.max_chunks() < stages:
+        raise ConfigError(f"The model can be split into {partitioner.max_chunks()} parts at most, not {stages}.")
+    seconds = [sum(layer.times.forward + layer.times.backward for layer in same) for same in copies]
+    static = [float(same[0].bytes.weights + 3 * same[0].bytes.trainable) for same in copies]
+    memory = [own + sum(layer.bytes.saved for layer in same) for own, same in zip(static, copies, strict=True)]
+    mixed = [time / (sum(seconds) or 1) + size / (sum(memory) or 1) for time, size in zip(seconds, memory, strict=True)]
+    found = (partitioner.balanced(weights, stages) for weights in (seconds, mixed, memory, static))
+    return [repeated(bounds, rounds) for bounds in dict.fromkeys(found)]
 
 
 class Partitioner:

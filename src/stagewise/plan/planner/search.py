@@ -22,7 +22,7 @@ from stagewise.plan.memory import memory_levels
 from stagewise.plan.plan import Plan, Prediction
 from stagewise.plan.planner.fitting import spend_spare_memory
 from stagewise.plan.planner.options import Options
-from stagewise.plan.planner.partitioning import Partitioner
+from stagewise.plan.planner.partitioning import Partitioner, repeated_splits
 from stagewise.plan.planner.screening import Estimate, Screen, moments_of
 from stagewise.plan.planner.variants import Variant, variants_of
 from stagewise.plan.profile import Profile
@@ -49,6 +49,7 @@ class Request:
     budgets: tuple[float, ...] = ()  # bytes, by stage; unlimited by default
     speeds: tuple[float, ...] = ()  # by stage, relative to the profiled device; 1 by default
     bounds: Bounds | None = None  # if the split points are fixed
+    rounds: int = 1  # the layers are this many copies of one sequence, which must all be split in the same way
     schedule: str = "auto"
     # Maps a chunk's (start, stop) to its checkpointed blocks, if the planner is not to choose them.
     blocks: Callable[[int, int], tuple[Block, ...]] | None = None
@@ -82,7 +83,17 @@ class _Candidate(NamedTuple):
 def choose_plan(profile: Profile, request: Request) -> Plan:
     """Return the fastest plan found within the budgets, or raise `NothingFits`."""
     with collection_paused():  # the search makes millions of tuples, and each collection traverses all objects
-        return _Search(profile, request).run()
+        if request.rounds == 1 or request.bounds:
+            return _Search(profile, request).run()
+        plans, refusals = [], []
+        for bounds in repeated_splits(profile, request.rounds, request.layouts[0].stages):
+            try:
+                plans.append(_Search(profile, replace(request, bounds=bounds)).run())
+            except NothingFits as refusal:
+                refusals.append(refusal)
+        if not plans:
+            raise min(refusals, key=lambda refusal: refusal.least)
+        return min(plans, key=lambda plan: plan.prediction.seconds if plan.prediction else 0.0)
 
 
 class _Search:

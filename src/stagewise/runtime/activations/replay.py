@@ -82,7 +82,7 @@ class SavedInputs:
                 kept[index] = tensor
             elif kept[index] is tensor:
                 kept[index] = _copy(tensor, shared)
-            if is_returned:  # all blocks then share one copy of a mask
+            if is_returned or tensor.grad_fn is None:  # all blocks then share one copy of a mask
                 still_shared[id(tensor)] = tensor, self._versions[index], kept[index]
         shared.clear()
         shared |= still_shared

@@ -1,0 +1,58 @@
+"""Weights that stay on disk until a rank needs their layer."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stagewise.errors import ConfigError
+from stagewise.splitting.stubs import placeholder
+
+
+class StoredWeights:
+    """Loads weights on demand. An unloaded weight is NaN, so training on it cannot go unnoticed."""
+
+    def __init__(self) -> None:
+        self._getters: dict[Tensor, tuple[str, Callable[[], Tensor]]] = {}
+        self._filled: set[Tensor] = set()
+        self.on_progress: Callable[[str], None] = lambda _activity: None  # called while a download advances
+
+    def add(self, tensor: Tensor, name: str, get: Callable[[], Tensor]) -> None:
+        self._getters[tensor] = name, get
+        make_empty(tensor)
+
+    def add_copy(self, tensor: Tensor, original: Tensor) -> None:
+        self.add(tensor, *self._getters[original])
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return tensor in self._getters
+
+    def read(self, tensor: Tensor) -> Tensor:
+        name, get = self._getters[tensor]
+        if (found := get()).shape != tensor.shape:
+            raise ConfigError(f"{name!r} has shape {[*found.shape]}, but the config needs {[*tensor.shape]}.")
+        return found.to(tensor.dtype).contiguous()
+
+    def fill(self, module: nn.Module) -> None:
+        # Load the largest first, so that the temporary copy of a cast is made while little else is in memory.
+        for tensor in sorted(self._own(module), key=Tensor.numel, reverse=True):
+            if tensor not in self._filled:
+                tensor.data = self.read(tensor)
+                self._filled.add(tensor)
+
+    def empty(self, module: nn.Module) -> None:
+        for tensor in self._own(module):
+            make_empty(tensor)
+            self._filled.discard(tensor)
+
+    def _own(self, module: nn.Module) -> list[Tensor]:
+        return [tensor for tensor in itertools.chain(module.parameters(), module.buffers()) if tensor in self._getters]
+
+
+def make_empty(tensor: Tensor, device: Any = "cpu", dtype: torch.dtype | None = None) -> None:
+    tensor.data = placeholder(
+        tensor.shape, dtype or tensor.dtype, device, math.nan if tensor.is_floating_point() else 0
+    )
