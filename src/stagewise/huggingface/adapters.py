@@ -36,7 +36,9 @@ def with_adapters(
     adapted = peft.get_peft_model(model, config)
     for name, parameter in adapted.named_parameters():
         if _PEFT_COPY.search(name):
-            weights.add_copy(parameter, adapted.get_parameter(_PEFT_COPY.sub(".original_module", name)))
+            source = adapted.get_parameter(_PEFT_COPY.sub(".original_module", name))
+            if source in weights:  # a new head has its values already
+                weights.add_copy(parameter, source)
     for name, buffer in adapted.named_buffers():
         if _PEFT_COPY.search(name):
             original = adapted.get_buffer(_PEFT_COPY.sub(".original_module", name))
@@ -44,6 +46,7 @@ def with_adapters(
                 weights.add_copy(buffer, original)
     if saved is not None:
         _load(adapted, saved, weights)
+        weights.new = [name for name in weights.new if f"base_model.model.{name}" not in saved]
     if any(parameter not in weights and parameter.isnan().any() for parameter in adapted.parameters()):
         raise unsupported
     return adapted

@@ -1,13 +1,16 @@
 """Parse a language model's micro-batch, which is the dict that the model itself accepts."""
 
 import hashlib
-from collections.abc import Mapping
+import warnings
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from stagewise.checkpointer.tensor_files import memory_of
+from stagewise.utils.averages import Mean
+from stagewise.utils.text import listed
 from stagewise.utils.tree import flatten
 
 _LABELS = "labels", "shift_labels"
@@ -57,6 +60,32 @@ def read_batch(item: Any, longest: float, has_own_loss: bool = True) -> Batch:
     return Batch({"input_ids": ids} | given, labels, _digest(given))
 
 
+def is_text(item: Any, known_inputs: Collection[str]) -> bool:
+    """Return false if a micro-batch has inputs such as images or audio."""
+    inputs = item[0] if isinstance(item, tuple | list) and len(item) == 2 else item
+    for name, value in inputs.items() if isinstance(inputs, Mapping) else ():
+        has_features = any(tensor.is_floating_point() for tensor in flatten(value).tensors)
+        is_input = name in known_inputs and name not in (*_LABELS, *_SET_BY_ENGINE) and "mask" not in name
+        if (name in _NOT_TEXT and value is not None) or (has_features and is_input):
+            return False
+    return True
+
+
+def warn_of_unread_keys(batch: Batch, known: set[str], has_own_loss: bool) -> None:
+    """Warn once of each key, by adding it to `known`."""
+    unread = set(batch.inputs)
+    if not has_own_loss and batch.labels.get("shift_labels") is not batch.labels.get("labels"):
+        unread |= batch.labels.keys() - {"labels"}
+    if unread := unread - known:
+        known |= unread
+        warnings.warn(
+            f"The micro-batch has {listed(sorted(unread))}, which neither the model nor the loss takes. To "
+            "exclude tokens from the loss, set their labels to -100. A custom loss_fn receives the value of "
+            "'labels', which may be a dict.",
+            stacklevel=1,
+        )
+
+
 def _digest(inputs: dict[str, Any]) -> str:
     flat = flatten(inputs)
     digest = hashlib.blake2b(repr((flat.others, [(t.shape, t.dtype) for t in flat.tensors])).encode(), digest_size=16)
@@ -69,3 +98,9 @@ def counted_labels(labels: dict[str, Tensor], shifts: bool) -> Tensor:
     """Return the number of labels that the model's own loss averages over."""
     targets = labels.get("shift_labels", labels["labels"][:, 1:]) if shifts else labels["labels"]
     return torch.count_nonzero(targets != IGNORED_LABEL)
+
+
+def token_mean(loss: Tensor, labels: dict[str, Tensor], shifts: bool) -> Mean:
+    """Weight the model's own loss by its number of labels."""
+    count = counted_labels(labels, shifts)
+    return Mean(torch.where(count > 0, loss, 0.0).float() * count, count)  # the mean of no tokens is NaN

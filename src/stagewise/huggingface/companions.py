@@ -40,6 +40,8 @@ def write_configs(model: Any, staging: Path) -> None:
     if model.is_remote_code():
         custom_object_save(model, staging, config=model.config)
     model.config.save_pretrained(staging)
+    if getattr(model, "generation_config", None) is None or not model.can_generate():
+        return
     try:
         model.generation_config.save_pretrained(staging)
     except ValueError:  # settings that Transformers loads but will not save, such as a temperature without sampling

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,11 +11,11 @@ import torch
 from torch import nn
 
 from stagewise.config import Precision
-from stagewise.errors import ConfigError
-from stagewise.huggingface.batches import Batch, read_batch
+from stagewise.huggingface.batches import read_batch, warn_of_unread_keys
 from stagewise.huggingface.companions import Source
 from stagewise.huggingface.layers import LossOutput, Part, SplitContext
 from stagewise.huggingface.saving import Gather, save_pretrained
+from stagewise.huggingface.structure import NeedsReplay
 from stagewise.huggingface.weights import PretrainedWeights
 from stagewise.model.chunk import Layer
 from stagewise.model.definition import ModelDefinition
@@ -24,7 +23,6 @@ from stagewise.model.layer_list import LayerList
 from stagewise.model.parameter_index import Key
 from stagewise.model.stage import PipelineStage
 from stagewise.utils.averages import Mean
-from stagewise.utils.text import listed
 
 
 @dataclass(eq=False, kw_only=True)
@@ -44,24 +42,11 @@ class LanguageModelDefinition(ModelDefinition):
 
     def parse_batch(self, item: Any) -> tuple[Any, Any]:
         batch = read_batch(item, self.longest_row, self.ends_in_loss())
-        self._warn_of_unread_keys(batch)
+        warn_of_unread_keys(batch, self.known_inputs, self.ends_in_loss())
         # Never return None as the labels, which would make the last stage read them from its own iterator.
         if self.ends_in_loss():
             return batch, ()
         return batch._replace(labels={}), batch.labels.get("labels", ())
-
-    def _warn_of_unread_keys(self, batch: Batch) -> None:
-        unread = set(batch.inputs)
-        if not self.ends_in_loss() and batch.labels.get("shift_labels") is not batch.labels.get("labels"):
-            unread |= batch.labels.keys() - {"labels"}
-        if unread := unread - self.known_inputs:
-            self.known_inputs |= unread
-            warnings.warn(
-                f"The micro-batch has {listed(sorted(unread))}, which neither the model nor the loss takes. To "
-                "exclude tokens from the loss, set their labels to -100. A custom loss_fn receives the value of "
-                "'labels', which may be a dict.",
-                stacklevel=1,
-            )
 
     def visible_output(self, output: Any) -> Any:
         return output.logits if isinstance(output, LossOutput) else output
@@ -99,7 +84,7 @@ def own_loss(output: LossOutput, _labels: object) -> Mean:
     return output.loss
 
 
-def _user_loss(loss_fn: Callable[[Any, Any], Any], output: LossOutput, labels: Any) -> Any:
+def user_loss(loss_fn: Callable[[Any, Any], Any], output: LossOutput, labels: Any) -> Any:
     loss = loss_fn(output.logits, labels)
     if output.router_loss is None:
         return loss
@@ -115,10 +100,7 @@ def unwrapped(model: Any) -> tuple[Any, str]:
     for config in model.peft_config.values():
         has_own_forward = config.peft_type.name in ("XLORA", "POLY", "ADALORA")
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None) or has_own_forward:
-            raise ConfigError(
-                f"These {type(config).__name__} adapters change the forward pass outside the model's modules, so the "
-                "model cannot be split. Use LoRA, or another kind that only replaces modules."
-            )
+            raise NeedsReplay(f"{type(config).__name__} changes the forward pass outside the model's modules.")
     inner = model.get_base_model()
     return inner, next(f"{path}." for path, part in model.named_modules() if part is inner)
 
@@ -140,7 +122,7 @@ class PartList(LayerList):
         layer, given = super().loss(), self.loss_fn
         if layer is None or given is None or given is own_loss:
             return layer
-        return replace(layer, function=functools.partial(_user_loss, given))
+        return replace(layer, function=functools.partial(user_loss, given))
 
     def spec_of(self, index: int) -> Any:
         own = set(self.entries[index].parameters())

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from stagewise.huggingface import library
-from stagewise.huggingface.batches import Batch, counted_labels
+from stagewise.huggingface.batches import Batch, counted_labels, token_mean
 from stagewise.huggingface.scalars import ScalarCache, Scalars
 from stagewise.huggingface.structure import Structure, as_result, take_hidden
 from stagewise.model.chunk import DEFAULT_OPTIONS, StepOptions
@@ -154,7 +154,7 @@ class Head(Part):
         labels, context = value.batch.labels, self.context
         if not context.has_own_loss:
             output = self._run(value, {})
-            return LossOutput(None, output.logits, self._router_loss(value, output))
+            return LossOutput(None, output.logits, router_loss(self.inner, output, value.records.get("router_logits")))
         if options.loss_slices == 1 or options.returns_outputs or not labels or any(context.outer_hooks):
             output = self._run(value, labels)
             logits = output.logits if options.returns_outputs else None
@@ -167,14 +167,6 @@ class Head(Part):
         totals = [checkpoint(self._slice_total, value, part, use_reentrant=False) for part in parts]
         return LossOutput(Mean(torch.stack(totals).sum(), counted_labels(labels, context.structure.shifts)), None)
 
-    def _router_loss(self, value: StageInput, output: Any) -> Tensor | None:
-        loss, weight = getattr(output, "aux_loss", None), library.router_loss_weight(self.inner)
-        if isinstance(loss, Tensor) and weight is not None:
-            return weight * loss
-        if (loss is not None or value.records.get("router_logits")) and weight != 0:
-            warnings.warn("This model's router loss, if it has one, is not added to your loss_fn.", stacklevel=1)
-        return None
-
     def _slice_total(self, value: StageInput, part: slice) -> Any:
         labels = {name: tensor[:, part].contiguous() for name, tensor in value.batch.labels.items()}
         head = self.inner.get_output_embeddings()  # type: ignore[operator]
@@ -183,8 +175,7 @@ class Head(Part):
             return self._mean(self._run(value, labels).loss, labels).total
 
     def _mean(self, loss: Tensor, labels: dict[str, Tensor]) -> Mean:
-        count = counted_labels(labels, self.context.structure.shifts)
-        return Mean(torch.where(count > 0, loss, 0.0).float() * count, count)  # the mean of no tokens is NaN
+        return token_mean(loss, labels, self.context.structure.shifts)
 
     def _run(self, value: StageInput, labels: dict[str, Tensor]) -> Any:
         if value.batch.inputs.get("output_router_logits") and "router_logits" not in value.records:
@@ -195,6 +186,16 @@ class Head(Part):
         for hooks in self.context.outer_hooks:
             output = hooks.run(self.inner, inputs, output)
         return output
+
+
+def router_loss(model: nn.Module, output: Any, router_logits: Any) -> Tensor | None:
+    """Return the term that the model's own loss would add for its routers."""
+    loss, weight = getattr(output, "aux_loss", None), library.router_loss_weight(model)
+    if isinstance(loss, Tensor) and weight is not None:
+        return weight * loss
+    if (loss is not None or router_logits) and weight != 0:
+        warnings.warn("This model's router loss, if it has one, is not added to your loss_fn.", stacklevel=1)
+    return None
 
 
 def _return_hidden(value: StageInput, structure: Structure, number: int, _args: object, _kwargs: object) -> Any:

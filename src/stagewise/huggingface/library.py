@@ -5,15 +5,18 @@ import copy
 import inspect
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+import transformers
+from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers import HfQuantizer
 from transformers.utils import TransformersKwargs, output_capturing
+
+from stagewise.utils.torch_private import own_buffers, own_children, own_parameters, shallow_copy
 
 _NOT_FOR_LOSS = re.compile(r"_.*|hidden_states|.*attentions")
 
@@ -122,3 +125,66 @@ def conversions(model: Any, stored: Mapping[str, Callable[[], Tensor]]) -> dict[
 def as_stored(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """Convert the tensors of complete modules to their stored form. This is the inverse of `conversions`."""
     return loading.revert_weight_conversion(model, state)
+
+
+def build(kind: Any, config: Any, **options: Any) -> Any:
+    """Build a model of an Auto class or a concrete class."""
+    if hasattr(kind, "from_config"):
+        return kind.from_config(config, **options)
+    return kind._from_config(config, **{key: value for key, value in options.items() if key != "trust_remote_code"})
+
+
+def has_causal_model(config: Any) -> bool:
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def tied_names(model: Any) -> set[str]:
+    """Return the names that files may omit, because Transformers ties them to another when it loads the model."""
+    state, ties = model.state_dict(keep_vars=True), getattr(model, "all_tied_weights_keys", {})
+    return {name for name, source in ties.items() if name != source and state.get(name, 0) is state.get(source)}
+
+
+def is_obsolete(model: Any, key: str) -> bool:
+    """Return whether Transformers silently skips a stored tensor that the model has no place for."""
+    patterns = *(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq", r"(^|\.)position_ids$"
+    return any(re.search(pattern, key) for pattern in patterns)
+
+
+def initial_values(model: Any, tensors: Collection[Tensor]) -> dict[Tensor, Tensor]:
+    """Return the values that Transformers gives these tensors if files lack them. It may have none for some."""
+    # A tensor that the model's code leaves alone keeps its fill value, so it differs between two runs.
+    with torch.random.fork_rng(devices=[]):
+        other = _initialized(model, tensors, 1)
+    values = _initialized(model, tensors, 0)
+    return {tensor: value for tensor, value in values.items() if torch.equal(value, other[tensor])}
+
+
+def _initialized(model: Any, tensors: Collection[Tensor], fill: int) -> dict[Tensor, Tensor]:
+    """Initialize a copy of the model in which all other parameters are on the meta device."""
+    wanted, places = set(tensors), dict[Tensor, tuple[Any, str]]()
+    made: dict[Tensor, Tensor] = {}
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        is_parameter = isinstance(tensor, nn.Parameter)
+        if tensor in wanted:
+            value = torch.full(tensor.shape, fill, dtype=tensor.dtype, device="cpu")
+        else:
+            value = torch.empty_like(tensor, device="meta") if is_parameter else tensor.clone()
+        value = nn.Parameter(value, tensor.requires_grad) if is_parameter else value
+        vars(value)["_is_hf_initialized"] = tensor not in wanted
+        return value
+
+    def visit(module: nn.Module) -> Any:
+        clone = shallow_copy(module)
+        vars(clone)["_is_hf_initialized"] = wanted.isdisjoint((*module.parameters(), *module.buffers()))
+        tables: list[Any] = [own_parameters(clone), own_buffers(clone)]
+        for table in tables:
+            for name, tensor in table.items():
+                if tensor is not None:
+                    table[name] = made[tensor] if tensor in made else made.setdefault(tensor, stand_in(tensor))
+                    places.setdefault(tensor, (table, name))
+        own_children(clone).update({key: visit(each) for key, each in own_children(module).items() if each is not None})
+        return clone
+
+    visit(model).initialize_weights()
+    return {tensor: table[name].detach() for tensor, (table, name) in places.items() if tensor in wanted}

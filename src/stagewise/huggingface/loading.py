@@ -4,30 +4,36 @@ import contextlib
 import functools
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import transformers
 from huggingface_hub.utils.tqdm import tqdm
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.utils.hub import cached_file, extract_commit_hash
 
-from stagewise.checkpointer.tensor_files import TensorFile
+from stagewise.checkpointer.tensor_files import Lazy
+from stagewise.checkpointer.weight_files import Getters, names_of, read_tied, tensors_in
 from stagewise.errors import ConfigError
 from stagewise.huggingface import library
 from stagewise.huggingface.companions import Source
+from stagewise.huggingface.structure import is_causal
 from stagewise.huggingface.weights import PretrainedWeights
-from stagewise.splitting.stubs import placeholder
+from stagewise.splitting.stored import leave_meta
 from stagewise.utils.extras import require_extra
 from stagewise.utils.text import listed
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _WHERE = "revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download"
-_Getters = dict[str, Callable[[], Tensor]]  # a function that reads each tensor
+_MISMATCHED = "ignore_mismatched_sizes"
+_UNTIE = 'Pass model_arguments={"tie_word_embeddings": False}'
+_Headers = dict[str, Callable[[], Lazy]]  # a function that opens each tensor's file
 
 
 def find_adapter(name: str | os.PathLike[str], arguments: dict[str, Any]) -> tuple[str, str | None]:
@@ -57,11 +63,25 @@ def _find(name: str, file: str, where: dict[str, Any]) -> str | None:
 
 
 def open_pretrained(
-    name: str | os.PathLike[str], peft_config: Any, dtype: Any, arguments: dict[str, Any]
+    name: str | os.PathLike[str], peft_config: Any, dtype: Any, arguments: dict[str, Any], auto_class: Any = None
+) -> tuple[nn.Module, PretrainedWeights]:
+    """Return the model, and the weights that it lacks. All ranks must call this."""
+    model, weights = _open(name, peft_config, dtype, arguments, auto_class)
+    if weights.new and dist.get_rank() == 0:
+        warnings.warn(
+            f"{os.fspath(name)!r} has no values for these weights, so they are newly initialized and need training: "
+            f"{listed(weights.new)}.",
+            stacklevel=3,
+        )
+    return model, weights
+
+
+def _open(
+    name: str | os.PathLike[str], peft_config: Any, dtype: Any, arguments: dict[str, Any], auto_class: Any
 ) -> tuple[nn.Module, PretrainedWeights]:
     base, adapter = find_adapter(name, arguments)
     if adapter is None and peft_config is None:
-        return _open_base(base, dtype, arguments)
+        return _open_base(base, dtype, arguments, auto_class)
     if adapter is not None and peft_config is not None:
         raise ConfigError(
             f"{adapter!r} already has an adapter. Omit peft_config (--lora) to continue training it, or use a "
@@ -76,13 +96,12 @@ def open_pretrained(
             if (file := _find(adapter, ADAPTER, _where(arguments))) is None:
                 raise ConfigError(f"{adapter!r} has no {ADAPTER}. Load it with PEFT, and pass it to stagewise.split.")
             peft_config = saved_config(str(_find(adapter, ADAPTER_CONFIG, _where(arguments))))
-            tensors = TensorFile(Path(file))
-            saved = {key: tensors.lazy(key).get() for key in tensors.names()}
+            saved = {key: lazy.get() for key, lazy in tensors_in([file]).items()}
         if base != adapter:  # the revision and subfolder referred to the adapter
             sources.append(Source(adapter, _where(arguments)))
             arguments = arguments | {"revision": peft_config.revision, "subfolder": ""}
     try:
-        model, weights = _open_base(base, dtype, arguments)
+        model, weights = _open_base(base, dtype, arguments, auto_class)
     except ConfigError as error:
         if adapter in (None, base):
             raise
@@ -91,49 +110,87 @@ def open_pretrained(
     return with_adapters(model, peft_config, weights, saved), weights
 
 
-def _open_base(name: str, dtype: Any, arguments: dict[str, Any]) -> tuple[nn.Module, PretrainedWeights]:
-    where = _where(arguments)
-    model = build_empty(name, dtype, arguments)
+def _open_base(name: str, dtype: Any, arguments: dict[str, Any], auto_class: Any) -> tuple[Any, PretrainedWeights]:
+    where, replaces_mismatched = _where(arguments), arguments.get(_MISMATCHED, False)
+    model = build_empty(name, dtype, {key: value for key, value in arguments.items() if key != _MISMATCHED}, auto_class)
     weights = PretrainedWeights()
     weights.sources.append(Source(name, where))
     with wrap_load_errors(name):
-        stored = _stored_tensors(name, where, lambda activity: weights.on_progress(activity))
+        headers, is_local = _stored_tensors(name, where, lambda activity: weights.on_progress(activity))
     with contextlib.suppress(OSError):
-        model.generation_config = transformers.GenerationConfig.from_pretrained(name, **where)
-    getters = library.conversions(model, stored)
+        if model.can_generate():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(name, **where)
+    # A shape costs the download of its shard. Otherwise it is checked when the tensor is read.
+    shapes = _converted(model, headers, _shape_only) if is_local or replaces_mismatched else {}
+    getters = _converted(model, headers, lambda lazy: lazy.get())
 
-    names: dict[Tensor, list[str]] = {}
-    for key, tensor in model.state_dict(keep_vars=True).items():
-        names.setdefault(tensor, []).append(key)
-    blocks, missing = _block_prefixes(model), []
-    for tensor, own in names.items():
-        found = [key for key in own if key in getters]
-        # A buffer outside the blocks is read now, since every rank may need it to make masks and rotary tables.
-        if found and (isinstance(tensor, nn.Parameter) or all(key.startswith(blocks) for key in own)):
-            weights.add(tensor, found[0], functools.partial(_read, {key: getters[key] for key in found}))
-        elif found:
-            tensor.copy_(_read({key: getters[key] for key in found}))
-        elif isinstance(tensor, nn.Parameter):
-            missing.append(own[0])
-    if missing:
-        raise ConfigError(f"Missing keys in {name!r}: {listed(missing)}. Check that it is a causal language model.")
+    blocks, causal = _block_prefixes(model), is_causal(model)
+    missing: dict[Tensor, str] = {}
+    mismatched: dict[Tensor, str] = {}
+    for tensor, own in (names := names_of(model)).items():
+        found = {key: getters[key] for key in own if key in getters}
+        key, is_parameter = next(iter(found), own[0]), isinstance(tensor, nn.Parameter)
+        # Every rank may need a language model's other buffers for masks and rotary tables, and a trial run cannot
+        # make up indices.
+        can_wait = all(each.startswith(blocks) for each in own) if causal else tensor.is_floating_point()
+        if not found:
+            missing |= {tensor: key} if is_parameter else {}
+        elif key in shapes and (shape := shapes[key]().shape) != tensor.shape:
+            if not replaces_mismatched:
+                raise ConfigError(
+                    f"{key!r} has shape {[*shape]}, but the config needs {[*tensor.shape]}. To initialize it anew, "
+                    f'pass model_arguments={{"{_MISMATCHED}": True}}.'
+                )
+            mismatched |= {tensor: key} if is_parameter else {}
+        elif is_parameter or can_wait:
+            weights.add(tensor, key, functools.partial(read_tied, found, _UNTIE))
+        else:
+            tensor.copy_(read_tied(found, _UNTIE))
+    if missing and auto_class is None:
+        fix = "Check that it is a causal language model, or pass its class as auto_class"
+        raise ConfigError(f"Missing keys in {name!r}: {listed(list(missing.values()))}. {fix}.")
+    if len(missing) == sum(isinstance(tensor, nn.Parameter) for tensor in names):
+        raise ConfigError(f"{name!r} has none of the weights of a {type(model).__name__}. Check auto_class.")
+    if new := missing | mismatched:
+        _initialize(model, new)
+        weights.new = list(new.values())
     return model, weights
 
 
-def _read(getters: _Getters) -> Tensor:
-    """Read one tensor, which may be stored under several names."""
-    first, *others = getters.values()
-    tensor = first()
-    if others and not torch.equal(tensor, others[0]()):
-        raise ConfigError(
-            f"The config ties {listed(list(getters))}, but they differ in the files. Pass "
-            'model_arguments={"tie_word_embeddings": False}.'
-        )
-    return tensor
+def _converted(model: Any, headers: _Headers, take: Callable[[Lazy], Tensor]) -> Getters:
+    def get(key: str) -> Tensor:
+        return take(headers[key]())
+
+    return library.conversions(model, {key: functools.partial(get, key) for key in headers})
+
+
+def _shape_only(lazy: Lazy) -> Tensor:
+    return torch.empty(lazy.shape, dtype=lazy.dtype, device="meta")
+
+
+def as_in_model(model: Any, stored: dict[str, Lazy]) -> dict[str, Lazy]:
+    """Rename, fuse and split stored tensors as Transformers does, without reading them."""
+    shapes = library.conversions(model, {key: functools.partial(_shape_only, lazy) for key, lazy in stored.items()})
+    getters, state = library.conversions(model, {key: lazy.get for key, lazy in stored.items()}), model.state_dict()
+    kept = {key: get() for key, get in shapes.items() if key in state or not library.is_obsolete(model, key)}
+    return {key: Lazy(tensor.dtype, tensor.shape, getters[key]) for key, tensor in kept.items()}
+
+
+def _initialize(model: Any, names: dict[Tensor, str]) -> None:
+    """Give every rank the values that Transformers would draw on rank 0."""
+    own = torch.get_rng_state()
+    dist.broadcast(shared := own.to("cuda" if dist.get_backend() == "nccl" else "cpu", copy=True), 0)
+    with torch.random.fork_rng(devices=[], enabled=not torch.equal(own, shared.cpu())):
+        torch.set_rng_state(shared.cpu())
+        values = library.initial_values(model, names)
+    if unset := [name for tensor, name in names.items() if tensor not in values]:
+        raise ConfigError(f"The files lack {listed(unset)}, and {type(model).__name__} has no initial value for that.")
+    for tensor, value in values.items():
+        tensor.data = value
 
 
 def _block_prefixes(model: Any) -> tuple[str, ...]:
-    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None) if is_causal(model) else None
     parts = model.named_modules()
     return tuple(f"{path}." for path, part in parts if isinstance(part, nn.ModuleList) and len(part) == depth)
 
@@ -149,10 +206,21 @@ def wrap_load_errors(name: str | os.PathLike[str]) -> Iterator[None]:
         raise ConfigError(f"The model {os.fspath(name)!r} cannot be opened: {error}") from error
 
 
-def build_empty(name: str | os.PathLike[str], dtype: Any, arguments: dict[str, Any]) -> Any:
+def build_empty(name: str | os.PathLike[str], dtype: Any, arguments: dict[str, Any], auto_class: Any = None) -> Any:
     """Build the model with placeholder parameters. Buffers are initialized as usual, since the files omit some."""
+    kind = transformers.AutoModelForCausalLM if auto_class is None else auto_class
+    is_concrete = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+    if not is_concrete and not (isinstance(kind, type) and hasattr(kind, "from_config")):
+        raise ConfigError(f"auto_class is {kind!r:.60}, but must be a model class, such as transformers.AutoModel.")
     with wrap_load_errors(name):
-        config, rest = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **arguments)
+        config_class = (kind.config_class if is_concrete else None) or transformers.AutoConfig
+        config, rest = config_class.from_pretrained(name, return_unused_kwargs=True, **arguments)
+    config.name_or_path = os.fspath(name)
+    if auto_class is None and not hasattr(config, "auto_map") and not library.has_causal_model(config):
+        raise ConfigError(
+            f"{os.fspath(name)!r} is a {config.model_type} model, which is not a causal language model. Pass its class "
+            "as auto_class, such as transformers.AutoModelForSeq2SeqLM, and an example."
+        )
     if getattr(config, "quantization_config", None):
         raise ConfigError(f"from_pretrained cannot load the quantized {os.fspath(name)!r}. Use an unquantized copy.")
     dtype = (config.dtype or "float32") if dtype == "auto" else dtype
@@ -171,22 +239,18 @@ def build_empty(name: str | os.PathLike[str], dtype: Any, arguments: dict[str, A
         register_module_parameter_registration_hook(to_meta),
         torch.random.fork_rng(devices=[]),
     ):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
-    wider = library.wider_dtypes(model, dtype)
-    for key, parameter in model.named_parameters():
-        empty = nn.Parameter(placeholder(parameter.shape, wider(key) or parameter.dtype), parameter.requires_grad)
-        torch.utils.swap_tensors(parameter, empty)
+        model = library.build(kind, config, dtype=dtype, **options)
+    leave_meta(model, list(model.parameters()), library.wider_dtypes(model, dtype))
     return model.eval()
 
 
-def _stored_tensors(name: str, where: dict[str, Any], on_progress: Callable[[str], None]) -> _Getters:
-    """Return a reader for each tensor. Local files are checked now; a hub shard is downloaded on first use."""
-
+def _stored_tensors(name: str, where: dict[str, Any], on_progress: Callable[[str], None]) -> tuple[_Headers, bool]:
+    """Return the tensors, and whether all their files are open. A hub shard is downloaded on first use."""
     find = functools.partial(_find, name, where=where)
 
-    def opened(*paths: str) -> _Getters:
-        files = [TensorFile(Path(path)) for path in paths]
-        return {key: file.lazy(key).get for file in files for key in file.names()}
+    def opened(*paths: str) -> tuple[_Headers, bool]:
+        tensors = tensors_in(paths)
+        return {key: functools.partial(tensors.__getitem__, key) for key in tensors}, True
 
     if single := find(SINGLE):
         return opened(single)
@@ -203,21 +267,21 @@ def _stored_tensors(name: str, where: dict[str, Any], on_progress: Callable[[str
     pinned = where | {"revision": extract_commit_hash(index, None) or where.get("revision")}
 
     @functools.cache
-    def downloaded(shard: str) -> _Getters:
+    def downloaded(shard: str) -> dict[str, Lazy]:
         class Progress(tqdm):  # type: ignore[misc]
             def update(self, n: float | None = 1) -> Any:
                 on_progress(f"the download of {shard}")
                 return super().update(n)
 
         with wrap_load_errors(name):
-            return opened(str(cached_file(name, shard, tqdm_class=Progress, **pinned)))
+            return tensors_in([str(cached_file(name, shard, tqdm_class=Progress, **pinned))])
 
-    def read(key: str) -> Tensor:
-        if key not in (getters := downloaded(shard_of[key])):
+    def header(key: str) -> Lazy:
+        if key not in (tensors := downloaded(shard_of[key])):
             raise ConfigError(f"{shard_of[key]} of {name!r} lacks {key!r}, which its {INDEX} lists.")
-        return getters[key]()
+        return tensors[key]
 
-    return {key: functools.partial(read, key) for key in shard_of}
+    return {key: functools.partial(header, key) for key in shard_of}, False
 
 
 def default_lora(rank: int) -> Any:

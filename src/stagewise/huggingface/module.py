@@ -12,7 +12,7 @@ from stagewise.huggingface.companions import sources_of
 from stagewise.huggingface.definition import LanguageModelDefinition, PartList, own_loss, unwrapped
 from stagewise.huggingface.layers import Block, Embedding, Head, SplitContext
 from stagewise.huggingface.sharding import styles_of
-from stagewise.huggingface.structure import analyze
+from stagewise.huggingface.structure import NeedsReplay, analyze
 from stagewise.huggingface.weights import PretrainedWeights
 from stagewise.model.definition import ModelDefinition
 from stagewise.model.layer_list import LayerList
@@ -26,18 +26,15 @@ class LanguageModel(SplitModule):
     def __init__(self, model: Any, weights: PretrainedWeights | None, num_stages: int | None, **arguments: Any) -> None:
         inner, root = unwrapped(model)
         outer_hooks = [OuterHooks(each) for each in _callers(model, inner)]
-        for hooks in outer_hooks:
-            hooks.require_only_forward_hooks()
+        if any(map(torch_private.has_other_than_forward_hooks, _callers(model, inner))):
+            raise NeedsReplay(f"{type(inner).__name__} has a forward pre-hook or a backward hook.")
         _unwrap_compiled(inner)
-        if getattr(inner, "is_activation_checkpointing", False):  # the engine's version needs no input gradient
-            inner.activation_checkpointing_disable()
-            arguments.setdefault("activation_checkpoint_interval", 1)
         structure = analyze(inner)
         library.prepare_to_record(inner)
         context = SplitContext(inner, structure, outer_hooks)
         blocks = list(inner.get_submodule(structure.blocks).named_children())
         if len(blocks) != structure.depth:
-            raise ConfigError(f"{type(inner).__name__} cannot be split: it runs only {structure.depth} of its blocks.")
+            raise NeedsReplay(f"{type(inner).__name__} runs only {structure.depth} of its blocks.")
         parts = [
             Embedding(make_stubbed(inner, structure.blocks, structure.embedding), context),
             *(Block(block, context, number) for number, (_, block) in enumerate(blocks)),
@@ -54,7 +51,7 @@ class LanguageModel(SplitModule):
             "sources": weights.sources if weights is not None else sources_of(inner),
             "known_inputs": library.known_inputs(inner),
             "paths": [root, *(f"{root}{structure.blocks}.{name}." for name, _ in blocks), root],
-            "longest_row": _longest_row(inner.config.get_text_config()),
+            "longest_row": longest_row(inner.config.get_text_config()),
         }
         arguments["loss_fn"] = arguments.get("loss_fn") or own_loss
         super().__init__(model, parts, num_stages, **arguments)
@@ -105,6 +102,6 @@ def _unwrap_compiled(module: nn.Module) -> None:
             _unwrap_compiled(child)
 
 
-def _longest_row(config: Any) -> float:
+def longest_row(config: Any) -> float:
     is_dynamic = "'dynamic'" in str(getattr(config, "rope_parameters", None))
     return config.max_position_embeddings if is_dynamic else math.inf

@@ -36,6 +36,10 @@ class Structure(NamedTuple):
     shifts: bool  # whether the loss compares each position with the next one's label
 
 
+class NeedsReplay(ConfigError):
+    """The model is no plain chain of blocks, so only the general splitter can split it."""
+
+
 class _Unsplittable(Exception):
     pass
 
@@ -71,8 +75,7 @@ def analyze(model: nn.Module) -> Structure:
             raise furthest
         raise _Unsplittable(f"its forward does not run without its blocks ({type(furthest).__name__}: {furthest})")
     except _Unsplittable as error:
-        fix = "List its layers in a PipelineModule instead."
-        raise ConfigError(f"{type(model).__name__} cannot be split: {error.args[0]}. {fix}") from None
+        raise NeedsReplay(f"{type(model).__name__} is no plain chain of blocks: {error.args[0]}.") from None
 
 
 @contextlib.contextmanager
@@ -86,17 +89,21 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def is_causal(model: Any) -> bool:
+    return isinstance(model, PreTrainedModel) and not model.config.is_encoder_decoder and model.can_generate()
+
+
 def _check_kind(model: Any) -> None:
-    if not isinstance(model, PreTrainedModel) or model.config.is_encoder_decoder or not model.can_generate():
+    if not is_causal(model):
         raise _Unsplittable("it is not a causal language model")
     if getattr(model.config.get_text_config(), "layerdrop", 0):
         raise _Unsplittable("it skips blocks at random, unless its config's layerdrop is 0")
     if _has_router_loss(model) and "router_logits" not in library.recordable(model):
         raise _Unsplittable(f"its router loss cannot be sent between stages, unless {_ROUTERS} is false")
     if any("forward" in vars(part) for part in model.modules()):
-        raise _Unsplittable("a module's forward has been replaced, for example by device_map")
+        raise _Unsplittable("a module's forward has been replaced")
     if any(parameter.is_meta for parameter in model.parameters()):
-        raise _Unsplittable("its weights are on the meta device, where stagewise.from_pretrained would load them")
+        raise _Unsplittable("its weights are on the meta device")
 
 
 def _has_router_loss(model: Any) -> bool:

@@ -10,3 +10,4 @@ class PretrainedWeights(StoredWeights):
     def __init__(self) -> None:
         super().__init__()
         self.sources: list[Source] = []  # the adapter's source comes before the base model's
+        self.new: list[str] = []  # names of the parameters that the files lack

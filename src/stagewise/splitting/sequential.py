@@ -33,7 +33,7 @@ class SplitSequential(SplitModule):
         if has_forward or self._outer_hooks:
             raise ConfigError(
                 f"This {self._outer_hooks.name} has a forward or hooks of its own, which a split model cannot run. "
-                "Move that code into a layer."
+                "Move that code into a layer, or pass split an example and compute_loss."
             )
 
     def _define(self, **fields: Any) -> ModelDefinition:

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from stagewise.errors import ConfigError
 from stagewise.splitting.stubs import placeholder
+from stagewise.utils.torch_private import own_buffers, own_parameters
 
 
 class StoredWeights:
@@ -56,3 +58,24 @@ def make_empty(tensor: Tensor, device: Any = "cpu", dtype: torch.dtype | None = 
     tensor.data = placeholder(
         tensor.shape, dtype or tensor.dtype, device, math.nan if tensor.is_floating_point() else 0
     )
+
+
+def leave_meta(
+    model: nn.Module, tensors: Collection[Tensor], dtypes: Callable[[str], torch.dtype | None] = lambda _: None
+) -> None:
+    """Turn those of `tensors` that are on the meta device into placeholders on the CPU. Tied ones stay tied."""
+    wanted, replaced = {id(tensor) for tensor in tensors if tensor.is_meta}, dict[int, Tensor]()
+    for path, module in model.named_modules():
+        for name, tensor in [*own_parameters(module).items(), *own_buffers(module).items()]:
+            if tensor is None or id(tensor) not in wanted or not tensor.is_meta:
+                continue
+            if id(tensor) not in replaced:
+                empty = placeholder(tensor.shape, dtypes(f"{path}.{name}".lstrip(".")) or tensor.dtype)
+                empty = nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+                vars(empty).update(vars(tensor))
+                # Swapping keeps the script's references valid, but torch refuses it for an RNN's weights.
+                if not weakref.getweakrefs(tensor):
+                    torch.utils.swap_tensors(tensor, empty)
+                    continue
+                replaced[id(tensor)] = empty
+            setattr(module, name, replaced[id(tensor)])
