@@ -159,14 +159,14 @@ class PipelineEngine(nn.Module):
             return gather_state(self._parts.stage, self._parts.executor.p2p)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Save a split Hugging Face model, or its adapter, for Transformers or PEFT to load.
+        """Save a model from `split` or `from_pretrained` as safetensors files, in the form that its library loads.
 
         Args:
             folder: Directory that all ranks can write to.
 
         Raises:
             CheckpointError: If the files cannot be written.
-            ConfigError: If the model is not a Hugging Face model.
+            ConfigError: If the model is a list of layers.
         """
         with self._checkpointing("save_pretrained") as (stage, *_):
             gather = functools.partial(gather_state, stage, self._parts.executor.p2p)

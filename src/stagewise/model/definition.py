@@ -98,7 +98,7 @@ class ModelDefinition:
         self, stage: Any, folder: str | os.PathLike[str], gather: Callable[[Collection[str]], Any]
     ) -> None:
         raise self.grid.comm.mark_collective(
-            ConfigError("save_pretrained is for a split Hugging Face model. Use save_checkpoint or full_state_dict.")
+            ConfigError("save_pretrained is not for a list of layers. Use save_checkpoint or full_state_dict.")
         )
 
 

@@ -54,8 +54,8 @@ class LayerList:
             return index
         return next(earlier for earlier, other in enumerate(self.entries) if _same_module(entry, other))
 
-    def claim(self, indices: Sequence[int]) -> None:
-        """Note that this rank's stage is about to be built from these layers."""
+    def claim(self, indices: Sequence[int], bounds: Sequence[int]) -> None:
+        """Note that the model is split at `bounds`, and that this rank's stage is about to be built from `indices`."""
 
     def build(self, indices: Iterable[int]) -> list[Layer]:
         modules: dict[int, Any] = {}

@@ -33,7 +33,7 @@ class PipelineStage:
         comm.require_agreement({"the split points": str(list(bounds[1:-1]))})
         with comm.propagate_errors("PipelineModule"):
             ranges = {chunk: range(bounds[chunk], bounds[chunk + 1]) for chunk in layout.chunks_of(self.id)}
-            layer_list.claim(indices := list(itertools.chain(*ranges.values())))
+            layer_list.claim(indices := list(itertools.chain(*ranges.values())), bounds)
             self.layers = {layer.index: layer for layer in layer_list.build(indices)}
             self.chunks = {chunk: definition.build_chunk([self.layers[i] for i in ranges[chunk]]) for chunk in ranges}
         definition.sharder.require_matches(list(self.layers.values()))

@@ -17,7 +17,14 @@ from stagewise.splitting.replay.blocks import Named, Switch, find_blocks, inner_
 from stagewise.splitting.replay.forward import ForwardPass
 from stagewise.splitting.replay.program import Around, BlockInfo, Program
 from stagewise.splitting.replay.recompute import invoke
-from stagewise.splitting.replay.state import PythonState, Snapshot, containers_of, tables_of
+from stagewise.splitting.replay.state import (
+    PythonState,
+    Snapshot,
+    containers_of,
+    generators_of,
+    save_generators,
+    tables_of,
+)
 from stagewise.splitting.replay.structure import Structure, build_structure, repeated_blocks
 from stagewise.splitting.replay.survey import ComputeLoss, Findings, Survey, saving_into
 from stagewise.splitting.replay.weights import Weights
@@ -52,9 +59,9 @@ class Analysis:
         """If this fails, the model is left as it was."""
         comm, request = self._comm, self._request
         with comm.propagate_errors("split"):
+            self._weights = weights = Weights(self._model, request.stored, comm.device)
             blocks = find_blocks(self._model) if request.blocks is None else named_blocks(self._model, request.blocks)
             _check_not_compiled(self._model, blocks)
-            self._weights = weights = Weights(self._model, request.stored, comm.device)
         shapes = [(weights.name(number), list(weights[number].shape)) for number in range(len(weights))]
         comm.require_agreement({"the model's tensors": _digest(shapes), "the blocks": _digest(list(blocks))})
         if request.stored is not None:
@@ -133,6 +140,7 @@ class Analysis:
     @contextlib.contextmanager
     def _trial(self, *around: Around) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            stack.callback(save_generators(generators_of(self._model, self._request.compute_loss)))
             if any(map(torch_private.is_compiled_wrapper, self._model.modules())):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for each in (*around, *self._trial_around):

@@ -103,6 +103,8 @@ class Handler(Protocol):
 class Switch:
     """Sends the calls of blocks to the running forward pass. The model holds it, so it holds nothing else."""
 
+    __slots__ = ("handler", "is_recomputing")  # so that it is not taken for the model's own Python state
+
     def __init__(self) -> None:
         self.handler: Handler | None = None
         self.is_recomputing = False

@@ -17,7 +17,7 @@ from stagewise.splitting.replay.absent import is_absent, make_absent, note_use
 from stagewise.splitting.replay.calls import Kind, arguments_of, classify, is_constant_input
 from stagewise.splitting.replay.program import BlockInfo, Program
 from stagewise.splitting.replay.recompute import present_tensors, repeatable
-from stagewise.splitting.replay.state import Snapshot
+from stagewise.splitting.replay.state import Snapshot, save_generators
 from stagewise.splitting.replay.structure import Cursor
 from stagewise.splitting.replay.survey import REENTRANT, can_start_stage, is_same, version_of
 from stagewise.splitting.replay.values import Values, is_placeholder
@@ -92,6 +92,8 @@ class ForwardPass(TorchFunctionMode):
             for around in program.around:
                 stack.enter_context(around())
             stack.enter_context(self._cleaning_up())
+            if program.is_trial:
+                stack.callback(save_generators(program.generators))
             if self._context.options.returns_outputs:
                 stack.enter_context(program.model.register_forward_hook(lambda *call: outputs.append(call[2])))
             batch = self._first_batch(value) if self._start == 0 else self._replayed_batch(value)

@@ -77,11 +77,29 @@ class SegmentList(LayerList):
         slot = index % self._program.structure.slots
         return f"layer {index} ({self._paths.get(slot) or ('after' if slot else 'before') + ' the blocks'})"
 
-    def claim(self, indices: Sequence[int]) -> None:
-        program, self._is_placed = self._program, True
+    def claim(self, indices: Sequence[int], bounds: Sequence[int]) -> None:
+        program = self._program
+        self._check_writes(bounds)
+        self._is_placed = True
         program.weights.load(number for index in indices for number in self._weights[index])
         program.weights.release_rest()
         program.last_chunk_stop = indices[-1] + 1
+
+    def _check_writes(self, bounds: Sequence[int]) -> None:
+        """Chunks take micro-batches in another order than one process does, so only one may use what it modifies."""
+        structure, users = self._program.structure, dict[int, list[int]]()
+        for layer, number in sorted(structure.used):
+            if number in structure.written:
+                users.setdefault(number, []).append(layer)
+        for number, layers in users.items():
+            first, last = layers[0], layers[-1]
+            if any(first < bound <= last for bound in bounds):
+                raise ConfigError(
+                    f"The forward pass modifies {self._program.weights.name(number)!r}, and uses it in both "
+                    f"{self.title(first)} and {self.title(last)}, which would see the changes in another order than "
+                    "one process does. Modify it between steps. For batch norm in a module that runs twice, join the "
+                    "inputs into one batch."
+                )
 
     def build(self, indices: Iterable[int]) -> list[Layer]:
         layers: list[Layer] = []

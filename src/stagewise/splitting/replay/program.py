@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stagewise.errors import PipelineError
 from stagewise.splitting.replay.blocks import Named, Switch, release
-from stagewise.splitting.replay.state import PythonState, Snapshot, containers_of
+from stagewise.splitting.replay.state import PythonState, Snapshot, containers_of, generators_of, save_generators
 from stagewise.splitting.replay.structure import Structure
 from stagewise.splitting.replay.survey import ComputeLoss
 from stagewise.splitting.replay.values import Placeholders, mark_real
@@ -64,7 +64,8 @@ class Program:
         self.is_trial = False  # passes leave no trace, as in profiling
         self.trial_calls: list[str] = []  # of the latest such pass
         self.misses = Misses()
-        self._step_start = Snapshot(())
+        self.generators = generators_of(model, compute_loss)
+        self._step_start, self._restore_generators = Snapshot(()), save_generators(())
 
     def __deepcopy__(self, _memo: Any) -> "Program":
         return self
@@ -77,7 +78,7 @@ class Program:
 
     def start_step(self) -> None:
         self.misses.clear()
-        self._step_start = self.state.snapshot()
+        self._step_start, self._restore_generators = self.state.snapshot(), save_generators(self.generators)
 
     def learn(self, reports: Sequence[Any]) -> list[str]:
         """Apply all ranks' misses and undo the step's Python side effects. Return what was learned."""
@@ -92,6 +93,7 @@ class Program:
                     self.blocks[path].has_side_effects = True
                     learned.append(f"{path!r} has side effects")
         self._step_start.restore()
+        self._restore_generators()
         return learned
 
 

@@ -7,11 +7,12 @@ reference pass, and a recomputation repeats a block's side effects. Both are und
 import operator
 import types
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
+from stagewise.utils import generators
 from stagewise.utils.references import reachable
 
 _SEARCH_DEPTH = 3
@@ -31,6 +32,22 @@ def containers_of(module: nn.Module, *functions: Any) -> list[Container]:
         elif hasattr(value, "__dict__") and not isinstance(value, _NOT_DATA):
             found.append(vars(value))
     return list({id(each): each for each in found if isinstance(each, _CONTAINERS)}.values())
+
+
+def generators_of(module: nn.Module, *functions: Any) -> list[Any]:
+    found = reachable([*functions, *module.modules()], _SEARCH_DEPTH, only_named=True)
+    return [value for value in found if type(value) in generators.GENERATORS]
+
+
+def save_generators(found: Iterable[Any]) -> Callable[[], None]:
+    """Return a function that restores the generators' present states."""
+    states = [(generator, generators.get_state(generator)) for generator in found]
+
+    def restore() -> None:
+        for generator, state in states:
+            generators.set_state(generator, state)
+
+    return restore
 
 
 def tables_of(module: nn.Module) -> list[Container]:

@@ -31,6 +31,7 @@ class Structure:
     owners: dict[int, tuple[int, ...]]  # the slots that hold each weight
     constants: frozenset[int]  # buffers that every stage has
     used: frozenset[tuple[int, int]]  # each layer and weight that the example used together
+    written: frozenset[int]  # weights that the forward pass modifies
     unused: frozenset[int]  # weights outside the blocks that the example did not use. Every slot holds them.
 
     @property
@@ -105,24 +106,19 @@ def build_structure(blocks: Named, weights: Weights, runs: Sequence[Findings]) -
         for number in own:
             owners.setdefault(number, set()).add(slots[path])
 
+    buffers = {number for number, places in enumerate(weights.places) if places[0].is_buffer}
+    saved = {number for number in buffers if any(place.is_persistent for place in weights.places[number])}
+    written = frozenset(number for run in runs for number in run.written)
+    constants = buffers.difference(saved, owners, written)
     # A module's buffers stay together, since it may replace them.
-    buffers = {number: places for number, places in enumerate(weights.places) if places[0].is_buffer}
-    written = {number for run in runs for number in run.written}
-    stateful = {
-        place.module
-        for number, places in buffers.items()
-        for place in places
-        if place.is_persistent or number in written or number in owners
-    }
-    constants = {number for number, places in buffers.items() if stateful.isdisjoint(p.module for p in places)}
-    siblings = {number: weights.buffers_beside(number) for number in buffers.keys() - constants}
+    together = {number: set(weights.buffers_beside(number)) - constants for number in buffers}
 
     count, used, last = len(slots) + 2, set[tuple[int, int]](), 0
     for run in runs:
         events = [event for event in run.events if isinstance(event, str) or event[0] not in constants]
         for layer, event in _placed(events, slots):
             last = max(last, layer)
-            for number in inside[event] if isinstance(event, str) else siblings.get(event, [event]):
+            for number in inside[event] if isinstance(event, str) else together.get(event, [event]):
                 owners.setdefault(number, set()).add(layer % count)
                 used.add((layer, number))
     if (rounds := last // count + 1) > MAX_ROUNDS:
@@ -132,7 +128,7 @@ def build_structure(blocks: Named, weights: Weights, runs: Sequence[Findings]) -
         )
     unused = set(range(len(weights))) - owners.keys() - constants
     held = {number: tuple(sorted(own)) for number, own in owners.items()} | dict.fromkeys(unused, tuple(range(count)))
-    return Structure(slots, rounds, held, frozenset(constants), frozenset(used), frozenset(unused))
+    return Structure(slots, rounds, held, frozenset(constants), frozenset(used), written, frozenset(unused))
 
 
 def _in_order(registered: list[str], runs: Sequence[Findings]) -> list[str]:
@@ -155,13 +151,17 @@ def _placed(events: list[Any], slots: dict[str, int]) -> Iterator[tuple[int, Any
         gaps.append([]) if isinstance(event, str) else gaps[-1].append(event)
     calls = [event for event in events if isinstance(event, str)]
     only_at_start = {number for number, _ in gaps[0]} - {number for number, _ in gaps[-1]}
+    repeated = Counter(number for gap in gaps for number in {number for number, _ in gap})
     for path, gap in zip((*calls, None), gaps, strict=True):
         start = layer - layer % count
         ends_round = layer > 0 and (path is None or slots[path] < layer % count)
+        following = start + (count - 1 if path is None else count * ends_round + slots[path])
         for number, can_start in gap:
             if ends_round and can_start:
                 layer = max(layer, start + count - 1 + (path is not None and number in only_at_start))
             yield layer, number
+            # Another micro-batch may run the blocks that this one skipped before it uses the weight.
+            skipped = range(layer + 1, min(following, layer - layer % count + count - 1))
+            yield from ((other, number) for other in (skipped if repeated[number] > 1 else skipped[-1:]))
         if path is not None:
-            layer = start + count * ends_round + slots[path]
-            yield layer, path
+            yield (layer := following), path

@@ -22,6 +22,7 @@ from stagewise.splitting.replay.state import PythonState, Snapshot, changed_keys
 from stagewise.splitting.replay.weights import Weights
 from stagewise.utils import torch_private
 from stagewise.utils.averages import Mean
+from stagewise.utils.strides import is_ordinary
 from stagewise.utils.tree import flatten, map_tensors
 
 ComputeLoss = Callable[[Any, Any], Any]
@@ -38,7 +39,7 @@ class Findings:
     # A block's path, or the number of a weight that is used between blocks and whether a stage could start there.
     events: list[Any] = field(default_factory=list)
     used_inside: dict[str, list[int]] = field(default_factory=dict)  # weights of other modules, by block
-    written: list[int] = field(default_factory=list)  # buffers
+    written: list[int] = field(default_factory=list)  # weights
     with_side_effects: list[str] = field(default_factory=list)
     with_hidden_inputs: list[str] = field(default_factory=list)  # they read activations that are not arguments
     fills_arguments: bool = False  # a block stores activations in an argument, such as a cache
@@ -79,6 +80,8 @@ class Survey(TorchFunctionMode):
         self._model, self._weights, self._blocks, self._switch, self._begin = model, weights, blocks, switch, begin
         self._numbers, self._borrowed = weights.numbers(), set[int]()
         self._activations = WeakIdKeyDictionary()  # each tensor's block call, or None
+        self._weight_views = WeakIdKeyDictionary()
+        self._generators: dict[Any, int] = {}  # the number of block calls before each one's first use
         self._in_arguments = WeakIdKeyDictionary()
         self._call: _BlockCall | None = None
         self._is_paused = False
@@ -90,10 +93,10 @@ class Survey(TorchFunctionMode):
         weights, model = self._weights, self._model
         batch = map_tensors(lambda tensor: tensor.detach().clone(), example)
         self._activations.update((each, None) for each in flatten(batch).tensors if not is_constant_input(each))
-        before = [(weights[number], torch_private.version(weights[number])) for number in range(len(weights))]
+        before = [weights[number] for number in range(len(weights))]
         tables = {id(place.table) for places in weights.places for place in places}
         containers = {id(each): each for each in (*containers_of(model, compute_loss), *tables_of(model))}
-        original, flags = Snapshot(containers.values()), [tensor.requires_grad for tensor, _ in before]
+        original, flags = Snapshot(containers.values()), [tensor.requires_grad for tensor in before]
         try:
             if not model.training:  # as train_batch does
                 model.train()
@@ -106,16 +109,12 @@ class Survey(TorchFunctionMode):
                     loss = compute_loss(model, batch)
             self.state.note(self._start.changed(), is_final=True)
             self._warn_of_counters()
-            self.findings.written = [
-                number
-                for number, (tensor, version) in enumerate(before)
-                if weights.places[number][0].table.get(weights.places[number][0].name) is not tensor
-                or torch_private.version(tensor) != version
-            ]
+            places = ((number, own[0]) for number, own in enumerate(weights.places))
+            self.findings.written += [at for at, place in places if place.table.get(place.name) is not before[at]]
         finally:
             self._switch.handler = None
             original.restore()
-            for (tensor, _), flag in zip(before, flags, strict=True):
+            for tensor, flag in zip(before, flags, strict=True):
                 tensor.requires_grad = flag
             self._give_back()
         total = loss.total if isinstance(loss, Mean) else loss
@@ -134,11 +133,14 @@ class Survey(TorchFunctionMode):
             )
         tensors = arguments_of(args, kwargs)[0]
         is_traced = [self._note_use(name, tensor) for tensor in tensors]
-        constants = [(each, version_of(each)) for each, flag in zip(tensors, is_traced, strict=True) if not flag]
+        self._check_generator(name, kwargs.get("generator"))
+        versions = list(map(version_of, tensors))
         with self._paused():
             result = func(*args, **kwargs)
-        call = self._call
-        written = [tensor for tensor, version in constants if version_of(tensor) != version]
+        call, is_written = self._call, [version_of(each) != old for each, old in zip(tensors, versions, strict=True)]
+        is_written[:1] = [True] if name == "data" and result is None else is_written[:1]
+        self._follow_weights(tensors, is_written, result)
+        written = [each for each, *flags in zip(tensors, is_written, is_traced, strict=True) if flags == [True, False]]
         if call is not None and any(id(tensor) in call.inputs for tensor in written):
             call.writes_constant = True
         if any(is_traced) or kind is Kind.ONCE:
@@ -148,6 +150,25 @@ class Survey(TorchFunctionMode):
                 if call is not None:
                     call.created.append(weakref.ref(tensor))
         return result
+
+    def _follow_weights(self, tensors: list[Tensor], is_written: list[bool], result: Any) -> None:
+        """Note writes to weights, including those through `.data` and other views."""
+        for tensor, has_changed in zip(tensors, is_written, strict=True):
+            if (number := self._numbers.get(id(tensor), self._weight_views.get(tensor))) is None:
+                continue
+            if has_changed:
+                self.findings.written.append(number)
+            is_plain = type(result) is Tensor and is_ordinary(result) and is_ordinary(tensor)
+            if is_plain and result.untyped_storage() is tensor.untyped_storage():
+                self._weight_views[result] = number
+
+    def _check_generator(self, name: str, generator: Any) -> None:
+        place = sum(isinstance(event, str) for event in self.findings.events) if generator is not None else 0
+        if generator is not None and self._generators.setdefault(generator, place) != place:
+            raise ConfigError(
+                f"{name}() draws from a torch.Generator that earlier blocks use too, but each stage has its own copy. "
+                "Use the default generator, which the engine seeds, or one generator for each module."
+            )
 
     def _note_use(self, name: str, tensor: Tensor) -> bool:
         """Return whether the tensor is a weight or an activation, which only one stage has."""

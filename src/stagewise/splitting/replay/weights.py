@@ -113,6 +113,7 @@ class Weights:
         for number, value in self._values.items():
             self[number].data = value
 
+    @torch.inference_mode(False)
     def borrow(self, numbers: Iterable[int]) -> None:
         """Give tensors temporary values for a trial run. Those that are in files are made up, and not read."""
         for number in self._empty.intersection(numbers):
@@ -123,6 +124,7 @@ class Weights:
                 value = 1 / max(math.prod(tensor.shape[1:]), 1) if tensor.is_floating_point() else 0
                 tensor.data = torch.full(tensor.shape, value, dtype=tensor.dtype, device=self._device)
 
+    @torch.inference_mode(False)
     def give_back(self, numbers: Iterable[int]) -> None:
         for number in self._empty.intersection(numbers):
             self[number].grad = None
