@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from stagewise.checkpointer.export import exporting
+from stagewise.checkpointer.folders import exporting
 from stagewise.checkpointer.weight_files import STEMS, attach, open_weights
 from stagewise.errors import ConfigError
 from stagewise.huggingface.preparing import base_of, is_model_of, models_in, without_caches

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from stagewise.checkpointer.export import exporting
+from stagewise.checkpointer.folders import exporting
 from stagewise.errors import ConfigError
 from stagewise.huggingface import library
 from stagewise.huggingface.companions import Source, copy_companions, write_configs
