@@ -5,14 +5,18 @@ import contextlib
 import io
 import json
 import re
+import resource
 import shutil
 import subprocess
+import sys
 
 import pytest
 import transformers
-from support.ranks import on_ranks
+from support.families import tiny_model
+from support.ranks import on_fresh_ranks, on_ranks
 
 from stagewise.cli import main
+from stagewise.cli.plan.preview import preview
 from stagewise.cli.plan.profiler import ModelProfiler, PlanOptions
 from stagewise.plan.actions import Method
 
@@ -25,6 +29,42 @@ def build():
     block = type({NAME!r}, (nn.Sequential,), {{}})
     layers = [block(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128)) for _ in range(40)]
     return layers, nn.MSELoss(), (torch.randn(256, 128), torch.randn(256, 128))
+
+class Net(nn.Module):
+    def __init__(self, width, depth):
+        super().__init__()
+        block = lambda: nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.blocks = nn.ModuleList(block() for _ in range(depth))
+        self.register_buffer("scale", torch.ones(width), persistent=False)
+
+    def forward(self, x):
+        first = x = x * self.scale
+        for block in self.blocks:
+            x = block(x) + first
+        return x
+
+def module(width=128, depth=6):
+    return Net(width, depth), lambda model, batch: model(batch).square().mean(), torch.randn(256, width)
+
+def twice():
+    return Net(128, 6), lambda model, batch: (model(batch) * model(-batch)).mean(), torch.randn(256, 128)
+
+def small_on_meta():
+    with torch.device("meta"):
+        return module()
+
+def large():
+    return module(8192, 40)
+
+def large_on_meta():
+    with torch.device("meta"):
+        return large()
+
+def checks_values():
+    def compute_loss(model, batch):
+        assert float(model(batch).detach().square().sum()) > 0
+        return model(batch).sum()
+    return Net(128, 2), compute_loss, torch.randn(256, 128)
 """
 # The page runs no script, so this one looks at it from a frame around it.
 PROBE = """<iframe width=1200 height=800></iframe><pre></pre><script>
@@ -86,8 +126,68 @@ def test_a_model_too_large_for_this_machine(tmp_path):
     assert code == 0
     assert "from shapes and operation counts alone" in out
     # 70.6 billion parameters, at 18 bytes each with masters, gradients and Adam's moments.
-    held = sum(map(float, re.findall(r"^  \d+ .* ([\d.]+) GiB", out, re.MULTILINE)))
-    assert 1 < held * 2**30 / (70.6e9 * 18) < 1.5
+    assert 1 < held_bytes(out) / (70.6e9 * 18) < 1.5
+
+
+def held_bytes(out):
+    return 2**30 * sum(map(float, re.findall(r"^  \d+ .* ([\d.]+) GiB", out, re.MULTILINE)))
+
+
+@pytest.mark.parametrize("method", ["measure", "count"])
+@pytest.mark.parametrize("function", ["module", "small_on_meta", "twice"])
+def test_any_module(target, tmp_path, function, method):
+    page = ["--html", tmp_path / "page.html"] * (function == "twice")
+    code, out = plan(target.replace(":build", f":{function}"), "--stages=2", f"--method={method}", *page)
+    assert code == 0, out
+    assert ("Measured" in out) == (method == "measure")
+    assert len(re.findall(r"^  \d .* MiB .* \d+% .*Sequential", out, re.MULTILINE)) == 2
+
+
+def plan_of(target, stages):
+    options = PlanOptions(
+        model=target, stages=stages, length=1, micro_batch=1, dtype=None, lora=None, method="count", tflops=1, link=1
+    )
+    return preview(ModelProfiler(options), "", stages, 8, None).plan
+
+
+def test_a_block_that_runs_twice_is_on_one_stage(target):
+    found = on_ranks(1, plan_of, target.replace(":build", ":twice"), 3)[0]
+    assert (found.layout.placement, found.layout.chunks) == ("loop", 6)
+    assert [bound + 8 for bound in found.bounds[:4]] == list(found.bounds[3:])
+    code, out = plan(target.replace(":build", ":twice"), "--stages=9")
+    assert (code, out) == (2, "stagewise: The model has 8 layers, too few for 9 stages.\n")
+
+
+def run_and_watch_memory(*arguments):
+    """The rise of the peak resident set, in KiB on Linux."""
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return *run_command(*arguments), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the resident set in Linux's unit")
+@pytest.mark.parametrize("function", ["large", "large_on_meta"])
+def test_a_large_module_is_counted_without_its_memory(target, function):
+    arguments = target.replace(":build", f":{function}"), "--stages=4"
+    code, out, rise = on_fresh_ranks(1, run_and_watch_memory, *arguments, seconds=200)[0].result
+    assert code == 0, out
+    assert rise < 2**19  # half of one weight matrix
+    # Five tensors for each weight: itself, its gradient, Adam's two moments and the step's temporary.
+    assert held_bytes(out) == pytest.approx(40 * 8 * 8192**2 * 4 * 5, rel=0.02)
+
+
+def test_a_module_that_needs_its_values_is_measured(target):
+    code, out = plan(target.replace(":build", ":checks_values"), "--stages=2")
+    assert (code, "Measured" in out) == (0, True)
+    code, out = plan(target.replace(":build", ":checks_values"), "--stages=2", "--method=count")
+    assert (code, "Try --method measure" in out) == (2, True)
+
+
+@pytest.mark.parametrize("options", [["--method=measure", "--lora=2"], ["--method=count"]])
+def test_a_language_model_that_needs_the_general_splitter(tmp_path, options):
+    tiny_model("gemma3n_text").config.save_pretrained(tmp_path)
+    code, out = plan(tmp_path, "--stages=2", "--length=16", *options)
+    assert code == 0, out
+    assert "Gemma3nTextDecoderLayer" in out
 
 
 def sizes_by(method, target):
@@ -98,7 +198,9 @@ def sizes_by(method, target):
     return (*layer.bytes, layer.recompute_cost(Method.CHEAP).saved), layer.times.forward
 
 
-def test_counting_finds_the_sizes_that_measuring_does(target):
+@pytest.mark.parametrize("function", ["build", "module"])
+def test_counting_finds_the_sizes_that_measuring_does(target, function):
+    target = target.replace(":build", f":{function}")
     (counted, seconds), (measured, _) = (on_ranks(1, sizes_by, method, target)[0] for method in ("count", "measure"))
     assert counted == pytest.approx(measured, rel=0.05)
     assert seconds == pytest.approx(2 * 2 * 256 * 128 * 512 / 1e12, rel=0.05)

@@ -20,6 +20,7 @@ from support.ranks import on_ranks
 from stagewise import ConfigError
 from stagewise.cli.finetune import add_arguments
 from stagewise.cli.finetune import job as jobs
+from stagewise.cli.finetune.files import HELD_BACK
 from stagewise.cli.finetune.training import Training
 
 OLD = Path(__file__).parents[2] / "fixtures" / "finetune-format-1"
@@ -139,3 +140,22 @@ def test_such_a_folder_refuses_other_data(old, change):
     (old / "data.jsonl").write_text((OLD / "data.jsonl").read_text().replace(*change))
     with pytest.raises(ConfigError, match="another text"):
         prepare(old, OLD_OPTIONS)
+
+
+def test_a_model_that_needs_the_general_splitter(folder):
+    tiny_model("gemma3n_text").save_pretrained(folder / "base")
+    with pytest.raises(ConfigError, match="Leave --pack out"):
+        prepare(folder, "--pack")
+    first, last = losses(finetune(folder, "--steps=4 --save-every=4 --batch=2 --validation=1 --lr=0.01"))
+    assert last < first
+
+    row = json.loads((folder / "out" / HELD_BACK).read_text())
+    saved = transformers.AutoModelForCausalLM.from_pretrained(folder / "out")
+    loss = saved(**{name: torch.tensor([values]) for name, values in row.items()}).loss
+    assert loss.item() == pytest.approx(last, abs=1e-4)
+
+
+def test_such_a_model_must_shift_its_labels(folder):
+    tiny_model("trocr", decoder_layerdrop=0.1, layerdrop=0.1).save_pretrained(folder / "base")
+    with pytest.raises(ConfigError, match="expects shifted labels"):
+        prepare(folder, "")

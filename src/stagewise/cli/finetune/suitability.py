@@ -1,16 +1,20 @@
 """Reject a model that can be split but would train incorrectly on this command's rows."""
 
+import contextlib
 import inspect
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from stagewise.errors import ConfigError
-from stagewise.huggingface.batches import read_batch
+from stagewise.huggingface.batches import IGNORED_LABEL, read_batch
 from stagewise.huggingface.layers import SplitContext
 from stagewise.huggingface.loading import default_lora
-from stagewise.huggingface.structure import Structure, analyze
+from stagewise.huggingface.structure import NeedsReplay, Structure, analyze
+from stagewise.profiling.counting import Counting
 from stagewise.utils.tree import flatten
 
 _POSITIONS = 0, 1, 2, 0, 1  # of two packed examples
@@ -18,14 +22,18 @@ _POSITIONS = 0, 1, 2, 0, 1  # of two packed examples
 
 def require_suitable(model: Any, stages: int, pack: bool, lora: int | None) -> None:
     """Raise ConfigError if the model is unsuitable. `model` has placeholder weights and may be modified."""
-    structure, name = analyze(model), type(model).__name__
-    if not structure.shifts:
+    structure, name = None, type(model).__name__
+    with contextlib.suppress(NeedsReplay):  # the general splitter takes it
+        structure = analyze(model)
+    if not (_shifts_labels(model) if structure is None else structure.shifts):
         raise ConfigError(f"{name} expects shifted labels. Train it with your own script.")
     if {part.is_causal for part in model.modules() if hasattr(part, "is_causal")} == {False}:
         raise ConfigError(f"This {name} lets a token see later ones. Set is_decoder in its config, or use another.")
-    if stages > structure.depth + 2:
+    if structure is not None and stages > structure.depth + 2:
         raise ConfigError(f"The model has {structure.depth + 2} layers, too few for {stages} stages.")
-    if pack and not _keeps_examples_apart(model, structure):
+    if pack and structure is None:
+        raise ConfigError(f"{name} is not known to keep packed examples apart. Leave --pack out.")
+    if pack and structure is not None and not _keeps_examples_apart(model, structure):
         raise ConfigError(f"{name} cannot keep packed examples apart. Leave --pack out.")
     if lora:
         import peft
@@ -35,6 +43,26 @@ def require_suitable(model: Any, stages: int, pack: bool, lora: int | None) -> N
         except ValueError as error:
             fix = "Omit --lora, or choose the layers in your own script"
             raise ConfigError(f"PEFT cannot adapt all of {name}'s linear layers. {fix}. Cause: {error}") from None
+
+
+class _Labels(TorchFunctionMode):
+    """Counts the labels that reach a cross entropy."""
+
+    count = 0
+
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.cross_entropy:
+            self.count += int((args[1] != IGNORED_LABEL).sum())
+        return func(*args, **kwargs or {})
+
+
+def _shifts_labels(model: Any) -> bool:
+    """Return whether the loss ignores the first label, which no token predicts. Counting skips the arithmetic."""
+    ids = torch.tensor([_POSITIONS]) + 1
+    only_first = ids.masked_fill(torch.arange(len(_POSITIONS)) > 0, IGNORED_LABEL)
+    with torch.no_grad(), Counting(1, 1), _Labels() as labels:
+        model(input_ids=ids, labels=only_first, use_cache=False)
+    return not labels.count
 
 
 def _keeps_examples_apart(model: Any, structure: Structure) -> bool:

@@ -27,6 +27,7 @@ class Preview:
     prediction: Prediction
     profile: Profile
     budget: int | None
+    rounds: int  # in which the forward pass goes through the blocks
 
     def costs(self) -> ProfiledCosts:
         plan = self.plan
@@ -60,17 +61,14 @@ def _printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
-def _plan(profile: Profile, stages: int, count: int, budget: float) -> Plan:
-    return choose_plan(profile, _request(stages, count, budget))
-
-
-def _request(stages: int, count: int, budget: float) -> Request:
-    return Request(layouts=layouts_for(stages, None, None, "auto"), micro_batches=count, budgets=(budget,) * stages)
+def _request(stages: int, rounds: int, count: int, budget: float) -> Request:
+    layouts = layouts_for(stages, "loop", rounds, "auto") if rounds > 1 else layouts_for(stages, None, None, "auto")
+    return Request(layouts=layouts, micro_batches=count, budgets=(budget,) * stages, rounds=rounds)
 
 
 def preview(profiler: ModelProfiler, title: str, stages: int, count: int, budget: int | None) -> Preview:
     definition, limit = profiler.definition, Limit(budget, "--memory") if budget else None
-    request = _request(stages, count, budget or math.inf)
+    request = _request(stages, profiler.rounds, count, budget or math.inf)
     try:
         plan = make_plan(definition.grid.comm, profiler.profile, definition.loss_slices(), request, limit)
     except ConfigError as error:
@@ -78,15 +76,17 @@ def preview(profiler: ModelProfiler, title: str, stages: int, count: int, budget
     if plan.prediction is None:
         raise ConfigError(f"The planner made no prediction for {title}.")
     profile = profiler.profile(plan.slices)
-    return Preview(title, profiler.method(), definition.layer_names, plan, plan.prediction, profile, budget)
+    names = definition.layer_names
+    return Preview(title, profiler.method(), names, plan, plan.prediction, profile, budget, profiler.rounds)
 
 
 def curve(shown: Preview) -> list[tuple[int, float]]:
     """Return (budget, seconds) points, from the smallest feasible budget to that of the fastest plan."""
 
     def point(budget: float) -> tuple[int, float]:
+        request = _request(shown.plan.layout.stages, shown.rounds, shown.plan.micro_batches, budget)
         try:
-            found = _plan(shown.profile, shown.plan.layout.stages, shown.plan.micro_batches, budget).prediction
+            found = choose_plan(shown.profile, request).prediction
         except NothingFits as error:
             return point(error.least)
         found = found or shown.prediction

@@ -4,14 +4,18 @@ import contextlib
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
-from stagewise.cli.targets import Target, call_target, names_function, token_example
+from stagewise.cli.plan.meta import with_values
+from stagewise.cli.targets import Target, call_target, generates_text, names_function, token_example
 from stagewise.config import Precision
 from stagewise.errors import ConfigError, PipelineError
+from stagewise.huggingface.preparing import prepare
 from stagewise.model.chunk import StepOptions
 from stagewise.model.module import PipelineModule
 from stagewise.plan.costs import Link
@@ -25,6 +29,12 @@ _LINK_LATENCY = 2e-5
 _OPTIMIZER_PASSES = 7  # Adam reads four tensors and writes three
 # A model is measured if one layer of each kind takes no more than this.
 _MEASURABLE_OPERATIONS, _MEASURABLE_BYTES = 1e11, 2**28
+_MOST_UNASKED_BYTES = 2**32  # of the weights of a model that is measured only because counting has failed
+_COUNTING_HINT = "Counting runs the layers on meaningless values. Try --method measure."
+
+
+class _NeedsValues(PipelineError):
+    """The model failed while it was counted, for example in a layer that checks its values."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,15 +56,19 @@ class ModelProfiler:
         self._counting: Counting | None = None
         if options.method != "measure":
             self._counting = Counting(1e12 * options.tflops, _MEMORY_BANDWIDTH)
-        self._build()
-        if options.method is None and self._is_small():
+        if options.method is not None:
+            self._build()
+        elif self._is_small():
             self._counting = None
             self._build()
 
     def _is_small(self) -> bool:
         try:
+            self._build()
             layers = self.profile(1).layers
-        except PipelineError:  # for example, from a layer that checks its values
+        except _NeedsValues:
+            if self._weight_bytes > _MOST_UNASKED_BYTES:
+                raise
             return True
         largest = max(layer.bytes.weights + layer.bytes.trainable + layer.bytes.backward_peak for layer in layers)
         operations = self._counting.operations if self._counting else math.inf
@@ -65,24 +79,48 @@ class ModelProfiler:
         if names_function(options.model):
             if options.lora:
                 raise ConfigError("--lora is for a hub name or a folder. Add the adapters in the function.")
-            with self._counting or contextlib.nullcontext():
-                target = call_target(options.model)
-            self.module, self.dtype = target.pipeline(1, partition_method="auto"), options.dtype
+            with self._mode():
+                target = with_values(call_target(options.model))
+            weights, self.dtype = None, options.dtype
         else:
-            target = Target(None)
-            self.module, self.dtype = self._language_model()
+            target, weights, self.dtype = self._pretrained()
+        if target.example is None:
+            target = target._replace(example=token_example(options.micro_batch, options.length))
+        is_module = isinstance(target.model, nn.Module)
+        self._weight_bytes = sum(each.nbytes for each in target.model.parameters()) if is_module else 0
+        self.module = self._split(target, weights)
         self.definition = self.module.pipeline_definition
-        if (layers := len(self.definition.layer_names)) < options.stages:
+        layer_list = self.definition.layer_list
+        self.rounds = layer_list.rounds if layer_list is not None and options.stages > 1 else 1
+        if (layers := len(self.definition.layer_names) // self.rounds) < options.stages:
             raise ConfigError(f"The model has {layers} layers, too few for {options.stages} stages.")
         half = getattr(torch, self.dtype) if self.dtype in ("bfloat16", "float16") else None
         self.definition.set_precision(Precision(weights=half))
-        item = token_example(options.micro_batch, options.length) if target.example is None else target.example
-        self._example = Example.of(self.definition, item, labels_travel=True)
+        self._example = Example.of(self.definition, target.example, labels_travel=True)
 
-    def _language_model(self) -> tuple[PipelineModule, str]:
+    def _split(self, target: Target, weights: Any) -> PipelineModule:
+        """The general splitter runs the example, so it is counted. The causal one needs values, but little work."""
+        if target.is_list:
+            return target.pipeline(1, partition_method="auto")
+        if generates_text(target.model) and target.compute_loss is target.blocks is None:
+            from stagewise.huggingface.causal import ReplayedLanguageModel, is_language_model
+            from stagewise.huggingface.module import LanguageModel
+            from stagewise.huggingface.structure import NeedsReplay
+
+            if is_language_model(target.model, target.example, target.loss_fn):
+                arguments = {"partition_method": "auto", "loss_fn": target.loss_fn, "example": target.example}
+                prepare(target.model, arguments)
+                with contextlib.suppress(NeedsReplay):
+                    return LanguageModel(target.model, weights, 1, **arguments)
+                with self._running():
+                    return ReplayedLanguageModel(target.model, weights, 1, **arguments)
+        with self._running():
+            return target.pipeline(1, partition_method="auto")
+
+    def _pretrained(self) -> tuple[Target, Any, str]:
+        """Return the model without its weights, random weights for it, and its dtype."""
         options = self._options
         from stagewise.huggingface.loading import build_empty, default_lora
-        from stagewise.huggingface.module import LanguageModel
         from stagewise.huggingface.weights import PretrainedWeights
 
         model, weights = build_empty(options.model, options.dtype or "auto", {}).train(), PretrainedWeights()
@@ -94,20 +132,30 @@ class ModelProfiler:
         if options.lora:
             import peft
 
-            with self._counting or contextlib.nullcontext():
+            with self._mode():
                 model = peft.get_peft_model(model, default_lora(options.lora))
-        return LanguageModel(model, weights, 1, partition_method="auto"), dtype
+        return Target(model), weights, dtype
+
+    def _mode(self) -> contextlib.AbstractContextManager[Any]:
+        return self._counting or contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """Guard code that runs the model."""
+        try:
+            with self._mode():
+                yield
+        except (ConfigError, PipelineError) as error:
+            # A ConfigError has a cause if the model's own code has raised.
+            if self._counting is None or (isinstance(error, ConfigError) and error.__cause__ is None):
+                raise
+            raise _NeedsValues(f"{error}\n{_COUNTING_HINT}") from error
 
     def profile(self, slices: int) -> Profile:
         if slices not in self._profiles:
             calibration = CountedCalibration(self._counting) if self._counting else None
-            try:
-                with self._counting or contextlib.nullcontext():
-                    profiler = Profiler(self.definition, None, StepOptions(slices), True, calibration)
-                    found = profiler.run(self._example)[0]
-            except PipelineError as error:
-                hint = "\nCounting runs the layers on meaningless values. Try --method measure."
-                raise PipelineError(f"{error}{hint * bool(self._counting)}") from error
+            with self._running():
+                found = Profiler(self.definition, None, StepOptions(slices), True, calibration).run(self._example)[0]
             link, stages = Link(_LINK_LATENCY, 1e-9 / self._options.link), range(self._options.stages)
             links = {(low, high): link for low in stages for high in stages if low < high}
             self._profiles[slices] = dataclasses.replace(found, links=links, optimizer=self._optimizer(found))
