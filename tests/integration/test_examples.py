@@ -1,13 +1,21 @@
-"""The CIFAR-10 example, on generated files."""
+"""The examples. CIFAR-10's runs on generated files."""
 
+import contextlib
+import io
+import math
 import re
 import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import transformers
+from support.ranks import on_ranks
+
+from stagewise.cli.verify.rank import verify
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cifar10.py"
 
@@ -61,3 +69,35 @@ def test_damaged_files_are_named(folder, monkeypatch, name, data, message):
 
     with pytest.raises(SystemExit, match=message):
         runpy.run_path(str(EXAMPLE), run_name="__main__")
+
+
+def run_example(name, *options):
+    """Return the losses that it prints."""
+    path = str(EXAMPLE.with_name(f"{name}.py"))
+    with mock.patch.object(sys, "argv", [path, *options]), contextlib.redirect_stdout(io.StringIO()) as out:
+        runpy.run_path(path, run_name="__main__")
+    return [float(loss) for loss in re.findall(r"step \d+: loss (\S+)", out.getvalue())]
+
+
+@pytest.mark.parametrize(
+    ("name", "untrained"),
+    [("gpt", math.log(256)), ("diffusion_transformer", 1.0)],  # the loss of a uniform guess, and of predicting zero
+)
+def test_the_model_learns(name, untrained):
+    losses = on_ranks(2, run_example, name, "--steps=20", "--depth=2")[0]
+    assert losses[1] < losses[0] < untrained
+
+
+def test_the_saved_vision_language_model_reads_pictures(tmp_path):
+    on_ranks(2, run_example, "vision_language", "--steps=40", f"--out={tmp_path}")
+    sample = runpy.run_path(str(EXAMPLE.with_name("vision_language.py")))["sample"]
+    torch.manual_seed(1)
+    batch = torch.utils.data.default_collate([sample() for _ in range(16)])
+    guesses = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path)(**batch).logits.argmax(-1)
+    assert torch.equal(guesses[:, -5:-1], batch["labels"][:, -4:])
+
+
+@pytest.mark.parametrize("name", ["gpt", "vision_language", "diffusion_transformer"])
+def test_the_model_matches_one_process(name):
+    for is_sound, text in on_ranks(2, verify, f"{EXAMPLE.with_name(name)}.py:build"):
+        assert is_sound, text
