@@ -6,7 +6,7 @@ reference pass, and a recomputation repeats a block's side effects. Both are und
 
 import operator
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -57,37 +57,48 @@ def tables_of(module: nn.Module) -> list[Container]:
 
 
 class Snapshot:
+    """It reads and writes a dict through its base class, since a subclass may compute or import its items."""
+
     def __init__(self, containers: Iterable[Container]) -> None:
-        self._copies = [(each, dict(each) if isinstance(each, dict) else list(each)) for each in containers]
+        self._copies = [(each, _content(each)) for each in containers]
 
     def changed(self) -> list[tuple[Container, Any]]:
         """Return each container that differs, with its earlier content."""
-        return [(now, then) for now, then in self._copies if (now or then) and not _is_same(now, then)]
+        return [(now, then) for now, then in self._copies if not _is_same(now, then)]
 
-    def restore(self, kept: dict[int, Collection[Any]] | None = None) -> None:
-        """`kept` maps the id of a container to the only keys that are restored in it."""
+    def restore(self, only: dict[int, Collection[Any]] | None = None) -> None:
+        """`only` maps the id of a container to the keys that are restored in it. The default is all."""
         for now, then in self.changed():
-            if kept is not None and id(now) in kept:
-                for key in kept[id(now)]:
-                    now.update({key: then[key]}) if key in then else now.pop(key, None)
-            elif isinstance(now, dict):
-                for key in now.keys() - then.keys():
-                    del now[key]
-                now.update(then)
-            else:
+            if isinstance(now, dict):
+                base: Any = OrderedDict if isinstance(now, OrderedDict) else dict
+                for key in only[id(now)] if only and id(now) in only else (*then, *dict.keys(now) - then.keys()):
+                    if key in then:
+                        base.__setitem__(now, key, then[key])
+                    elif dict.__contains__(now, key):
+                        base.__delitem__(now, key)
+            elif not (only and id(now) in only):
                 now.clear()
                 now.extend(then)
 
 
+def _content(container: Container) -> Any:
+    if type(container) is dict:
+        return container.copy()
+    return dict(dict.items(container)) if isinstance(container, dict) else list(container)
+
+
 def _is_same(now: Container, then: Any) -> bool:
-    if isinstance(now, dict):
-        return now.keys() == then.keys() and all(map(operator.is_, map(now.__getitem__, then), then.values()))
-    return len(now) == len(then) and all(map(operator.is_, now, then))
+    if not isinstance(now, dict):
+        return len(now) == len(then) and all(map(operator.is_, now, then))
+    if dict.__len__(now) != len(then):
+        return False
+    return not then or (all(map(operator.is_, dict.values(now), then.values())) and dict.keys(now) == then.keys())
 
 
 def changed_keys(now: Container, then: Any) -> set[Any]:
     if not isinstance(now, dict):
         return set()
+    now = _content(now)
     return {key for key in now.keys() | then.keys() if not _is_equal(now.get(key, _MISSING), then.get(key, _MISSING))}
 
 

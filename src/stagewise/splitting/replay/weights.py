@@ -74,8 +74,9 @@ class Weights:
         return str(self.places[number][0])
 
     def numbers(self, without: Collection[int] = ()) -> dict[int, int]:
-        """Return the number of each tensor by its id."""
-        return {id(table.get(name)): number for table, name, number in self._lookup if number not in without}
+        """Return the number of each tensor by its id. The ids stay valid until the next call."""
+        self._numbered = [table.get(name) for table, name, _ in self._lookup]  # a module may replace a buffer
+        return {id(tensor): number for number, tensor in enumerate(self._numbered) if number not in without}
 
     def numbers_in(self, module: nn.Module) -> set[int]:
         if module not in self._within:
