@@ -40,10 +40,14 @@ def _status(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def resident_bytes():
+    return _status("VmRSS")
+
+
 def rise_during(function):
     """By how many bytes the resident set rises, at its highest, while `function` runs."""
     Path("/proc/self/clear_refs").write_text("5")
-    floor = _status("VmRSS")
+    floor = resident_bytes()
     function()
     return _status("VmHWM") - floor
 
