@@ -1,4 +1,4 @@
-"""Each family that the manual lists takes the step that it takes in one process, or is refused."""
+"""Each family that the manual lists takes the step that it takes in one process."""
 
 import re
 from pathlib import Path
@@ -18,13 +18,7 @@ gpt_neo gpt_neox gpt_oss gptj granite granitemoe jamba lfm2 llama llama4_text ma
 nemotron olmo olmo2 olmo3 olmoe opt phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next smollm3 stablelm starcoder2 xglm
 """.split()  # noqa: SIM905
 WITH_LORA = ["gemma2", "gpt2", "llama", "mistral", "mixtral", "opt", "phi3", "qwen3"]
-REFUSED = {
-    "big_bird": "does not run without its blocks",
-    "gemma3n_text": "share state",
-    "gemma4_text": "share state",
-    "rwkv": "more than the hidden state",
-    "xlnet": "between its blocks",
-}
+REPLAYED = ["gemma3n_text", "gemma4_text", "rwkv", "xlnet"]
 
 
 def step_both_ways(family, lora):
@@ -34,7 +28,8 @@ def step_both_ways(family, lora):
     loss = float(engine.train_batch(iter(padded_batches(3))))
     if (got := engine.full_state_dict()) is not None:
         alone = tiny_model(family, lora)
-        assert loss == pytest.approx(step_plainly(alone, padded_batches(3), sgd(alone.parameters()), family != "bart"))
+        shifts = family not in ("bart", "xlnet")
+        assert loss == pytest.approx(step_plainly(alone, padded_batches(3), sgd(alone.parameters()), shifts))
         torch.testing.assert_close(got, dict(alone.state_dict()), rtol=1e-4, atol=1e-6)
 
 
@@ -43,13 +38,16 @@ def test_a_step_on_three_stages(family, lora):
     on_ranks(3, step_both_ways, family, lora)
 
 
-@pytest.mark.parametrize("family", REFUSED)
-def test_a_refusal_gives_its_reason(family):
-    with pytest.raises(stagewise.ConfigError, match=f"cannot be split: .*{REFUSED[family]}"):
-        stagewise.split(tiny_model(family), num_stages=1)
+@pytest.mark.parametrize("family", REPLAYED)
+def test_a_model_that_is_no_chain_of_blocks(family):
+    on_ranks(3, step_both_ways, family, False)
 
 
 def test_the_manual_has_these_lists():
     page = (Path(__file__).parents[2] / "docs" / "hugging-face.md").read_text(encoding="utf-8")
-    for title, names in {"Tested": TESTED, "Tested with LoRA": WITH_LORA, "Refused": list(REFUSED)}.items():
+    for title, names in {
+        "Tested": TESTED,
+        "Tested with LoRA": WITH_LORA,
+        "Tested, with the general splitter": REPLAYED,
+    }.items():
         assert re.findall(r"`(\w+)`", re.search(rf"^\| {title} \|(.*)", page, re.MULTILINE)[1]) == names

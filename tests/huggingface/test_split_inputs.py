@@ -81,10 +81,21 @@ def test_a_weight_that_only_a_hook_uses():
     on_ranks(2, train_a_hooks_weight)
 
 
+def train_with_a_pre_hook():
+    def reverse(_model, args, kwargs):
+        return args, kwargs | {"input_ids": kwargs["input_ids"].flip(0)}
+
+    model, alone = tiny_model("llama"), tiny_model("llama")
+    for each in (model, alone):
+        each.register_forward_pre_hook(reverse, with_kwargs=True)
+    check_step(start(stagewise.split(model, 2)), alone, padded_batches(4))
+
+
+def test_a_pre_hook_on_the_model():
+    on_ranks(2, train_with_a_pre_hook)
+
+
 def test_hooks_that_cannot_run_are_refused():
-    model = tiny_model("llama")
-    with model.register_forward_pre_hook(print), pytest.raises(stagewise.ConfigError, match="pre-hook"):
-        stagewise.split(model, 1)
     on_ranks(1, hook_too_late)
 
 

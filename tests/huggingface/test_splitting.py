@@ -224,11 +224,8 @@ def test_refusals(tmp_path):
         with pytest.raises(stagewise.ConfigError, match=text):
             function(*args, num_stages=1, **kwargs)
 
-    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    refused("PromptTuningConfig", stagewise.split, peft.get_peft_model(tiny_model("llama"), prompt))
-    refused("not a causal language model", stagewise.split, tiny_model("llama").model)
-    refused("layerdrop", stagewise.split, tiny_model("opt", layerdrop=0.1))
-    refused("PipelineModule", stagewise.split, nn.Linear(2, 2))
+    refused("pass example=", stagewise.split, tiny_model("llama").model)
+    refused("pass example=", stagewise.split, nn.Linear(2, 2))
     refused("cannot be opened", stagewise.from_pretrained, tmp_path)
     tiny_model("llama").model.save_pretrained(tmp_path)
     refused("Missing keys.*'lm_head.weight'", stagewise.from_pretrained, tmp_path)

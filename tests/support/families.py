@@ -38,7 +38,11 @@ _SPECIAL = {
     "codegen": {"n_head": 4},
     "deepseek_v2": {"num_key_value_heads": 4},
     "deepseek_v3": {"num_key_value_heads": 4},
-    "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "gemma3n_text": {
+        "pad_token_id": 1,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    },
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 4},
     "gpt_oss": {"output_router_logits": True},
     "granitemoe": {"output_router_logits": True},
@@ -59,6 +63,8 @@ def tiny_model(family, lora=False, **changes):
     settings |= {"is_decoder": True} if "is_decoder" in known else {}
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(kind(**settings | _SPECIAL.get(family, {}) | changes))
+    if family == "rwkv":  # its embeddings start near zero, where the first norm would magnify rounding errors
+        torch.nn.init.normal_(model.get_input_embeddings().weight)
     with tempfile.TemporaryDirectory() as folder:
         model.should_save_on_this_rank = lambda _: True  # each rank has its own folder
         model.save_pretrained(folder)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from stagewise.errors import ConfigError
 from stagewise.huggingface import library
 from stagewise.huggingface.batches import IGNORED_LABEL, is_text, read_batch, token_mean, warn_of_unread_keys
-from stagewise.huggingface.definition import user_loss
+from stagewise.huggingface.definition import own_loss, user_loss
 from stagewise.huggingface.general import GeneralModel
 from stagewise.huggingface.layers import LossOutput, router_loss
 from stagewise.huggingface.module import LanguageModel, longest_row
@@ -93,7 +93,8 @@ class ReplayedLanguageModel(GeneralModel):
             raise
 
     def _define(self, **fields: Any) -> ModelDefinition:
-        fields["example"] = vars(self).pop("_given")[0]  # the planner must not profile a made-up one
+        fields["example"], loss_fn = vars(self).pop("_given")  # the planner must not profile a made-up example
+        fields |= {"loss_fn": own_loss} if loss_fn is None else {}  # it reports missing labels
         return _Definition(program=self._program, save=vars(self).pop("_save"), read=vars(self).pop("_read"), **fields)
 
 
@@ -123,8 +124,8 @@ class _Loss:
         self._shifts: bool | None = None
 
     def __call__(self, model: Any, batch: dict[str, Any]) -> Any:
-        inputs = batch | {"use_cache": False, "return_dict": True}
-        labels = {name: inputs.pop(name) for name in ("labels", "shift_labels") if name in inputs}
+        inputs: dict[str, Any] = batch | {"use_cache": False, "return_dict": True}
+        labels: dict[str, Any] = {name: inputs.pop(name) for name in ("labels", "shift_labels") if name in inputs}
         if self._loss_fn is not None:
             is_made_up, output = inputs.pop(_MADE_UP, False), model(**inputs)
             routers = router_loss(base_of(model), output, getattr(output, "router_logits", None))
