@@ -189,8 +189,8 @@ class Survey(TorchFunctionMode):
             raise ConfigError(
                 f"compute_loss calls {name}() on a parameter of shape {list(tensor.shape)} that is not in the model, "
                 "so it would not be trained. Put all modules and parameters in one nn.Module or nn.ModuleDict, and "
-                "split that. Freeze those that should not train. If the model builds modules in its first forward pass, "
-                "run one batch through it before split."
+                "split that. Freeze those that should not train. If the model builds modules in its first forward "
+                "pass, run one batch through it before split."
             )
         return tensor.grad_fn is not None
 

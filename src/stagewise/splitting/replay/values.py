@@ -49,19 +49,23 @@ def is_placeholder(tensor: Tensor) -> bool:
 
 
 class Placeholders:
-    """Creates placeholders, which share one NaN for each dtype and device."""
+    """Creates placeholders, each of which is one NaN expanded to a shape."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._scalars = device, dict[tuple[str, bool], Tensor]()
+        self._expanded = functools.lru_cache(256)(functools.partial(_expanded, device))
 
     def new(self, dtype: str, on_host: bool, shape: Sequence[int]) -> Tensor:
-        if (scalar := self._scalars.get((dtype, on_host))) is None:
-            kind, device = getattr(torch, dtype), "cpu" if on_host else self._device
-            with torch.inference_mode(False):
-                scalar = placeholder(torch.Size(), kind, device, math.nan if kind.is_floating_point else 0)
-            mark_real(scalar, _PLACEHOLDER)
-            self._scalars[dtype, on_host] = scalar
-        return scalar.expand(shape).detach()
+        return self._expanded(dtype, on_host, tuple(shape)).detach()
+
+
+@torch.inference_mode(False)
+def _expanded(device: torch.device, dtype: str, on_host: bool, shape: tuple[int, ...]) -> Tensor:
+    kind = getattr(torch, dtype)
+    tensor = placeholder(
+        torch.Size(shape), kind, "cpu" if on_host else device, math.nan if kind.is_floating_point else 0
+    )
+    mark_real(tensor, _PLACEHOLDER)
+    return tensor
 
 
 class NotLogged:
@@ -81,6 +85,7 @@ class Values:
         self._placeholders = placeholders
         self._references: list[weakref.ref[Tensor]] = []
         self._numbers: dict[int, int] = {}  # by id
+        self._constants: dict[int, weakref.ref[Tensor]] = {}  # a cache, since every block gets the same masks
         self.sites: list[str] = []  # where each was created, which identifies it in other micro-batches too
         self._layer, self._calls = 0, Counter[str]()
         self._views_of_constants: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -94,9 +99,14 @@ class Values:
 
     def number_of(self, tensor: Tensor) -> int | None:
         """Return an activation's number, or None for a constant. A view that no traced call made is numbered now."""
-        if (number := self.known(tensor)) is None and (tensor.grad_fn is not None or _mark_of(tensor)):
+        if (number := self.known(tensor)) is not None:
+            return number
+        if (reference := self._constants.get(id(tensor))) is not None and reference() is tensor:
+            return None
+        if tensor.grad_fn is not None or _mark_of(tensor):
             return self._add(tensor, self._site("view"))
-        return number
+        self._constants[id(tensor)] = weakref.ref(tensor)
+        return None
 
     def alive(self) -> Iterator[tuple[int, Tensor]]:
         tensors = (reference() for reference in self._references)
@@ -152,6 +162,7 @@ class Values:
                 if each is not None and self.known(each) is None:
                     self._add(each, f"{site}.written {index} {depth}")
             mark_real(tensor, mark)
+            self._constants.clear()
 
     def replay(self, name: str, text: str, arguments: Sequence[Tensor]) -> Any:
         """Return the result that `record` described, with placeholders for its tensors."""
@@ -172,6 +183,8 @@ class Values:
             elif origin >= 0 and list(tensor.shape) != shape:  # changed in place
                 torch_private.swap_contents(tensor, self._placeholders.new(dtype, on_host, shape))
             tensors.append(tensor)
+        if structure == 0:
+            return tensors[0]
         return Flat(structure, tensors, [plain.decode(leaf) for leaf in leaves]).build()
 
     def receive(self, received: dict[int, Tensor], on_missing: Callable[[Tensor, str], None]) -> None:
