@@ -188,7 +188,7 @@ def _model(model_class, model_type, task, recipe):
         if isinstance(part, nn.modules.dropout._DropoutNd):
             part.p = 0.0
     with torch.no_grad():  # a gate that starts at zero would hide the gradients behind it
-        for parameter in filter(torch.is_floating_point, model.parameters()):
+        for parameter in (each for each in model.parameters() if each.requires_grad):
             parameter += 0.02 * torch.randn_like(parameter)
     return model
 

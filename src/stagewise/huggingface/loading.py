@@ -153,7 +153,7 @@ def _open_base(name: str, dtype: Any, arguments: dict[str, Any], auto_class: Any
         raise ConfigError(f"{name!r} has none of the weights of a {type(model).__name__}. Check auto_class.")
     if new := missing | mismatched:
         _initialize(model, new)
-        weights.new = list(new.values())
+        weights.new = [key for tensor, key in new.items() if tensor.requires_grad]  # not fixed sinusoidal tables
     return model, weights
 
 
