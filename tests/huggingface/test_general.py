@@ -197,6 +197,21 @@ def test_any_class_from_files_and_back(kind, is_on_meta, tmp_path):
     assert sorted(stored) == sorted(index["weight_map"])
 
 
+def save_with_a_wrong_renaming(folder):
+    def rename(_model, state):
+        return {f"wrong.{name}": tensor for name, tensor in state.items()}
+
+    engine = start(stagewise.split(tiny_t5(), 2, example=padded_batches(1)[0]))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("transformers.core_model_loading.revert_weight_conversion", rename)
+        engine.save_pretrained(folder)
+
+
+def test_names_that_would_not_load_are_not_saved(tmp_path):
+    on_ranks(2, save_with_a_wrong_renaming, tmp_path)
+    assert_same(transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path).state_dict(), tiny_t5().state_dict())
+
+
 def train_a_new_head(folder, has_lora):
     auto_class, settings = transformers.AutoModelForSequenceClassification, {"num_labels": 3}
     batches = [batch | {"labels": torch.tensor([0, 2])} for batch in padded_batches(4)]

@@ -124,7 +124,12 @@ def conversions(model: Any, stored: Mapping[str, Callable[[], Tensor]]) -> dict[
 
 def as_stored(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """Convert the tensors of complete modules to their stored form. This is the inverse of `conversions`."""
-    return loading.revert_weight_conversion(model, state)
+    stored = loading.revert_weight_conversion(model, dict(state))
+    if stored.keys() == state.keys() or getattr(model, "hf_quantizer", None) is not None:
+        return stored
+    # Transformers' reverse renaming can give names that it does not load. It always loads the model's own.
+    loaded = conversions(shallow_copy(model), {key: tensor.clone for key, tensor in stored.items()})
+    return stored if loaded.keys() == state.keys() else state
 
 
 def build(kind: Any, config: Any, **options: Any) -> Any:
