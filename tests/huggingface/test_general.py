@@ -367,7 +367,9 @@ def train_a_diffusion_model(folder):
         model.add_adapter(lora_config(target_modules=["to_q"]))
     split = stagewise.split(adapted, 2, example=batches[0], compute_loss=compute_loss)
     check(split, alone, batches, compute_loss).save_pretrained(folder / "lora")
-    assert_same(load_file(next((folder / "lora").iterdir())), peft.get_peft_model_state_dict(alone), rounding=True)
+    assert_same(
+        load_file(next((folder / "lora").glob("*.safetensors"))), peft.get_peft_model_state_dict(alone), rounding=True
+    )
 
 
 def test_a_diffusers_model_from_files_and_back(tmp_path):

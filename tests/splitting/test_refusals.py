@@ -1,6 +1,9 @@
 """What `split` cannot do rightly is an error on every rank that names the cause."""
 
+import contextvars
 import copy
+import functools
+import random
 import re
 
 import pytest
@@ -85,7 +88,31 @@ def _compiled_block():
     return made
 
 
+def _annealed():
+    class Tempered(Block):
+        def forward(self, x):
+            return super().forward(x) / self.temperature
+
+    def compute_loss(model, batch):
+        loss = regression(model, batch)
+        for block in model.blocks:
+            block.temperature *= 0.9
+        return loss
+
+    made = _with(compute_loss=compute_loss, block=Tempered)
+    for block in made.model.blocks:
+        block.temperature = 1.0
+    return made
+
+
+def _hidden_store():
+    store = contextvars.ContextVar("store")
+    return _with(lambda net, x: (store.set(x), net.in_order(x))[1])
+
+
 AT_SPLIT = {
+    "annealed": (_annealed, {}, "changes 'temperature' after 'blocks.0' has run"),
+    "hidden store": (_hidden_store, {}, "in a place that split cannot find"),
     "reentrant": (_reentrant, {}, "'blocks.0' is called inside .* use_reentrant=False"),
     "gradient": (_gradient_penalty, {}, r"calls grad\(\)"),
     "outside": (_parameter_outside, {}, "not in the model, so it would not be trained"),
@@ -157,9 +184,26 @@ def _write_through_an_index():
     return _with(body)
 
 
+def _late_hook():
+    def body(net, x):
+        y = net.in_order(x)
+        x.register_hook(lambda gradient: 2 * gradient)
+        return x + y
+
+    return _with(body)
+
+
+def _backward_hooks(path):
+    made = _with()
+    made.model.get_submodule(path).register_full_backward_hook(lambda _, gradients, __: (2 * gradients[0],))
+    return made
+
+
 @pytest.mark.parametrize(
     ("factory", "message"),
     [
+        (_late_hook, "hook on an activation that an earlier stage has used"),
+        (functools.partial(_backward_hooks, "blocks.2"), "'blocks.2' has a backward hook"),
         (_counter_at_the_end, "calls mul in layer 0 where that stage passed other arguments"),
         (_extra_round, "returns to the block 'blocks.0' more often"),
         (_weight_elsewhere, "'stem.weight' at a point where the example did not"),
@@ -201,6 +245,7 @@ def _counter_for_the_loss():
     ("factory", "arguments"),
     [
         (_vmap_in_a_block, {"blocks": ["sine", "blocks"]}),
+        (functools.partial(_backward_hooks, "blocks.0"), {}),
         (_own_generator, {"partition_method": "auto"}),
         (_counter_for_the_loss, {"placement": "loop"}),
     ],
@@ -221,3 +266,36 @@ def _misuse():
 
 def test_misuse_after_the_split():
     on_ranks(2, _misuse)
+
+
+def _self_conditioning(is_likely):
+    def compute_loss(model, batch):
+        x = batch[0]
+        if (random.random() < 0.5) == is_likely:
+            with torch.no_grad():
+                x = x + model(x)
+        return regression(model, (x, batch[1]))
+
+    return _with(compute_loss=compute_loss)
+
+
+def _rounds(is_likely):
+    return trained(functools.partial(_self_conditioning, is_likely), 2)[0].plan.layout.chunks_per_stage
+
+
+@pytest.mark.parametrize("is_likely", [True, False])
+def test_a_random_second_round_is_found_whichever_way_the_first_draw_falls(is_likely):
+    assert on_ranks(2, _rounds, is_likely) == [2, 2]
+
+
+def _write_between_steps():
+    model, compute_loss, batches = build("plain")
+    engine = engine_of(model, compute_loss, batches[0], 2)
+    for parameter in model.parameters():
+        parameter.data.clamp_(-0.01, 0.01)
+    if (state := engine.full_state_dict()) is not None:
+        assert max(tensor.abs().max() for tensor in state.values()) == pytest.approx(0.01)
+
+
+def test_every_rank_may_write_to_every_weight_between_steps():
+    on_ranks(2, _write_between_steps)

@@ -421,6 +421,68 @@ def caches_and_buffers():
 
 
 @hand_written
+def state_outside_the_model():
+    """As in DINO, the criterion has a running mean. The losses go to a store that is emptied by replacing its list."""
+
+    class Store:
+        def __init__(self):
+            self.losses = []
+
+        def add(self, loss):
+            self.losses.append(loss)
+
+        def take(self):
+            losses, self.losses = self.losses, []
+            return sum(losses)
+
+    class Penalized(Block):
+        def forward(self, x):
+            if len(x) != 3:
+                store.add(self.up(x).square().mean())
+            return super().forward(x)
+
+    store, center, calls = Store(), torch.zeros(WIDTH), 0
+
+    def compute_loss(model, batch):
+        nonlocal calls
+        calls += 1
+        output = model(batch[0])
+        center.lerp_(output.detach().mean(0), 0.5)
+        return F.mse_loss(output - center, batch[1]) * calls / 6 + store.take()
+
+    return Model(Net(block=Penalized), compute_loss, vectors)
+
+
+@hand_written
+def module_for_each_task():
+    def compute_loss(net, batch):
+        x, y, task = batch
+        return F.mse_loss(net.heads[task](net(net.stems[task](x))), y)
+
+    net = Net()
+    net.heads, net.stems = (nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3)) for _ in range(2))
+    return Model(net, compute_loss, lambda n: (*vectors(n), (n + 1) % 3))
+
+
+@hand_written
+def graph_network():
+    class Convolution(Block):
+        def forward(self, x, adjacency):
+            return super().forward(torch.sparse.mm(adjacency, x))
+
+    def compute_loss(net, batch):
+        x, y, adjacency = batch
+        for block in net.blocks:
+            x = block(x, adjacency)
+        return F.mse_loss(net.head(net.stem(x)), y)
+
+    def batch(n):
+        return *vectors(n), (0.3 * torch.ones(3 + n % 3, 3 + n % 3).triu()).to_sparse()
+
+    return Model(Net(block=Convolution), compute_loss, batch)
+
+
+@hand_written
 def small_shared_module():
     def body(net, x):
         for block in net.blocks:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,16 +12,8 @@ from stagewise.distributed.p2p import P2P
 from stagewise.distributed.shards import local, sharding_of
 from stagewise.model.chunk import Layer
 from stagewise.model.stage import PipelineStage
+from stagewise.utils.sparse import from_dense_parts, to_dense_parts
 from stagewise.utils.tree import flatten, map_tensors
-
-
-class _Sparse(NamedTuple):
-    """A sparse tensor as dense components, which can be sent between ranks."""
-
-    indices: Tensor
-    values: Tensor
-    shape: torch.Size
-    layout: torch.layout
 
 
 def gather_state(stage: PipelineStage, p2p: P2P, only: Collection[str] | None = None) -> dict[str, Any] | None:
@@ -78,17 +70,8 @@ def full_tensor(tensor: Tensor, grid: PipelineParallelGrid) -> Tensor:
 
 
 def _pack(value: Any) -> Any:
-    value = map_tensors(lambda tensor: tensor.detach().cpu(), value)
-    if not isinstance(value, Tensor) or value.layout is torch.strided:
-        return value
-    coo = value.to_sparse_coo().coalesce()
-    return _Sparse(coo.indices(), coo.values(), value.shape, value.layout)
+    return to_dense_parts(map_tensors(lambda tensor: tensor.detach().cpu(), value))
 
 
 def _unpack(value: Any) -> Any:
-    value = map_tensors(Tensor.clone, value)
-    if not isinstance(value, _Sparse):
-        return value
-    indices, values, shape, layout = value
-    coo = torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False)
-    return coo.to_sparse(layout=layout)
+    return from_dense_parts(map_tensors(Tensor.clone, value))

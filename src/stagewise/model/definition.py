@@ -22,6 +22,7 @@ class ModelDefinition:
     """A list of layers. A model that is more than that overrides how it reads batches, names tensors and saves."""
 
     averages_outputs: ClassVar[bool] = True  # in eval_batch, as DeepSpeed does
+    checkpoints_by_interval: ClassVar[bool] = True  # and in the mode that the config names
 
     grid: PipelineParallelGrid
     rng: RNG

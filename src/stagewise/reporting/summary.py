@@ -64,6 +64,8 @@ def _checkpointing(module: PipelineModule, settings: Settings, plan: Plan, budge
         return f"non-reentrant, planned for a memory budget of {format_bytes(budget)}{when}{ignored}"
     if not interval:
         return "off"
+    if not module.pipeline_definition.checkpoints_by_interval:
+        return "non-reentrant, each block by itself"
     method = {
         Method.FULL: "non-reentrant (use_reentrant: false)",
         Method.REENTRANT: "reentrant (use_reentrant: true; skips a trainable block with no floating-point input)",

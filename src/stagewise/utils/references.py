@@ -3,7 +3,7 @@
 import functools
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,19 +14,23 @@ _COLLECTIONS = list, tuple, set, deque, dict
 _MAX_ITEMS = 256  # larger collections are skipped, so that no dataset is traversed
 
 
-def reachable(roots: Iterable[Any], depth: int, only_named: bool = False) -> Iterator[Any]:
+def reachable(
+    roots: Iterable[Any], depth: int, only_named: bool = False, follows: Callable[[Any], bool] | None = None
+) -> Iterator[Any]:
     """Yield each object once that is reachable through attributes, items, closures and referenced globals.
 
-    With `only_named`, an attribute is followed only if some code on the path refers to its name.
+    With `only_named`, an attribute is followed only if some code on the path refers to its name. `follows` selects the
+    objects to look into, and can select Python modules too.
     """
+    atoms = _ATOMS if follows is None else _ATOMS - {types.ModuleType}
     seen: dict[int, Any] = {}
     names: set[str] = set()
     level = list(roots)
     for _ in range(depth + 1):
-        fresh = {id(value): value for value in level if type(value) not in _ATOMS and id(value) not in seen}
+        fresh = {id(value): value for value in level if type(value) not in atoms and id(value) not in seen}
         seen |= fresh
         yield from fresh.values()
-        level = []
+        level, fresh = [], {key: value for key, value in fresh.items() if follows is None or follows(value)}
         for value in fresh.values():
             if (function := _function_of(value)) is not None:
                 own = names_in(function.__code__)

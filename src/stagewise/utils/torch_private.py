@@ -308,3 +308,7 @@ def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
         return wrapper(own, own._call_impl, *args, **kwargs)
 
     module._compiled_call_impl = types.MethodType(wrapped, module)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks)

@@ -16,15 +16,9 @@ from stagewise.model.chunk import DEFAULT_OPTIONS, BlockCall, Layer
 from stagewise.splitting.replay.blocks import Named, Switch, find_blocks, inner_blocks, named_blocks, release, size_of
 from stagewise.splitting.replay.forward import ForwardPass
 from stagewise.splitting.replay.program import Around, BlockInfo, Program
+from stagewise.splitting.replay.reach import reach_of, tables_of
 from stagewise.splitting.replay.recompute import invoke
-from stagewise.splitting.replay.state import (
-    PythonState,
-    Snapshot,
-    containers_of,
-    generators_of,
-    save_generators,
-    tables_of,
-)
+from stagewise.splitting.replay.state import PythonState, Snapshot, save_values
 from stagewise.splitting.replay.structure import Structure, build_structure, repeated_blocks
 from stagewise.splitting.replay.survey import ComputeLoss, Findings, Survey, saving_into
 from stagewise.splitting.replay.weights import Weights
@@ -36,6 +30,7 @@ from stagewise.utils.text import format_bytes, listed
 from stagewise.utils.tree import map_tensors
 
 _SMALL_SHARE = 0.25  # of the parameters. Repeated blocks below it are tied between layers, in place of more rounds.
+_RANDOM_RUNS = 8  # of an example whose path depends on a random number, as in self-conditioning
 _NOTABLE_BYTES = 1 << 26
 
 
@@ -124,13 +119,17 @@ class Analysis:
                     survey = self._survey_once(blocks)
                 except RuntimeError:
                     raise error from None
-        gathered = self._comm.all_gather_json(dataclasses.asdict(survey.findings))
+            own = [survey.findings]
+            for number in range(1, _RANDOM_RUNS if survey.findings.starts_with_draw else 1):
+                own.append(self._survey_once(blocks, number, survey.state).findings)
+        gathered = [run for runs in self._comm.all_gather_json(list(map(dataclasses.asdict, own))) for run in runs]
         return [Findings(**run) for at, run in enumerate(gathered) if run not in gathered[:at]], survey.state
 
-    def _survey_once(self, blocks: Named) -> Survey:
+    def _survey_once(self, blocks: Named, stream: int = 0, state: PythonState | None = None) -> Survey:
         survey = Survey(self._model, self._weights, blocks, self._switch, self._comm.begin)
+        survey.state = state or survey.state
         with self._trial(*self._around):
-            self._rng.start("example")
+            self._rng.start_branch(stream and self._rng.number("example", stream), 0)  # 0 as in `_learn_uses`
             survey.run(self._request.compute_loss, self._example())
         return survey
 
@@ -140,7 +139,6 @@ class Analysis:
     @contextlib.contextmanager
     def _trial(self, *around: Around) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.callback(save_generators(generators_of(self._model, self._request.compute_loss)))
             if any(map(torch_private.is_compiled_wrapper, self._model.modules())):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for each in (*around, *self._trial_around):
@@ -178,7 +176,8 @@ class Analysis:
         """Run the example as one chunk, to see which layers use each activation."""
         model, context = self._model, _ExampleContext(program, self._comm.begin)
         layers = [Layer(index, "", invoke, None) for index in range(program.structure.layers)]
-        before = Snapshot([*containers_of(model, program.compute_loss), *tables_of(model)])
+        before = Snapshot([*reach_of(model, program.compute_loss).containers, *tables_of(model)])
+        restore_values = save_values(program.state.holders)
         try:
             if not model.training:
                 model.train()
@@ -186,6 +185,7 @@ class Analysis:
                 ForwardPass(program, layers, context, _bare_call, learns=True).run(self._example())
         finally:
             before.restore()
+            restore_values()
             self._weights.give_back(range(len(self._weights)))
 
 

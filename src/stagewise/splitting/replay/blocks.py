@@ -109,6 +109,9 @@ class Switch:
         self.handler: Handler | None = None
         self.is_recomputing = False
 
+    def is_idle(self) -> bool:
+        return self.handler is None and not self.is_recomputing
+
     def __deepcopy__(self, _memo: Any) -> "Switch":
         return Switch()
 

@@ -5,6 +5,7 @@ import re
 from enum import Enum, auto
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stagewise.utils.averages import record_metric
@@ -72,8 +73,9 @@ def _collect(values: Any, tensors: list[Tensor], numbers: list[Any]) -> None:
 
 
 def is_constant_input(tensor: Tensor) -> bool:
-    """Return whether a tensor of a micro-batch is sent to every stage, as token ids, masks and labels are.
+    """Return whether a tensor of a micro-batch is sent to every stage, as token ids, masks and sparse matrices are.
 
     Each stage then computes attention masks and position embeddings for itself, and they are not sent.
     """
-    return tensor.dim() <= 2 and not (tensor.is_floating_point() or tensor.is_complex())
+    is_index = tensor.dim() <= 2 and not (tensor.is_floating_point() or tensor.is_complex())
+    return is_index or tensor.layout is not torch.strided

@@ -59,7 +59,7 @@ def read_batch(item: Any) -> Any:
 
 @dataclass(eq=False, kw_only=True)
 class ReplayDefinition(ModelDefinition):
-    averages_outputs = False
+    averages_outputs = checkpoints_by_interval = False
 
     program: Program
     save: Save

@@ -17,12 +17,13 @@ from stagewise.splitting.replay.absent import is_absent, make_absent, note_use
 from stagewise.splitting.replay.calls import Kind, arguments_of, classify, is_constant_input
 from stagewise.splitting.replay.program import BlockInfo, Program
 from stagewise.splitting.replay.recompute import present_tensors, repeatable
-from stagewise.splitting.replay.state import Snapshot, save_generators
+from stagewise.splitting.replay.state import Snapshot, save_values
 from stagewise.splitting.replay.structure import Cursor
 from stagewise.splitting.replay.survey import REENTRANT, can_start_stage, is_same, version_of
 from stagewise.splitting.replay.values import Values, is_placeholder
 from stagewise.utils import torch_private
-from stagewise.utils.tree import flatten
+from stagewise.utils.sparse import from_dense_parts, to_dense_parts
+from stagewise.utils.tree import flatten, map_tensors
 
 _EXPANDED = "calls"  # in the log, in place of a block's result: its own calls follow
 _SIMPLE = frozenset({Tensor, nn.Parameter, tuple, bool, int, float, str, type(None)})
@@ -37,7 +38,7 @@ class Progress(NamedTuple):
     """What a chunk sends to the next."""
 
     log: str  # a line for each call: its name, a checksum of its arguments, and its results
-    constants: list[Tensor]  # of the micro-batch
+    constants: list[Any]  # of the micro-batch
     numbers: list[int]
     activations: list[Tensor]
 
@@ -80,7 +81,7 @@ class ForwardPass(TorchFunctionMode):
         self._log: list[str] = []
         self._pending: deque[str] = deque()  # lines that have yet to be replayed
         self._received: dict[int, Tensor] = {}
-        self._constants: list[Tensor] = []
+        self._constants: list[Any] = []
         self._flags: dict[int, bool] = {}  # `requires_grad` of the weights on which the pass has set it
         self._is_live = self._is_paused = self._is_in_block = False
         self._sent: Progress | None = None
@@ -93,7 +94,7 @@ class ForwardPass(TorchFunctionMode):
                 stack.enter_context(around())
             stack.enter_context(self._cleaning_up())
             if program.is_trial:
-                stack.callback(save_generators(program.generators))
+                stack.callback(save_values(program.state.holders))
             if self._context.options.returns_outputs:
                 stack.enter_context(program.model.register_forward_hook(lambda *call: outputs.append(call[2])))
             batch = self._first_batch(value) if self._start == 0 else self._replayed_batch(value)
@@ -133,7 +134,7 @@ class ForwardPass(TorchFunctionMode):
         self._go_live(0)
         self._enter(0)
         flat = flatten(batch)
-        self._constants = [tensor for tensor in flat.tensors if is_constant_input(tensor)]
+        self._constants = [to_dense_parts(tensor) for tensor in flat.tensors if is_constant_input(tensor)]
         # Copies, because the model may modify them, and later stages and a repeated step need the originals.
         tensors = [tensor.clone() for tensor in flat.tensors]
         constants, batch = [tensor for tensor in tensors if is_constant_input(tensor)], flat.build(tensors)
@@ -144,7 +145,8 @@ class ForwardPass(TorchFunctionMode):
         self._log, self._constants = [progress.log], progress.constants
         self._pending.extend(progress.log.split("\n"))
         self._received = dict(zip(progress.numbers, progress.activations, strict=True))
-        return self._values.replay("input", self._next_line("input 0"), [each.clone() for each in self._constants])
+        constants = [from_dense_parts(map_tensors(Tensor.clone, each)) for each in self._constants]
+        return self._values.replay("input", self._next_line("input 0"), constants)
 
     def _finish(self, result: Result) -> Result:
         flat = flatten(result)
@@ -207,11 +209,16 @@ class ForwardPass(TorchFunctionMode):
                         f"it calls {name}() on {self._program.weights.name(number)!r} at a point where the example did "
                         "not, so that weight is in another layer. Give split an example that takes this path too"
                     )
-                self._move_to(layer, tensors)
+                self._move_to(layer, tensors, self._program.weights.places[number][0].path)
                 self._cursor.seed(layer)
         if not self._is_live:
             return self._values.replay(name, self._next_line(call), tensors)
         self._use(tensors)
+        if name == "register_hook" and self._values.known(tensors[0]) in self._values.used_earlier - {None}:
+            raise PipelineError(
+                "it registers a hook on an activation that an earlier stage has used too, so the hook would see only a "
+                "part of its gradient. Register it right after computing the tensor"
+            )
         versions = [(at, version_of(tensors[at])) for at in self._writable(arguments)]
         if arguments.weights and not self._is_in_block and torch_private.saved_tensor_hooks() == self._hooks:
             with self._context.deferring():
@@ -264,13 +271,14 @@ class ForwardPass(TorchFunctionMode):
             raise PipelineError(_DIVERGED.format(f"calls {own} in layer {self._cursor.layer}", other))
         return line[len(call) + 1 :]
 
-    def _move_to(self, layer: int, arguments: Sequence[Tensor]) -> None:
-        """Move on to the layer that a call with these arguments belongs to. This may start or end the chunk."""
+    def _move_to(self, layer: int, arguments: Sequence[Tensor], path: str | None = None) -> None:
+        """Move on to the layer of a call in the module at `path`. This may start or end the chunk."""
         if layer == self._cursor.layer:
             return
         if not self._is_live and layer >= self._start:
             self._go_live(layer)
         if layer >= self._stop:
+            _check_no_backward_hook(self._program.model, path)
             self._sent = self._progress(arguments)
             raise _Stop
         self._enter(layer)
@@ -314,7 +322,7 @@ class ForwardPass(TorchFunctionMode):
         with self._paused():
             arguments, cursor = self._read(*arguments_of(args, kwargs)), self._cursor
             call = _describe(path.replace(" ", "_"), arguments)
-            self._move_to(cursor.layer_of_block(path), arguments.tensors)
+            self._move_to(cursor.layer_of_block(path), arguments.tensors, path)
             branch, self._is_in_block = cursor.next_branch(), True
             try:
                 if self._is_live:
@@ -348,7 +356,7 @@ class ForwardPass(TorchFunctionMode):
             return present_tensors(results[0])
 
         mutable = [each for each in (*args, *kwargs.values()) if type(each) not in _SIMPLE]
-        before = None if is_expanded else (Snapshot(block.containers), flatten(mutable))
+        before = None if is_expanded else (Snapshot([*block.containers, *program.state.current()]), flatten(mutable))
         if is_expanded:
             self._log.append(f"{call} {_EXPANDED}")
         is_asked = self._context.recomputes(layer) or torch_private.is_in_checkpoint()
@@ -363,6 +371,7 @@ class ForwardPass(TorchFunctionMode):
         if before is not None:
             if before[0].changed() or not is_same(before[1], flatten(mutable)):
                 program.misses.side_effects.append(path)
+                before[0].restore()  # the step will be repeated
             self._record(call, "block", results[0], arguments, [])
         return results.pop()
 
@@ -394,6 +403,16 @@ class _Uses(TorchFunctionMode):
         if classify(func)[1] is not Kind.METADATA:
             self._use(arguments_of(args, kwargs or {})[0])
         return func(*args, **kwargs or {})
+
+
+def _check_no_backward_hook(model: nn.Module, path: str | None) -> None:
+    names = path.split(".") if path else []
+    for prefix in (".".join(names[:count]) for count in range(len(names) + 1)):
+        if torch_private.has_backward_hooks(model.get_submodule(prefix)):
+            raise PipelineError(
+                f"{prefix or 'the model'!r} has a backward hook, but the gradients of its inputs and of its outputs "
+                "are on different stages. Register it on a module inside a block, or on a tensor"
+            )
 
 
 def _describe(name: str, arguments: _Arguments) -> str:

@@ -15,8 +15,9 @@ from stagewise.model.sharding import forget_replacement
 from stagewise.splitting.replay.blocks import release
 from stagewise.splitting.replay.forward import ForwardPass
 from stagewise.splitting.replay.program import BlockInfo, Program
+from stagewise.splitting.replay.reach import tables_of
 from stagewise.splitting.replay.recompute import invoke
-from stagewise.splitting.replay.state import Snapshot, tables_of
+from stagewise.splitting.replay.state import Snapshot
 from stagewise.utils import torch_private
 from stagewise.utils.text import listed
 
@@ -82,7 +83,7 @@ class SegmentList(LayerList):
         self._check_writes(bounds)
         self._is_placed = True
         program.weights.load(number for index in indices for number in self._weights[index])
-        program.weights.release_rest()
+        program.weights.release_rest(program.switch.is_idle)
         program.last_chunk_stop = indices[-1] + 1
 
     def _check_writes(self, bounds: Sequence[int]) -> None:

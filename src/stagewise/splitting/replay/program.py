@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from stagewise.errors import PipelineError
 from stagewise.splitting.replay.blocks import Named, Switch, release
-from stagewise.splitting.replay.state import PythonState, Snapshot, containers_of, generators_of, save_generators
+from stagewise.splitting.replay.reach import reach_of
+from stagewise.splitting.replay.state import PythonState, Snapshot, save_values
 from stagewise.splitting.replay.structure import Structure
 from stagewise.splitting.replay.survey import ComputeLoss
 from stagewise.splitting.replay.values import Placeholders, mark_real
@@ -24,7 +25,7 @@ class BlockInfo:
     def __init__(self, module: nn.Module, sharded: Collection[nn.Module]) -> None:
         self.module = module
         self.attributes = [vars(part) for part in module.modules()]
-        self.containers = containers_of(module)
+        self.containers = reach_of(module).containers
         hidden = {inner for part in module.modules() if part in sharded for inner in part.modules()}
         inner = [part for part in module.modules() if part is not module and part not in hidden]
         self.hook_tables = [table for part in inner for table in torch_private.forward_hook_tables(part)]
@@ -64,8 +65,7 @@ class Program:
         self.is_trial = False  # passes leave no trace, as in profiling
         self.trial_calls: list[str] = []  # of the latest such pass
         self.misses = Misses()
-        self.generators = generators_of(model, compute_loss)
-        self._step_start, self._restore_generators = Snapshot(()), save_generators(())
+        self._step_start, self._restore_values = Snapshot(()), save_values(())
 
     def __deepcopy__(self, _memo: Any) -> "Program":
         return self
@@ -78,7 +78,7 @@ class Program:
 
     def start_step(self) -> None:
         self.misses.clear()
-        self._step_start, self._restore_generators = self.state.snapshot(), save_generators(self.generators)
+        self._step_start, self._restore_values = self.state.snapshot(), save_values(self.state.holders)
 
     def learn(self, reports: Sequence[Any]) -> list[str]:
         """Apply all ranks' misses and undo the step's Python side effects. Return what was learned."""
@@ -91,9 +91,10 @@ class Program:
             for path in paths:
                 if not self.blocks[path].has_side_effects:
                     self.blocks[path].has_side_effects = True
+                    self.state.watch_lists(self.blocks[path].containers)
                     learned.append(f"{path!r} has side effects")
         self._step_start.restore()
-        self._restore_generators()
+        self._restore_values()
         return learned
 
 

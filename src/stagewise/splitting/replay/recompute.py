@@ -31,7 +31,7 @@ def repeatable(
     pending, switch = [first_call], program.switch
     absent = [tensor if is_absent(tensor) else None for tensor in arguments.tensors]
     arguments = arguments._replace(tensors=[])
-    containers = [*block.attributes, *program.state.containers.values()]
+    containers = [*block.attributes, *program.state.current()]
     then, parameters = Snapshot(containers), list(block.module.parameters())
     flags = [parameter.requires_grad for parameter in parameters]
 

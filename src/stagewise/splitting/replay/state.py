@@ -5,55 +5,28 @@ reference pass, and a recomputation repeats a block's side effects. Both are und
 """
 
 import operator
-import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from stagewise.splitting.replay.reach import Container
 from stagewise.utils import generators
-from stagewise.utils.references import reachable
+from stagewise.utils.tree import flatten
 
-_SEARCH_DEPTH = 3
 _MISSING = object()
-_CONTAINERS = dict, list, deque
-_NOT_DATA = Tensor, type, types.ModuleType, types.FunctionType, types.MethodType
-
-Container = Any  # a dict, list or deque
 
 
-def containers_of(module: nn.Module, *functions: Any) -> list[Container]:
-    """Return the mutable containers that a module's code, and these functions, can reach by name."""
-    found: list[Any] = []
-    for value in reachable([*functions, *module.modules()], _SEARCH_DEPTH, only_named=True):
-        if isinstance(value, _CONTAINERS):
-            found.append(value)
-        elif hasattr(value, "__dict__") and not isinstance(value, _NOT_DATA):
-            found.append(vars(value))
-    return list({id(each): each for each in found if isinstance(each, _CONTAINERS)}.values())
-
-
-def generators_of(module: nn.Module, *functions: Any) -> list[Any]:
-    found = reachable([*functions, *module.modules()], _SEARCH_DEPTH, only_named=True)
-    return [value for value in found if type(value) in generators.GENERATORS]
-
-
-def save_generators(found: Iterable[Any]) -> Callable[[], None]:
-    """Return a function that restores the generators' present states."""
-    states = [(generator, generators.get_state(generator)) for generator in found]
+def save_values(holders: Iterable[Any]) -> Callable[[], None]:
+    """Return a function that restores the present values of tensors and states of generators."""
+    saved = [(each, each.data.clone() if isinstance(each, Tensor) else generators.get_state(each)) for each in holders]
 
     def restore() -> None:
-        for generator, state in states:
-            generators.set_state(generator, state)
+        for holder, value in saved:
+            holder.data.copy_(value) if isinstance(holder, Tensor) else generators.set_state(holder, value)
 
     return restore
-
-
-def tables_of(module: nn.Module) -> list[Container]:
-    """Return the attribute dicts of all submodules, and the containers in them, such as those of hooks."""
-    attributes = [vars(part) for part in module.modules()]
-    return [*attributes, *(value for table in attributes for value in table.values() if isinstance(value, _CONTAINERS))]
 
 
 class Snapshot:
@@ -106,11 +79,18 @@ def _is_equal(one: Any, other: Any) -> bool:
     return one is other or (type(one) is type(other) and type(one) in (int, float, str) and one == other)
 
 
+def _holds_graph(container: Container) -> bool:
+    """A list of activations serves one forward pass, even if that pass replaced it and did not empty it."""
+    is_list = isinstance(container, list | deque)
+    return is_list and any(tensor.grad_fn is not None for tensor in flatten(list(container)).tensors)
+
+
 class PythonState:
     """The containers that the example changed, and which of the changes outlasted its forward pass."""
 
     def __init__(self) -> None:
         self.containers: dict[int, Container] = {}
+        self.holders: list[Any] = []  # generators, and the plain tensors that it modified in place
         self._keys: dict[int, set[Any]] = {}
         self._temporary_keys: dict[int, Collection[Any]] = {}  # of the containers with lasting changes
 
@@ -119,11 +99,20 @@ class PythonState:
         for now, then in changes:
             self.containers[id(now)] = now
             keys = self._keys[id(now)] = self._keys.get(id(now), set()) | changed_keys(now, then)
-            if is_final:
+            if is_final and not _holds_graph(now):
                 self._temporary_keys[id(now)] = keys - changed_keys(now, then)
 
+    def watch_lists(self, containers: Iterable[Container]) -> None:
+        """Add the lists that a block may fill with activations, though it did not in the example."""
+        self.containers |= {id(each): each for each in containers if isinstance(each, list | deque)}
+
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.containers.values())
+        return Snapshot(self.current())
+
+    def current(self) -> list[Container]:
+        """Return the containers, and those that they hold now in place of the example's."""
+        held = (dict.get(self.containers[identity], key) for identity, keys in self._keys.items() for key in keys)
+        return [*self.containers.values(), *(each for each in held if isinstance(each, dict | list | deque))]
 
     def undo_temporary(self, snapshot: Snapshot) -> None:
         snapshot.restore(self._temporary_keys)

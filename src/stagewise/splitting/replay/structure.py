@@ -132,13 +132,16 @@ def build_structure(blocks: Named, weights: Weights, runs: Sequence[Findings]) -
 
 
 def _in_order(registered: list[str], runs: Sequence[Findings]) -> list[str]:
-    """Order blocks by their first call. One that a run skips follows its predecessor in another run or the model."""
+    """Order blocks by their first call. One that a run skips goes beside its neighbours in another run or the model."""
     order: list[str] = []
     for sequence in (*map(_calls, runs), registered):
         position = 0
-        for path in dict.fromkeys(sequence):
+        for at, path in enumerate(sequence := list(dict.fromkeys(sequence))):
             if path not in order:
-                order.insert(position, path)
+                parent = path.rpartition(".")[0]
+                siblings = [other for other in sequence if other in order and other.rpartition(".")[0] == parent]
+                is_first = siblings and sequence.index(siblings[0]) > at
+                order.insert(order.index(siblings[0]) if is_first else position, path)
             position = order.index(path) + 1
     return order
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import random
 import types
 import warnings
 import weakref
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator, MutableMapping, MutableSequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -18,14 +20,17 @@ from stagewise.distributed import plain
 from stagewise.errors import ConfigError
 from stagewise.splitting.replay.blocks import Named, Switch
 from stagewise.splitting.replay.calls import Kind, arguments_of, classify, is_constant_input
-from stagewise.splitting.replay.state import PythonState, Snapshot, changed_keys, containers_of, tables_of
+from stagewise.splitting.replay.reach import reach_of, tables_of
+from stagewise.splitting.replay.state import PythonState, Snapshot, changed_keys, save_values
 from stagewise.splitting.replay.weights import Weights
 from stagewise.utils import torch_private
 from stagewise.utils.averages import Mean
+from stagewise.utils.references import names_in
 from stagewise.utils.strides import is_ordinary
 from stagewise.utils.tree import flatten, map_tensors
 
 ComputeLoss = Callable[[Any, Any], Any]
+_LARGE_BYTES = 1 << 26  # a larger plain tensor is taken for data, and is not copied
 REENTRANT = (
     "{!r} is called inside a torch.autograd.Function, as a reentrant checkpoint does, so the model cannot be split "
     "there. Pass use_reentrant=False to the checkpoint, or name the modules around it in blocks="
@@ -44,6 +49,7 @@ class Findings:
     with_hidden_inputs: list[str] = field(default_factory=list)  # they read activations that are not arguments
     fills_arguments: bool = False  # a block stores activations in an argument, such as a cache
     reads_them: bool = False
+    starts_with_draw: bool = False  # Python code reads a random number before the first block
 
 
 @dataclass
@@ -80,6 +86,7 @@ class Survey(TorchFunctionMode):
         self._model, self._weights, self._blocks, self._switch, self._begin = model, weights, blocks, switch, begin
         self._numbers, self._borrowed = weights.numbers(), set[int]()
         self._activations = WeakIdKeyDictionary()  # each tensor's block call, or None
+        self._drawn = WeakIdKeyDictionary()  # random scalars
         self._weight_views = WeakIdKeyDictionary()
         self._generators: dict[Any, int] = {}  # the number of block calls before each one's first use
         self._in_arguments = WeakIdKeyDictionary()
@@ -87,7 +94,9 @@ class Survey(TorchFunctionMode):
         self._is_paused = False
         self._hooks: object = None
         self._watched: list[Any] = []
-        self._start = self._latest = Snapshot(())  # at the start, and after the first block
+        self._start = self._latest = Snapshot(())  # at the start, and after the latest block
+        self._late_changes: list[tuple[Any, Any, int]] = []  # a dict, a key, and the number of block calls before
+        self._written_plain: str | None = None
 
     def run(self, compute_loss: ComputeLoss, example: Any) -> None:
         weights, model = self._weights, self._model
@@ -95,25 +104,36 @@ class Survey(TorchFunctionMode):
         self._activations.update((each, None) for each in flatten(batch).tensors if not is_constant_input(each))
         before = [weights[number] for number in range(len(weights))]
         tables = {id(place.table) for places in weights.places for place in places}
-        containers = {id(each): each for each in (*containers_of(model, compute_loss), *tables_of(model))}
+        reach = reach_of(model, compute_loss)
+        containers = {id(each): each for each in (*reach.containers, *tables_of(model))}
+        plain = [(each, version_of(each), save_values([each])) for each in reach.tensors if each.nbytes <= _LARGE_BYTES]
+        restore_generators, self._plain = save_values(reach.generators), {id(each) for each, _, _ in plain}
+        self._seed, self._host_rng = torch.initial_seed(), _host_rng_state()
         original, flags = Snapshot(containers.values()), [tensor.requires_grad for tensor in before]
         try:
             if not model.training:  # as train_batch does
                 model.train()
             self._watched = [each for key, each in containers.items() if key not in tables]
-            self._start = self._latest = Snapshot(self._watched)
+            self._attributes = [each for each in self._watched if isinstance(each, dict) and dict.__len__(each)]
+            self._start = Snapshot(self._watched)
             self._switch.handler = self
             with torch.enable_grad(), saving_into(lambda: self._call.saved if self._call else []):
                 self._hooks = torch_private.saved_tensor_hooks()
                 with _UnseenCalls(self._on_unseen), self:
                     loss = compute_loss(model, batch)
             self.state.note(self._start.changed(), is_final=True)
-            self._warn_of_counters()
+            self._end_gap()
+            self._check_late_changes()
             places = ((number, own[0]) for number, own in enumerate(weights.places))
             self.findings.written += [at for at, place in places if place.table.get(place.name) is not before[at]]
         finally:
             self._switch.handler = None
             original.restore()
+            restore_generators()
+            written = [(each, restore) for each, version, restore in plain if version_of(each) != version]
+            for _, restore in written:
+                restore()
+            self.state.holders = [*reach.generators, *(each for each, _ in written)]
             for tensor, flag in zip(before, flags, strict=True):
                 tensor.requires_grad = flag
             self._give_back()
@@ -121,6 +141,22 @@ class Survey(TorchFunctionMode):
         if not isinstance(total, Tensor) or total.numel() != 1:
             found = f"a tensor of shape {list(total.shape)}" if isinstance(total, Tensor) else f"{total!r:.60}"
             raise ConfigError(f"compute_loss must return one number as a tensor, or a Mean, but returned {found}.")
+        del loss, total, batch
+        self._start = self._latest = Snapshot(())
+        self._check_nothing_is_left()
+
+    def _check_nothing_is_left(self) -> None:
+        for generation in (1, 2, None):
+            if not (left := [each for each in self._activations if each.grad_fn is not None]):
+                return
+            shape = list(left[0].shape)
+            del left
+            if generation is not None:
+                gc.collect(generation)
+        raise ConfigError(
+            f"The forward pass leaves a tensor of shape {shape} with its graph in a place that split cannot find, and "
+            "so cannot clean up on a stage that stops earlier. Keep it in an attribute of a module, or detach it."
+        )
 
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, (name, kind) = kwargs or {}, classify(func)
@@ -143,6 +179,12 @@ class Survey(TorchFunctionMode):
         written = [each for each, *flags in zip(tensors, is_written, is_traced, strict=True) if flags == [True, False]]
         if call is not None and any(id(tensor) in call.inputs for tensor in written):
             call.writes_constant = True
+        if call is None and not any(is_traced) and any(id(tensor) in self._plain for tensor in written):
+            self._written_plain = name
+        is_drawn = (kind is Kind.ONCE and not any(is_traced)) or any(tensor in self._drawn for tensor in tensors)
+        if is_drawn and not any(isinstance(event, str) for event in self.findings.events):
+            self.findings.starts_with_draw |= kind is Kind.READ
+            self._drawn.update((each, None) for each in arguments_of((result,), {})[0] if each.numel() == 1)
         if any(is_traced) or kind is Kind.ONCE:
             known = set(map(id, tensors)) - set(map(id, written))
             for tensor in (each for each in (*arguments_of((result,), {})[0], *written) if id(each) not in known):
@@ -220,6 +262,12 @@ class Survey(TorchFunctionMode):
         self._begin(f"the example, at {path}")
         with self._paused():
             self.state.note(self._start.changed())
+            self._end_gap()
+            if self._written_plain:
+                raise ConfigError(
+                    f"The forward pass calls {self._written_plain}() on a tensor that outlives it, but is no buffer "
+                    "of the model, so a stage with several chunks would do so twice. Register it as a buffer."
+                )
             self.findings.events.append(path)
             self._give_back()
             self._borrow(own := self._weights.numbers_in(self._blocks[path]))
@@ -240,19 +288,38 @@ class Survey(TorchFunctionMode):
                     raise ConfigError(_UNSEEN.format(call.unseen, f"in {path!r}, which has side effects"))
                 self.findings.with_side_effects.append(path)
             self._give_back()
-            self._latest = self._latest if self._latest is not self._start else Snapshot(self._watched)
+            self._latest = Snapshot(self._attributes)
         return result
 
-    def _warn_of_counters(self) -> None:
-        paths = {id(vars(part)): path or type(part).__name__ for path, part in self._model.named_modules()}
-        inside = {id(vars(part)) for block in self._blocks.values() for part in block.modules()}
-        for now, then in self._latest.changed() if self._latest is not self._start else ():
-            for key in changed_keys(now, then) if id(now) in paths.keys() - inside else ():
-                if type(now.get(key)) is type(then.get(key)) is int:
-                    warnings.warn(
-                        f"compute_loss changes {paths[id(now)]}.{key} after the first block, so earlier stages keep "
-                        "its old value. If they depend on it, set it between steps instead.",
-                        stacklevel=1,
+    def _end_gap(self) -> None:
+        """Note the numbers that the code after a block has changed, which that block's stage may never run."""
+        calls = [event for event in self.findings.events if isinstance(event, str)]
+        for now, then in self._latest.changed() if calls else ():
+            for key in changed_keys(now, then):
+                if all(type(dict.get(each, key)) in (int, float) for each in (now, then)):
+                    self._late_changes.append((now, key, len(calls)))
+        if not calls:
+            self.findings.starts_with_draw |= _host_rng_state() != self._host_rng
+        if torch.initial_seed() != self._seed:
+            warnings.warn(
+                "compute_loss seeds torch, but the engine seeds it again at each block, so that results do not depend "
+                "on the split. Draw the numbers before the first block, or pass them in the micro-batch.",
+                stacklevel=1,
+            )
+
+    def _check_late_changes(self) -> None:
+        calls = [event for event in self.findings.events if isinstance(event, str)]
+        start = {id(now): then for now, then in self._start.changed()}
+        for table, key, position in self._late_changes:
+            if id(table) not in start or key not in changed_keys(table, start[id(table)]):
+                continue
+            for path in sorted(set(calls[:position]) - set(calls[position:])):
+                code = (each for part in self._blocks[path].modules() for each in vars(type(part)).values())
+                is_named = any(key in names_in(each.__code__) for each in code if type(each) is types.FunctionType)
+                if is_named and any(each is table for each in reach_of(self._blocks[path]).containers):
+                    raise ConfigError(
+                        f"compute_loss changes {key!r} after {path!r} has run, and that block reads it. Its stage "
+                        "stops before that line, and would keep the old value. Change it on all ranks between steps."
                     )
 
     def _borrow(self, numbers: set[int]) -> None:
@@ -292,6 +359,11 @@ class _UnseenCalls(torch_private.TorchDispatchMode):
             if not getattr(func, "is_view", False):
                 self._handle(func, arguments_of(args, kwargs or {})[0])
             return func(*args, **kwargs or {})
+
+
+def _host_rng_state() -> Any:
+    state: Any = np.random.get_state(legacy=False)["state"]
+    return random.getstate(), state["pos"], state["key"].tobytes()
 
 
 def can_start_stage(hooks: object) -> bool:

@@ -27,8 +27,8 @@ from stagewise.utils.tree import Flat, flatten
 # Storages are marked, so that views are recognized too, and so are activations of earlier micro-batches.
 _MARK = "_stagewise_activation"
 _REAL, _PLACEHOLDER = 1, 2
+_NOT_USES = "requires_grad", "register_hook", "grad_fn"
 _NEW = -1  # a result's origin, which is otherwise an activation's number or, below -1, the position of an argument
-_NOT_LOGGED = {"not logged": None}
 
 
 def _storage(tensor: Tensor) -> Any:
@@ -71,6 +71,15 @@ def _expanded(device: torch.device, dtype: str, on_host: bool, shape: tuple[int,
 class NotLogged:
     """Stands for a result that only the stage that made the call has, such as the handle of a hook."""
 
+    def __init__(self, name: str | None) -> None:
+        self._name = name  # of a grad_fn
+
+    def name(self) -> str | None:
+        return self._name
+
+    def register_hook(self, _hook: Any) -> "NotLogged":
+        return self
+
     def remove(self) -> None:
         """The hook is on the other stage."""
 
@@ -86,6 +95,7 @@ class Values:
         self._references: list[weakref.ref[Tensor]] = []
         self._numbers: dict[int, int] = {}  # by id
         self._constants: dict[int, weakref.ref[Tensor]] = {}  # a cache, since every block gets the same masks
+        self.used_earlier: set[int | None] = set()  # by earlier chunks
         self.sites: list[str] = []  # where each was created, which identifies it in other micro-batches too
         self._layer, self._calls = 0, Counter[str]()
         self._views_of_constants: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -147,11 +157,14 @@ class Values:
                     self._views_of_constants.add(storage)
             shape = () if tensor.is_nested else tensor.shape
             items.append((origin, str(tensor.dtype)[6:], tensor.is_cpu, shape))
+        if not flat.others:
+            return _encode(flat.structure, tuple(items), (), tuple(written))
         try:
             leaves = [plain.encode(other) for other in flat.others]
         except plain.NotPlain:
-            return json.dumps([None, [], [_NOT_LOGGED], list(written)])
-        return json.dumps([plain.encode_structure(flat.structure), items, leaves, list(written)], separators=(",", ":"))
+            is_node = isinstance(result, torch.autograd.graph.Node)
+            return json.dumps([None, [], {"name": result.name() if is_node else None}, list(written)])
+        return _encode.__wrapped__(flat.structure, items, leaves, list(written))
 
     def is_view_of_constant(self, tensor: Tensor) -> bool:
         return bool(self._views_of_constants) and _storage(tensor) in self._views_of_constants
@@ -167,10 +180,12 @@ class Values:
     def replay(self, name: str, text: str, arguments: Sequence[Tensor]) -> Any:
         """Return the result that `record` described, with placeholders for its tensors."""
         site, (structure, items, leaves, written) = self._site(name), _decode(text)
+        if name not in _NOT_USES:
+            self.used_earlier.update(map(self.known, arguments))
         if written:
             self._adopt([arguments[position] for position in written], site, _PLACEHOLDER)
-        if leaves == [_NOT_LOGGED]:
-            return NotLogged()
+        if isinstance(leaves, dict):
+            return NotLogged(leaves["name"])
         tensors = []
         for index, (origin, dtype, on_host, shape) in enumerate(items):
             tensor = arguments[-2 - origin] if origin < _NEW else None if origin == _NEW else self._references[origin]()
@@ -201,6 +216,11 @@ class Values:
 
 def _alias(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+@functools.lru_cache(1024)
+def _encode(structure: Any, *rest: Any) -> str:
+    return json.dumps([plain.encode_structure(structure), *rest], separators=(",", ":"))
 
 
 @functools.lru_cache(1024)

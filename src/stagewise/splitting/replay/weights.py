@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -141,12 +141,12 @@ class Weights:
             self._empty.remove(number)
             del value
 
-    def release_rest(self) -> None:
-        """Free the tensors that are not loaded, and make any use of them an error."""
+    def release_rest(self, is_between_passes: Callable[[], bool]) -> None:
+        """Free the tensors that are not loaded. Any use of them is an error, except a write by the script."""
         self._values.clear()
         self._stored = StoredWeights()
         for number in self._empty:
-            make_absent(self[number], functools.partial(_refuse, self.name(number)))
+            make_absent(self[number], functools.partial(_refuse, self.name(number)), is_between_passes)
 
     def set_precision(self, precision: Precision, constants: Iterable[int]) -> None:
         """Cast what no layer casts: placeholders, whose dtype the model's code may read, and constants."""
