@@ -76,7 +76,8 @@ class Measurements:
                 raise ConfigError(
                     "The layers cannot be measured under torch's profiler. Start it after the first step."
                 )
-        profiler = Profiler(self._definition, stage, StepOptions(slices), self._recomputing)
+        earlier = self.latest if slices == self.slices else None
+        profiler = Profiler(self._definition, stage, StepOptions(slices), self._recomputing, earlier=earlier)
         found, self.parameter_index = profiler.run(example)
         if slices != self.slices:
             self.clear()

@@ -24,7 +24,7 @@ class Method(StrEnum):
     """How a block is checkpointed. Saved plans store the values."""
 
     FULL = "full"  # non-reentrant: save only the block's input
-    CHEAP = "cheap"  # selective, non-reentrant: also save the outputs of matmuls and convolutions
+    CHEAP = "cheap"  # selective, non-reentrant: also save the results of the operators in the block's `keep`
     REENTRANT = "reentrant"
     CUSTOM = "custom"  # the user's activation_checkpoint_func
 
@@ -35,6 +35,7 @@ class Block(NamedTuple):
     start: int
     stop: int
     method: Method = Method.FULL
+    keep: tuple[str, ...] = ()  # keys or names of operators
 
 
 Blocks = tuple[Block, ...]

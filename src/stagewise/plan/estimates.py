@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stagewise.plan.actions import Blocks, Method
 from stagewise.plan.costs import HEADERS_AHEAD, Link, PassCost
 from stagewise.plan.layout import Layout
-from stagewise.plan.profile import LayerCost, Profile
+from stagewise.plan.profile import LayerCost, Profile, RecomputeCost
 
 _FREE = Link()
 _COLLECTIVE_HOPS = 3  # hops of a step's small collectives, for the data, the loss and the gradient norm
@@ -70,8 +70,10 @@ def joined(first: BlockCost, second: BlockCost) -> BlockCost:
     )
 
 
-def recomputed(layers: Sequence[LayerCost], method: Method) -> BlockCost:
+def recomputed(layers: Sequence[LayerCost], method: Method, keep: tuple[str, ...] = ()) -> BlockCost:
     """Return the cost of layers that are checkpointed as one block."""
+    if method is Method.CHEAP and len(layers) == 1:
+        return _selective(not_checkpointed(layers[0]), layers[0].recompute_cost(method, keep))
     if layers[0].is_segment and (len(layers) > 1 or not layers[0].can_recompute):
         each = [recomputed([one], method) if one.can_recompute else not_checkpointed(one) for one in layers]
         total = functools.reduce(joined, each)
@@ -80,15 +82,12 @@ def recomputed(layers: Sequence[LayerCost], method: Method) -> BlockCost:
             recomputed_bytes=rest + each[-1].recomputed_bytes, replay_peak=rest + each[-1].replay_peak
         )
     inner, last = functools.reduce(joined, map(not_checkpointed, layers)), layers[-1]
-    is_selective = method is Method.CHEAP and len(layers) == 1
-    cost = last.recompute_cost(Method.CHEAP if is_selective else Method.FULL)
+    cost = last.recompute_cost(Method.FULL)
     before_last = inner.forward - last.times.forward
     replay_peak = inner.forward_peak + (inner.input - inner.saved_input if len(layers) > 1 else 0)
-    if is_selective:  # a saved matmul output that autograd would not have saved lives longer than usual
-        replay_peak = max(replay_peak, cost.saved + inner.output)
     copied = sum(layer.bytes.copied for layer in layers)  # the block saves a snapshot of its buffers
     replay_peak += 2 * copied  # and recomputation sets the current ones aside
-    saved, saved_input = cost.saved if is_selective else inner.input + copied, inner.input
+    saved, saved_input = inner.input + copied, inner.input
     if last.is_segment:  # its input includes activations that only pass through it, and its other code saves some
         saved, saved_input = cost.saved, inner.saved_input
     return inner._replace(
@@ -102,6 +101,22 @@ def recomputed(layers: Sequence[LayerCost], method: Method) -> BlockCost:
         deferring_peak=max(inner.deferring_peak + copied, replay_peak + inner.output),
         recomputed_bytes=inner.saved + copied,
         replay_peak=replay_peak,
+    )
+
+
+def _selective(plain: BlockCost, cost: RecomputeCost) -> BlockCost:
+    extra = max(cost.saved - cost.saved_input - cost.saved_output, 0)  # at most this much is kept but not saved
+    return plain._replace(
+        forward=cost.forward,
+        replay=cost.replay,
+        saved=cost.saved,
+        saved_input=cost.saved_input,
+        saved_output=cost.saved_output,
+        forward_peak=cost.forward_peak,
+        backward_peak=cost.backward_peak,
+        deferring_peak=max(plain.deferring_peak, cost.backward_peak) + extra,
+        recomputed_bytes=max(plain.saved, cost.saved),
+        replay_peak=plain.forward_peak + extra,
     )
 
 
@@ -127,7 +142,7 @@ class Estimator:
         self._plain = [not_checkpointed(layer) for layer in layers]
         self._copied = [0, *itertools.accumulate(layer.bytes.copied for layer in layers)]
         alike = functools.cache(recomputed)
-        self._block = functools.cache(lambda block: alike(profile.layers[block.start : block.stop], block.method))
+        self._block = functools.cache(lambda block: alike(profile.layers[block.start : block.stop], *block[2:]))
 
     def _total_of(self, start: int, stop: int, blocks: Blocks) -> BlockCost:
         parts: list[BlockCost] = []
@@ -158,6 +173,7 @@ class Estimator:
 
         ahead, recomputed_bytes, recompute_peak = 0.0, kept, kept
         if early and last_block:
+            backward_peak = max(backward_peak, pinned + self._early_backward_peak(start, end, blocks, deferring))
             ahead = last_block.replay
             recomputed_bytes = kept + max(last_block.recomputed_bytes - last_block.saved, 0)
             recompute_peak = kept + max(last_block.replay_peak - last_block.saved, 0)
@@ -178,6 +194,13 @@ class Estimator:
             deferred=deferred + copied * deferring,
             weights_peak=deferred + total.weights_temporaries + 2 * copied * deferring,
         )
+
+    def _early_backward_peak(self, start: int, end: int, blocks: Blocks, deferring: bool) -> int:
+        """A selective block that was recomputed early holds all its saved tensors at once, unlike one that waits."""
+        if blocks[-1].method is not Method.CHEAP:
+            return 0
+        total = self._total(start, end, blocks[:-1])
+        return total.deferring_peak if deferring else total.backward_peak
 
     def _partial_gradients(self, start: int, stop: int) -> int:
         """Return the partial gradients' bytes. Autograd holds one from a weight's last use in a chunk to its first."""

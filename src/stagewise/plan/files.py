@@ -12,12 +12,19 @@ from stagewise.plan.layout import PLACEMENTS, Layout
 from stagewise.plan.plan import FORMAT, Plan, Prediction
 
 MAX_BYTES = 256 * 2**20
+_FORMAT_1_KEEP = "addmm", "convolution", "mm"  # its selective blocks kept all matmuls and convolutions
 
 
 def plan_from_data(data: dict[str, Any]) -> Plan:
+    def block(start: int, stop: int, method: str, keep: Any = None) -> Block:
+        if keep is None:  # format 1
+            keep = _FORMAT_1_KEEP if method == Method.CHEAP else ()
+        if not (isinstance(keep, list | tuple) and all(isinstance(key, str) for key in keep)):
+            raise ValueError(f"{keep!r} is not a list of operators")
+        return Block(_count(start), _count(stop), Method(method), tuple(keep))
+
     def action(kind: str, chunk: int, number: int, blocks: list[Any]) -> Action:
-        spans = tuple(Block(_count(start), _count(stop), Method(method)) for start, stop, method in blocks)
-        return Action(Kind(kind), _count(chunk), _count(number), spans)
+        return Action(Kind(kind), _count(chunk), _count(number), tuple(block(*each) for each in blocks))
 
     if data["placement"] not in PLACEMENTS:
         raise ValueError(f"{data['placement']!r} is not a valid placement")
@@ -50,8 +57,8 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
         data = json.loads(Path(path).read_bytes())
         if not isinstance(data, dict) or "stagewise_plan" not in data:
             raise ValueError("it is not a plan file")
-        if data["stagewise_plan"] != FORMAT:
-            raise ValueError(f"it has format {data['stagewise_plan']!r}, and this release reads format {FORMAT}")
+        if data["stagewise_plan"] not in range(1, FORMAT + 1):
+            raise ValueError(f"it has format {data['stagewise_plan']!r}, and this release reads formats 1 to {FORMAT}")
         plan = plan_from_data(data)
         check(plan.programs, plan.layout, plan.bounds, plan.micro_batches, plan.bundle)
     except OSError as error:

@@ -18,7 +18,7 @@ from stagewise.plan.simulator import simulate
 from stagewise.plan.traffic import add_traffic
 from stagewise.utils.text import counted, format_bytes, format_range, format_seconds, format_table
 
-FORMAT = 1  # of a saved plan
+FORMAT = 2  # of a saved plan
 _MAX_RANGES = 3  # with more ranges than this, a stage's recomputation is shown as percentages
 
 Shapes = tuple[tuple[int, ...], ...]  # of a micro-batch's tensors
@@ -136,7 +136,7 @@ def unmeasured_plan(
     if schedule == "auto":
         schedule = {"line": "1f1b", "loop": "interleaved", "v": "dualpipev"}[layout.placement]
     # A block at a chunk's end is the first to be recomputed in any case, so doing it early takes no more memory.
-    early = {chunk for chunk, own in enumerate(blocks[:-1]) if own and own[-1][1:] == (bounds[chunk + 1], Method.FULL)}
+    early = {chunk for chunk, own in enumerate(blocks[:-1]) if own and own[-1][1:3] == (bounds[chunk + 1], Method.FULL)}
     programs = computations(SCHEDULES[schedule].order, layout, count, defer=defer)
     order = [with_blocks(program, dict(enumerate(blocks)), early) for program in programs]
     if ends_in_loss:

@@ -47,9 +47,18 @@ class RecomputeCost(NamedTuple):
     forward: float = 0.0  # seconds
     replay: float = 0.0  # seconds to recompute the activations
     saved: int = 0  # bytes kept for the backward pass
+    # For selective recomputation, as in `LayerBytes`:
+    saved_input: int = 0
+    saved_output: int = 0
+    forward_peak: int = 0
+    backward_peak: int = 0
+    keep: tuple[str, ...] = ()
+
+    def covering(self, other: "RecomputeCost") -> "RecomputeCost":
+        return RecomputeCost._make((*self[:2], *map(max, self[2:-1], other[2:-1]), self.keep))
 
 
-# Costs by method. These are pairs, not a dict, because the planner's caches hash a layer's cost.
+# The selective method appears once for each `keep`. These are pairs because the planner's caches hash a layer's cost.
 RecomputeCosts = tuple[tuple[Method, RecomputeCost], ...]
 
 
@@ -62,12 +71,12 @@ class LayerCost(NamedTuple):
     is_data_dependent: bool = False
     is_segment: bool = False  # only a part of it is recomputed, and never together with another layer
 
-    def recompute_cost(self, method: Method) -> RecomputeCost:
-        return dict(self.recompute).get(method, RecomputeCost())
+    def recompute_cost(self, method: Method, keep: tuple[str, ...] = ()) -> RecomputeCost:
+        return next((cost for own, cost in self.recompute if (own, cost.keep) == (method, keep)), RecomputeCost())
 
-    def gains_from_selective(self) -> bool:
-        """Return whether selective recomputation keeps more than the input, but less than all activations."""
-        return self.bytes.input < self.recompute_cost(Method.CHEAP).saved < self.bytes.saved
+    def selections(self) -> list[tuple[str, ...]]:
+        """Return each `keep` with which selective recomputation saves memory."""
+        return [cost.keep for method, cost in self.recompute if method is Method.CHEAP and cost.saved < self.bytes.saved]
 
 
 class SharedWeight(NamedTuple):
@@ -106,8 +115,11 @@ class Profile:
 
         def timed(layer: LayerCost) -> LayerCost:
             unit = 1.0 + layer.bytes.saved
-            replay = {Method.FULL: unit, Method.CHEAP: unit / 4}
-            recompute = tuple((m, RecomputeCost(unit, replay[m], layer.recompute_cost(m).saved)) for m in replay)
+            shares = (1.0 if method is Method.FULL else (1 - cost.saved / unit) / 2 for method, cost in layer.recompute)
+            recompute = tuple(
+                (method, cost._replace(forward=unit, replay=unit * share))
+                for (method, cost), share in zip(layer.recompute, shares, strict=True)
+            )
             return layer._replace(times=LayerTimes(unit, 2 * unit, unit, unit, unit), recompute=recompute)
 
         return replace(self, layers=tuple(map(timed, self.layers)), loss=self.loss and timed(self.loss), call_seconds=0)
@@ -117,8 +129,9 @@ class Profile:
 
         def larger(own: LayerCost, theirs: LayerCost) -> LayerCost:
             sizes = LayerBytes(*map(max, own.bytes, theirs.bytes))
-            saved = {key: max(cost.saved, theirs.recompute_cost(key).saved) for key, cost in own.recompute}
-            recompute = tuple((key, cost._replace(saved=saved[key])) for key, cost in own.recompute)
+            known = {(method, cost.keep): cost for method, cost in theirs.recompute}
+            pairs = ((method, cost, known.get((method, cost.keep))) for method, cost in own.recompute)
+            recompute = tuple((method, cost.covering(other)) for method, cost, other in pairs if other is not None)
             varies = own.is_data_dependent or theirs.is_data_dependent
             return own._replace(bytes=sizes, recompute=recompute, is_data_dependent=varies)
 

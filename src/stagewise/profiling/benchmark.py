@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stagewise.distributed.shards import is_distributed
 from stagewise.model.chunk import Layer, Segment, StepOptions
 from stagewise.plan.actions import Block, Method
 from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, RecomputeCost, RecomputeCosts
 from stagewise.profiling.meters import Calibration, MemoryMeter, Usage
+from stagewise.profiling.selection import MAX_SELECTIONS, Keep, choose_selections, work_of
 from stagewise.runtime.activations.policies import why_not_checkpointed
+from stagewise.runtime.activations.replay import DeterminismCheck
+from stagewise.runtime.activations.tape import Tape
 from stagewise.runtime.boundary import GraphInputs, GraphOutputs
 from stagewise.runtime.buffers import record
 from stagewise.runtime.context import ChunkContext
@@ -35,11 +39,12 @@ _DATA_DEPENDENT = frozenset(
 class Mode(NamedTuple):
     method: Method | None = None
     deferring: bool = False
+    keep: Keep = ()
 
 
 _Rounds = dict[Mode, list[dict[str, float]]]  # the seconds of each phase, for each timed run
-PLAIN, DEFERRING, SELECTIVE = Mode(), Mode(deferring=True), Mode(Method.CHEAP)
-_METHODS = Method.FULL, Method.CHEAP  # the other methods are assumed to cost as much as FULL
+PLAIN, DEFERRING = Mode(), Mode(deferring=True)
+FULL = Mode(Method.FULL)  # the reentrant methods are assumed to cost as much
 
 
 def detached(value: Any) -> Flat:
@@ -60,8 +65,8 @@ class LayerBenchmark:
     def __init__(self, runner: Runner, layer: Layer, arguments: Flat, options: StepOptions, is_lockstep: bool) -> None:
         self._runner, self._layer, self._arguments = runner, layer, arguments
         self._options, self._is_lockstep = options, is_lockstep
-        self._sizes: dict[str, int] = {}
-        self._has_deferred_work = False
+        self._sizes: dict[Mode, dict[str, int]] = {}
+        self._has_deferred_work, self._has_shards = False, any(map(is_distributed, layer.parameters()))
 
     def output(self) -> Flat:
         args, kwargs = as_inputs(self._arguments, strided_copy, GraphInputs())[0]
@@ -80,8 +85,11 @@ class LayerBenchmark:
         copied = sum(buffer.nbytes for buffer in after if storage_address(buffer) not in before)
         return output, max(memory.usage["call"].end - _Storages(output.tensors).all - copied, 0)
 
-    def measure(self, recomputing: bool, calibration: Calibration) -> LayerCost:
-        """Return the layer's cost, with times in units of the calibration workload."""
+    def measure(self, recomputing: bool, calibration: Calibration, known: Sequence[Keep] | None = None) -> LayerCost:
+        """Return the layer's cost, with times in units of the calibration workload.
+
+        `known` has the selections of an earlier profile, which this one will be combined with.
+        """
         device, copied = self._runner.device, self._copied_buffers()
         can_defer = self._fits(DEFERRING)  # this also warms up the kernels, and creates gradients to accumulate into
         if not can_defer:
@@ -89,7 +97,11 @@ class LayerBenchmark:
         layer = self._layer
         can_recompute = layer.can_recompute and why_not_checkpointed([layer], Method.FULL, self._arguments) is None
         modes = [PLAIN, *[DEFERRING] * (self._has_deferred_work and can_defer)]
-        modes += [Mode(method) for method in _METHODS] * (recomputing and can_recompute)
+        if recomputing and can_recompute:
+            selections = self._selections() if known is None else list(known)
+            # Shards of unequal size may choose differently, but must run the layer equally often.
+            selections += [()] * (MAX_SELECTIONS - len(selections)) * self._has_shards
+            modes += [FULL, *(Mode(Method.CHEAP, keep=keep) for keep in selections)]
 
         memory = MemoryMeter(device)
         with memory.running():
@@ -97,11 +109,11 @@ class LayerBenchmark:
                 memory.end_phase(f"{mode} start")
                 self._run(mode, lambda name, mode=mode: memory.end_phase(f"{mode} {name}"))  # type: ignore[misc]
         usage = functools.partial(_usage, memory, modes)
-        sizes, saved = self._bytes(usage, copied), {method: usage(Mode(method), "kept").end for method in _METHODS}
+        sizes = self._bytes(usage, copied)
         if not can_defer:
             sizes = sizes._replace(deferring_peak=_TOO_LARGE, weights_peak=_TOO_LARGE)
-        if SELECTIVE in modes and not (sizes.input < saved[Method.CHEAP] < sizes.saved or self._is_lockstep):
-            modes.remove(SELECTIVE)
+        selective = [mode for mode in modes if mode.method is Method.CHEAP and mode.keep]
+        saved = {mode: self._recompute_bytes(usage, mode) for mode in (FULL, *selective)}
 
         rounds: _Rounds = {mode: [] for mode in modes}
         spent, first_sample = 0.0, len(calibration.samples)
@@ -111,13 +123,40 @@ class LayerBenchmark:
             for mode in modes:
                 calibration.sample()
                 watch = calibration.stopwatch()
-                self._run(mode, watch.end_phase)
+                self._run(mode, watch.end_phase, is_timed=True)
                 rounds[mode].append(watch.seconds)
                 spent += sum(watch.seconds.values())
         unit = _typical(calibration.samples[first_sample:])
         times, recompute = _times(rounds, unit, saved)
         is_data_dependent = bool(memory.operations & _DATA_DEPENDENT)
         return LayerCost(times, sizes, recompute, True, can_recompute, is_data_dependent, isinstance(layer, Segment))
+
+    def _selections(self) -> list[Keep]:
+        """Return the sets of operators worth keeping, or none if a tape cannot repeat the layer exactly."""
+        tapes: list[Tape] = []
+        flags: list[Tensor] = []
+
+        def study(tape: Tape) -> None:
+            tape.work = functools.partial(work_of, self._runner.device)
+            tape.check = DeterminismCheck(flags.append).of_one
+            tapes.append(tape)
+
+        (args, kwargs), _ = as_inputs(self._arguments, strided_copy, GraphInputs())
+        block = Block(self._layer.index, self._layer.index + 1, Method.CHEAP)
+        context = ChunkContext(self._runner, PassState(0, self._options), None, [block])
+        context.study_tapes(study)
+        output = context.run([self._layer], *args, **kwargs)
+        selections = choose_selections([value for tape in tapes for value in tape.saved_values()])
+        for tape in tapes:
+            tape.recompute(checking=True)
+        del output
+        return selections if all(flags) else []
+
+    def _recompute_bytes(self, usage: Callable[[Mode, str], Usage], mode: Mode) -> RecomputeCost:
+        if mode == FULL:
+            return RecomputeCost(saved=usage(mode, "kept").end)
+        sizes, peaks = self._sizes[mode], (usage(mode, "forward").peak, usage(mode, "backward").peak)
+        return RecomputeCost(0, 0, usage(mode, "kept").end, sizes["saved_input"], sizes["saved_output"], *peaks, mode.keep)
 
     def _copied_buffers(self) -> int:
         """Return the bytes of the buffers that share no memory with their snapshot once a forward pass has run."""
@@ -147,11 +186,11 @@ class LayerBenchmark:
         gc.collect()
         return False
 
-    def _run(self, mode: Mode, end_phase: Callable[[str], None]) -> None:
+    def _run(self, mode: Mode, end_phase: Callable[[str], None], is_timed: bool = False) -> None:
         layer, graph_inputs = self._layer, GraphInputs()
         (args, kwargs), copies = as_inputs(self._arguments, strided_copy, graph_inputs)
         inputs = _Storages(copies)
-        blocks = [Block(layer.index, layer.index + 1, mode.method)] if mode.method else []
+        blocks = [Block(layer.index, layer.index + 1, mode.method, mode.keep)] if mode.method else []
         context = ChunkContext(self._runner, PassState(0, self._options), None, blocks, mode.deferring)
         context.on_start = functools.partial(end_phase, "ready")  # a chunk replays once, and not once for each layer
         end_phase("ready")
@@ -165,10 +204,9 @@ class LayerBenchmark:
         context.end_forward()
         del args, kwargs, copies, value, results, roots
         end_phase("kept")
-        if mode == PLAIN:
-            self._sizes = {"input": inputs.all, "output": outputs.all}
-            self._sizes |= {"saved_input": inputs.alive(), "saved_output": outputs.alive()}
-        if mode.method:
+        self._sizes[mode] = {"input": inputs.all, "output": outputs.all}
+        self._sizes[mode] |= {"saved_input": inputs.alive(), "saved_output": outputs.alive()}
+        if mode.method is Method.FULL or (mode.method and is_timed):
             context.recompute_last_block()
             return end_phase("replay")
         graph_outputs.gradients += [_dummy_gradient(*form) for form in forms]
@@ -183,7 +221,7 @@ class LayerBenchmark:
 
     def _bytes(self, usage: Callable[[Mode, str], Usage], copied: int) -> LayerBytes:
         return LayerBytes(
-            **self._sizes,
+            **self._sizes[PLAIN],
             saved=usage(PLAIN, "kept").end,
             forward_peak=usage(PLAIN, "forward").peak,
             backward_peak=usage(PLAIN, "backward").peak,
@@ -201,20 +239,20 @@ def _usage(memory: MemoryMeter, modes: Sequence[Mode], mode: Mode, phase: str) -
     return Usage(max(found.peak - base, 0), max(found.end - base, 0))
 
 
-def _times(rounds: _Rounds, unit: float, saved: dict[Method, int]) -> tuple[LayerTimes, RecomputeCosts]:
+def _times(rounds: _Rounds, unit: float, saved: dict[Mode, RecomputeCost]) -> tuple[LayerTimes, RecomputeCosts]:
     def seconds(mode: Mode, phase: str) -> float:
         return _typical([each.get(phase, each["forward"]) for each in rounds.get(mode) or rounds[PLAIN]]) / unit
 
-    def recompute_cost(method: Method) -> RecomputeCost:
-        mode = Mode(method)
-        return RecomputeCost(max(seconds(mode, "forward"), forward), seconds(mode, "replay"), saved[method])
+    def timed(mode: Mode) -> tuple[Method, RecomputeCost]:
+        cost = saved[mode]._replace(forward=max(seconds(mode, "forward"), forward), replay=seconds(mode, "replay"))
+        return mode.method or Method.FULL, cost
 
     forward, backward = seconds(PLAIN, "forward"), seconds(PLAIN, "backward")
     inputs, weights = seconds(DEFERRING, "backward"), seconds(DEFERRING, "weights")
     # Noise must not make a split backward pass, or recomputation, look faster than the plain pass.
     scale = max(backward / (inputs + weights or 1.0), 1.0)
     times = LayerTimes(forward, backward, seconds(DEFERRING, "forward"), inputs * scale, weights * scale)
-    return times, tuple((method, recompute_cost(method)) for method in saved)
+    return times, tuple(map(timed, saved))
 
 
 def _dummy_gradient(like: Tensor, device: torch.device) -> Tensor:

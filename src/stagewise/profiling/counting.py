@@ -33,10 +33,7 @@ class Counting(TorchDispatchMode):
         inputs = _tensors((args, kwargs))
         result = _skipped(func, args, kwargs, inputs, writes)
         result = func(*args, **kwargs) if result is None else result
-        operations = _operations(func, args, kwargs, result)
-        moved = sum(tensor.nbytes for tensor in (*inputs, *_tensors(result)) if is_ordinary(tensor))
-        is_lookup = func.overloadpacket in (torch.ops.aten.embedding, torch.ops.aten.index_select)
-        moved = 0 if "empty" in func.name() else 2 * result.nbytes if is_lookup else moved
+        operations, moved = operations_of(func, args, kwargs, result), moved_bytes(func, args, kwargs, result)
         self.operations += operations
         self.seconds += max(operations / self._flops, moved / self._bandwidth)
         return result
@@ -75,7 +72,15 @@ def _like(tensor: Tensor, device: str) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
-def _operations(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
+def moved_bytes(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+    if "empty" in func.name():
+        return 0
+    if func.overloadpacket in (torch.ops.aten.embedding, torch.ops.aten.index_select):
+        return 2 * result.nbytes
+    return sum(tensor.nbytes for tensor in _tensors((args, kwargs, result)) if is_ordinary(tensor))
+
+
+def operations_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
     name = func.name()
     if "attention_for_cpu" in name:  # the CPU's kernel, which torch's table lacks
         query, key = args[1:3] if "backward" in name else args[:2]

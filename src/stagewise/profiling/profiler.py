@@ -6,7 +6,9 @@ to know how the layers connect. Layers with the same signature are benchmarked o
 
 import contextlib
 import copy
+import functools
 import gc
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,6 +31,7 @@ from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, Profile, R
 from stagewise.profiling.benchmark import LayerBenchmark, as_inputs, backward_call_seconds, detached
 from stagewise.profiling.isolation import preserve_layer
 from stagewise.profiling.meters import Calibration
+from stagewise.profiling.selection import Keep
 from stagewise.profiling.signatures import signature
 from stagewise.runtime.boundary import GraphInputs
 from stagewise.runtime.runner import Runner
@@ -104,7 +107,10 @@ class Profiler:
         options: StepOptions,
         recomputing: bool,
         calibration: Calibration | None = None,
+        earlier: Profile | None = None,
     ) -> None:
+        """`earlier` is a profile that this one will be combined with."""
+        self._earlier = earlier
         self._definition, self._stage, self._options, self._recomputing = definition, stage, options, recomputing
         self._grid, self._comm = definition.grid, definition.grid.comm
         self._p2p, self._runner = P2P(definition.grid), Runner(definition)
@@ -264,7 +270,13 @@ class Profiler:
             layer, arguments, key = self._pending.pop(0)
             benchmark = LayerBenchmark(self._runner, layer, arguments, self._options, self._is_lockstep)
             with self._reporting_errors(layer), preserve_layer(layer):
-                self._costs[key] = benchmark.measure(self._recomputing, self._calibration)
+                self._costs[key] = benchmark.measure(self._recomputing, self._calibration, self._known(layer))
+
+    def _known(self, layer: Layer) -> list[Keep] | None:
+        if layer.index >= self._count:
+            return []  # the loss is never recomputed
+        costs = None if self._earlier is None else self._earlier.layers[layer.index].recompute
+        return None if costs is None else [cost.keep for method, cost in costs if method is Method.CHEAP]
 
     @contextlib.contextmanager
     def _reporting_errors(self, layer: Layer) -> Iterator[None]:
@@ -304,13 +316,17 @@ def _combine(calls: list[_LayerCall], costs_by_rank: list[dict[str, Any]], unit:
     mean = LayerTimes(*(unit * statistics.fmean(each) for each in zip(*times, strict=True)))
     message, gradient = max(call.message or 0 for call in calls), max(call.gradient_message for call in calls)
     largest = LayerBytes(*map(max, zip(*sizes, strict=True)))._replace(message=message, gradient_message=gradient)
-    by_method = {}
-    for method in dict(recompute[0]):
-        forward, replay, saved = zip(*(dict(each)[method] for each in recompute), strict=True)
-        seconds = unit * statistics.fmean(forward), unit * statistics.fmean(replay)
-        by_method[Method(method)] = RecomputeCost(*seconds, max(saved))
+    options: dict[tuple[Method, Keep], list[RecomputeCost]] = {}
+    for method, (*numbers, keep) in itertools.chain(*recompute):
+        options.setdefault((Method(method), tuple(keep)), []).append(RecomputeCost._make((*numbers, tuple(keep))))
+    costs = []
+    for (method, _), same in options.items():
+        if len(same) == len(found):
+            forward, replay = (unit * statistics.fmean(cost[field] for cost in same) for field in range(2))
+            largest_cost = functools.reduce(RecomputeCost.covering, same)
+            costs.append((method, largest_cost._replace(forward=forward, replay=replay)))
     can_send = all(call.message is not None for call in calls)
-    return LayerCost(mean, largest, tuple(by_method.items()), can_send, all(can_recompute), any(varies), is_segment[0])
+    return LayerCost(mean, largest, tuple(costs), can_send, all(can_recompute), any(varies), is_segment[0])
 
 
 def _with_weights(costs: Sequence[LayerCost], parameter_index: ParameterIndex) -> list[LayerCost]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from stagewise.model.chunk import BlockCall, Layer, Segment
 from stagewise.plan.actions import Block, Method
 from stagewise.runtime.activations.policies import ActivationState, checkpoint_block
+from stagewise.runtime.activations.tape import Tape
 from stagewise.runtime.runner import Call, Layers, PassState, Runner
 from stagewise.runtime.weight_grad import WeightGradQueue
 from stagewise.utils.strides import to_device
@@ -55,7 +56,7 @@ class ChunkContext:
                 self._name_in_backward(tuple(self._unnamed), None, value)
             inputs = value
             if block:
-                value = checkpoint_block(group, block.method, inputs, self._activations)
+                value = checkpoint_block(group, block, inputs, self._activations)
             else:
                 value = self._activations.call(group, inputs)
             if is_named:
@@ -76,23 +77,28 @@ class ChunkContext:
         self.state.layers = (layer,)
 
     def recomputes(self, layer: Layer) -> bool:
-        return self._method_of(layer) is not None
+        return self._block_of(layer) is not None
 
-    def _method_of(self, layer: Layer) -> Method | None:
-        return next((each.method for each in self._blocks.values() if each.start <= layer.index < each.stop), None)
+    def _block_of(self, layer: Layer) -> Block | None:
+        return next((each for each in self._blocks.values() if each.start <= layer.index < each.stop), None)
 
     def call(self, layer: BlockCall, value: Any, recompute: bool) -> None:
         if recompute:
+            block = self._block_of(layer)
             # Never reentrant, which would cut off the activations that leave a block by a side effect.
-            method = Method.CHEAP if self._method_of(layer) is Method.CHEAP else Method.FULL
-            output = checkpoint_block((layer,), method, value, self._activations)
+            if block is None or block.method is not Method.CHEAP:
+                block = Block(layer.index, layer.index + 1, Method.FULL)
+            output = checkpoint_block((layer,), block, value, self._activations)
         else:
             output = self._activations.call((layer,), value)
         self._name_in_backward((layer,), value, output)
 
     def deferring(self) -> contextlib.AbstractContextManager[Any]:
-        interceptor = self._activations.interceptor(None, None, is_replay=False)
+        interceptor = self._activations.interceptor()
         return interceptor() if interceptor else contextlib.nullcontext()
+
+    def study_tapes(self, on_tape: Callable[[Tape], None]) -> None:
+        self._activations.on_tape = on_tape
 
     def end_forward(self) -> None:
         self._labels, self.state.in_forward = None, False

@@ -15,6 +15,7 @@ class LayerProperties(NamedTuple):
     may_write_input: bool
     state: Stateful
     parameters: list[Tensor]
+    is_compiled: bool
 
 
 def properties_of(layers: Iterable[Layer]) -> LayerProperties:
@@ -24,7 +25,9 @@ def properties_of(layers: Iterable[Layer]) -> LayerProperties:
     # A plain torch function may operate in place.
     writes = any(layer.module is None for layer in layers) or any(vars(part).get("inplace") for part in modules)
     parameters: list[Tensor] = [p for layer in layers if layer.module is not None for p in layer.module.parameters()]
-    return LayerProperties(is_builtin, writes or not is_builtin, Stateful.of(layers), parameters)
+    is_compiled = any(map(torch_private.is_compiled_wrapper, modules))
+    is_compiled |= any(map(torch_private.is_compiled_in_place, modules))
+    return LayerProperties(is_builtin, writes or not is_builtin, Stateful.of(layers), parameters, is_compiled)
 
 
 def _is_builtin(function: Any) -> bool:

@@ -312,3 +312,32 @@ def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
 
 def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks)
+
+
+def written_arguments(operation: Any, everything: bool = False) -> tuple[tuple[int, str], ...]:
+    """Return the position and name of each argument that an operator's schema marks as modified, or of all."""
+    arguments = operation._schema.arguments if hasattr(operation, "_schema") else ()
+    is_written = (everything or (each.alias_info is not None and each.alias_info.is_write) for each in arguments)
+    return tuple((position, arguments[position].name) for position, flag in enumerate(is_written) if flag)
+
+
+def is_without_memory(tensor: Tensor) -> bool:
+    """Return whether a tensor that looks ordinary has no storage, as inside `vmap`."""
+    return tensor._is_zerotensor() or not torch._C._has_storage(tensor)
+
+
+def flatten_subclass(tensor: Any) -> tuple[dict[str, Tensor], Callable[[dict[str, Tensor]], Tensor]] | None:
+    """Return the inner tensors of a wrapper such as a DTensor, and a function that wraps others in the same way."""
+    if not hasattr(tensor, "__tensor_flatten__") or isinstance(tensor, AsyncCollectiveTensor):
+        return None
+    kind, (names, context), form = type(tensor), tensor.__tensor_flatten__(), (tensor.shape, tensor.stride())
+    parts = {name: getattr(tensor, name) for name in names}
+    others = {name: part for name, part in parts.items() if not isinstance(part, Tensor)}
+    tensors = {name: part for name, part in parts.items() if name not in others}
+    return tensors, lambda inner: kind.__tensor_unflatten__(inner | others, context, *form)
+
+
+@contextlib.contextmanager
+def without_autocast_and_modes() -> Iterator[None]:
+    with torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield

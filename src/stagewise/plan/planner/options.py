@@ -21,7 +21,7 @@ class _Option(NamedTuple):
 
 
 _Chain = tuple["_Chain", Block] | None  # the earlier blocks, which many options share, and the last
-_BlockCosts = list[tuple[BlockCost, Method | None]]  # the method is None if the layer is not checkpointed
+_BlockCosts = list[tuple[BlockCost, Method | None, tuple[str, ...]]]  # no method if the layer is not checkpointed
 
 
 @dataclass(slots=True)
@@ -63,8 +63,8 @@ class Options:
         """Return the options for one layer more than the last of `nodes`, which begin at `start`."""
         found, end = [], start + len(nodes)
         for first in (end - length for length in _BLOCK_LENGTHS if end - length >= start):
-            for cost, method in self._block_costs(first, end):
-                block = Block(first - start, end - start, method) if method else None
+            for cost, method, keep in self._block_costs(first, end):
+                block = Block(first - start, end - start, method, keep) if method else None
                 seconds = cost.forward + cost.replay
                 peak = max(cost.forward_peak, cost.backward_peak)
                 for option in nodes[first - start].options:
@@ -79,11 +79,11 @@ class Options:
     def _block_costs(self, first: int, end: int) -> _BlockCosts:
         key, layers = self._kinds[first:end], self._layers[first:end]
         if key not in self._costs:
-            costs: _BlockCosts = [(not_checkpointed(layers[0]), None)] if len(layers) == 1 else []
+            costs: _BlockCosts = [(not_checkpointed(layers[0]), None, ())] if len(layers) == 1 else []
             if layers[0].can_recompute and (len(layers) == 1 or not layers[0].is_segment):
-                costs.append((recomputed(layers, Method.FULL), Method.FULL))
-                if len(layers) == 1 and layers[0].gains_from_selective():
-                    costs.append((recomputed(layers, Method.CHEAP), Method.CHEAP))
+                costs.append((recomputed(layers, Method.FULL), Method.FULL, ()))
+                for keep in layers[0].selections() if len(layers) == 1 else ():
+                    costs.append((recomputed(layers, Method.CHEAP, keep), Method.CHEAP, keep))
             self._costs[key] = costs
         return self._costs[key]
 
@@ -91,8 +91,8 @@ class Options:
 def _unchained(chain: _Chain, start: int) -> tuple[Block, ...]:
     blocks = []
     while chain:
-        chain, (first, last, method) = chain
-        blocks.append(Block(start + first, start + last, method))
+        chain, (first, last, method, keep) = chain
+        blocks.append(Block(start + first, start + last, method, keep))
     return tuple(reversed(blocks))
 
 

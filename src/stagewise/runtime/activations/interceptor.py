@@ -1,8 +1,4 @@
-"""Intercept the matmuls and convolutions of a layer.
-
-One interceptor serves two features. It sends weight gradients to a `WeightGradQueue`, which computes them later. It
-also stores operator outputs in a policy's `SavedOutputs`, so that recomputation repeats only the cheap operators
-between them.
+"""Intercept the matmuls and convolutions of a layer, to send their weight gradients to a `WeightGradQueue`.
 
 Gradients are computed by the same kernels that autograd would call, so results are bitwise identical. A call for
 which that is not certain runs unmodified.
@@ -16,14 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from stagewise.runtime.activations.recompute import FrameRef, SavedOutputs
+from stagewise.runtime.activations.recompute import FrameRef
 from stagewise.runtime.weight_grad import DeferredParameter, WeightGradQueue
 from stagewise.utils import torch_private
 
 
 class _Linear:
-    needs_input_for_shape = False
-
     def forward(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(rows, weight, bias)
 
@@ -41,7 +35,6 @@ class _Convolution(NamedTuple):
     padding: Any = 0
     dilation: Any = 1
     groups: int = 1
-    needs_input_for_shape: bool = True
 
     def forward(self, batch: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self.function(batch, weight, bias, self.stride, self.padding, self.dilation, self.groups)
@@ -56,11 +49,11 @@ class _Convolution(NamedTuple):
 class _InterceptedOp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options: Any) -> Tensor:
-        ctx.kernel, ctx.deferred, saved_output = options
+        ctx.kernel, ctx.deferred, output = options
         ctx.parameters = weight, bias
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x if weight.requires_grad or ctx.kernel.needs_input_for_shape else None, weight)
-        return ctx.kernel.forward(x, weight, bias) if saved_output is None else saved_output
+        ctx.save_for_backward(x, weight)
+        return ctx.kernel.forward(x, weight, bias) if output is None else output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -68,7 +61,7 @@ class _InterceptedOp(torch.autograd.Function):
             return None, None, None, None
         x, weight = ctx.saved_tensors
         kernel, wanted = ctx.kernel, ctx.needs_input_grad[:3]
-        if ctx.deferred is None or not ctx.deferred.accepts():
+        if not ctx.deferred.accepts():
             return *kernel.gradients(gradient, x, weight, wanted), None
         x, weight, later = x.detach(), weight.detach(), (False, *wanted[1:])
         ctx.deferred.add(ctx.parameters, gradient, lambda: kernel.gradients(gradient, x, weight, later)[1:])
@@ -76,12 +69,11 @@ class _InterceptedOp(torch.autograd.Function):
 
 
 class OpInterceptor(TorchFunctionMode):
-    """Intercepts one call of one layer. `is_replay` is true if the call is a recomputation."""
+    """Intercepts one call of one layer. `frame` is given if the call is a recomputation."""
 
-    def __init__(self, deferred: WeightGradQueue | None, saved: SavedOutputs | None, frame: FrameRef, is_replay: bool):
+    def __init__(self, deferred: WeightGradQueue, frame: FrameRef) -> None:
         super().__init__()
-        self._deferred, self._saved, self._is_replay = deferred, saved, is_replay
-        self._frame = frame() if frame else None
+        self._deferred, self._frame = deferred, frame() if frame else None
         self._hooks = torch_private.saved_tensor_hooks()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -114,7 +106,7 @@ class OpInterceptor(TorchFunctionMode):
         return (
             type(weight) is nn.Parameter  # a computed weight has an autograd graph of its own
             and (bias is None or (type(bias) is nn.Parameter and bias.dim() == 1))
-            and (self._saved is not None or self._defers(weight, bias))
+            and self._defers(weight, bias)
             and type(x) is Tensor
             and x.layout is weight.layout is torch.strided
             and not x.is_nested
@@ -129,27 +121,19 @@ class OpInterceptor(TorchFunctionMode):
     def _defers(self, weight: Tensor, bias: Tensor | None) -> bool:
         """Return whether to defer. A gradient hook rules it out: it would run once with no gradient, then again."""
         hooked = any(torch_private.has_gradient_hooks(tensor) for tensor in (weight, bias) if tensor is not None)
-        return self._deferred is not None and weight.requires_grad and not hooked
+        return weight.requires_grad and not hooked
 
     def _deferred_parameters(self, weight: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
         def defer(tensor: Tensor | None) -> Any:
             needs_grad = tensor is not None and tensor.requires_grad
             return DeferredParameter.apply(tensor, self._deferred) if needs_grad else tensor
 
-        return (defer(weight), defer(bias)) if self._defers(weight, bias) else (weight, bias)
+        return defer(weight), defer(bias)
 
     def _run(self, kernel: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        saved_output = None
-        if self._is_replay:
-            saved_output = self._saved.take() if self._saved is not None else None
-            saves = 1 + (weight.requires_grad or kernel.needs_input_for_shape)
-            if self._frame is not None and self._frame.ends_with(saves) and (x.requires_grad or weight.requires_grad):
-                saved_output = x.new_empty(0)  # saving the inputs ends the recomputation, so the output is never read
-        deferred = self._deferred if self._defers(weight, bias) else None
-        result = _InterceptedOp.apply(x, weight, bias, (kernel, deferred, saved_output))
-        if not self._is_replay and self._saved is not None and self._frame is not None:
-            self._saved.add(result, self._frame.saved())
-        return result
+        # If saving the inputs ends the recomputation, the output is never read.
+        output = x.new_empty(0) if self._frame is not None and self._frame.ends_with(2) else None
+        return _InterceptedOp.apply(x, weight, bias, (kernel, self._deferred, output))
 
 
 def _per_axis(setting: int | Sequence[int], axes: int) -> list[int]:

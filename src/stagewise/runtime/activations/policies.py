@@ -1,23 +1,23 @@
 """Activation checkpointing policies, one for each `Method`.
 
 A policy runs the forward pass of a block and decides what is saved for its backward pass. To add one, implement
-`ActivationPolicy` and list it in `_POLICIES`. A policy that decides per operator subclasses `FullRecompute` and
-returns its own `SavedOutputs`, which `OpInterceptor` fills in the forward pass and reads during recomputation.
+`ActivationPolicy` and list it in `_POLICIES`.
 """
 
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from stagewise.distributed import plain
 from stagewise.model.chunk import Layer, title_of
-from stagewise.plan.actions import Method
+from stagewise.plan.actions import Block, Method
 from stagewise.runtime.activations.interceptor import OpInterceptor
-from stagewise.runtime.activations.recompute import Frame, FrameRef, SavedOutputs
+from stagewise.runtime.activations.recompute import Frame, FrameRef
 from stagewise.runtime.activations.reentrant import reenter, through_user_function
 from stagewise.runtime.activations.replay import ForwardState, Replay, SavedInputs, SharedCopies
+from stagewise.runtime.activations.tape import Tape
 from stagewise.runtime.boundary import aliases
 from stagewise.runtime.runner import Around, Layers, PassState, Runner
 from stagewise.runtime.weight_grad import WeightGradQueue
@@ -33,17 +33,17 @@ class ActivationState:
     pass_state: PassState
     weight_grads: WeightGradQueue | None  # None unless weight gradients are deferred
     shared_copies: SharedCopies
-    last_frame: FrameRef = None  # of the last non-reentrant block, which a plan may recompute early
+    # The last non-reentrant block, which a plan may recompute early.
+    last_frame: weakref.ref[Frame] | weakref.ref[Tape] | None = None
+    on_tape: Callable[[Tape], None] | None = None  # lets the profiler study a tape
 
-    def call(self, layers: Layers, value: Any, saved: SavedOutputs | None = None, frame: FrameRef = None) -> Any:
+    def call(self, layers: Layers, value: Any) -> Any:
         """Run layers in the forward pass."""
-        return self.runner.call(layers, self.pass_state, self.interceptor(saved, frame, is_replay=False), value)
+        return self.runner.call(layers, self.pass_state, self.interceptor(), value)
 
-    def interceptor(self, saved: SavedOutputs | None, frame: FrameRef, is_replay: bool) -> Around:
+    def interceptor(self, recomputed: FrameRef = None) -> Around:
         """Return a factory of `OpInterceptor`, or None if no operator needs to be intercepted."""
-        if self.weight_grads is None and saved is None:
-            return None
-        return functools.partial(OpInterceptor, self.weight_grads, saved, frame, is_replay)
+        return None if self.weight_grads is None else functools.partial(OpInterceptor, self.weight_grads, recomputed)
 
     def warn_not_checkpointed(self, layers: Layers, reason: str) -> None:
         self.runner.warn_once(f"{title_of(layers)} runs without activation checkpointing: {reason}")
@@ -59,41 +59,50 @@ class FullRecompute:
 
     def run(self, layers: Layers, value: Any, inputs: Flat, state: ActivationState) -> Any:
         runner, properties = state.runner, state.runner.properties(layers)
-        frame, saved = Frame(), self._saved_outputs()
+        frame = Frame()
         reference = weakref.ref(frame)  # the frame owns the replay, so a strong reference would be a cycle
-        interceptor = state.interceptor(saved, reference, is_replay=True)
+        interceptor = state.interceptor(reference)
         recompute = functools.partial(runner.call_again, layers, state.pass_state, interceptor)
         saved_inputs = SavedInputs(inputs, state.shared_copies, properties.may_write_input)
         replay = Replay(recompute, saved_inputs, ForwardState(properties.state), runner.check(layers))
         with frame.recording():
-            value = state.call(layers, value, saved, reference)
+            value = state.call(layers, value)
         outputs = flatten(value)
         if not saved_inputs.finalize(inputs, outputs, state.shared_copies):
             state.warn_not_checkpointed(layers, "it modifies in place an input that shares its memory with another.")
             frame.keep_tensors()
             return value
         frame.release_tensors(replay)
-        if saved is not None:
-            saved.prune(frame.saved())
         if self._replaces_graph(outputs):
             return reenter(inputs, outputs, replay, state.pass_state.check_not_in_forward)
         state.last_frame = reference
         return value
-
-    def _saved_outputs(self) -> SavedOutputs | None:
-        """Return a store for the operator outputs that are not to be recomputed."""
-        return None
 
     def _replaces_graph(self, outputs: Flat) -> bool:
         """Return whether to replace the block's autograd graph with one reentrant node."""
         return False
 
 
-class SelectiveRecompute(FullRecompute):
-    """Non-reentrant checkpointing that also saves the outputs of matmuls and convolutions."""
+@dataclass(frozen=True)
+class SelectiveRecompute:
+    """Keeps the results of the operators in `keep`, and recomputes each other saved tensor when it is needed."""
 
-    def _saved_outputs(self) -> SavedOutputs:
-        return SavedOutputs()
+    keep: tuple[str, ...]
+
+    def run(self, layers: Layers, value: Any, inputs: Flat, state: ActivationState) -> Any:
+        runner, properties = state.runner, state.runner.properties(layers)
+        if properties.is_compiled:  # its kernels do not go through torch's dispatcher
+            return FullRecompute().run(layers, value, inputs, state)
+        tape = Tape(self.keep, properties.parameters, runner.rng.generators)
+        if (check := runner.check(layers)) is not None:
+            tape.check = check.of_one
+        if state.on_tape is not None:
+            state.on_tape(tape)
+        with tape.recording(), tape:
+            value = state.call(layers, value)
+        tape.finish(flatten(value).tensors)
+        state.last_frame = weakref.ref(tape)
+        return value
 
 
 class ReentrantRecompute(FullRecompute):
@@ -127,19 +136,19 @@ class CustomRecompute:
 
 _POLICIES: Mapping[Method, ActivationPolicy] = {
     Method.FULL: FullRecompute(),
-    Method.CHEAP: SelectiveRecompute(),
     Method.REENTRANT: ReentrantRecompute(),
     Method.CUSTOM: CustomRecompute(),
 }
 
 
-def checkpoint_block(layers: Layers, method: Method, value: Any, state: ActivationState) -> Any:
-    """Run a block's forward pass under the policy for `method`, or warn if the block cannot be checkpointed."""
+def checkpoint_block(layers: Layers, block: Block, value: Any, state: ActivationState) -> Any:
+    """Run a block's forward pass under its policy, or warn if the block cannot be checkpointed."""
     inputs, state.pass_state.layers = flatten(value), layers
-    if reason := why_not_checkpointed(layers, method, inputs):
+    if reason := why_not_checkpointed(layers, block.method, inputs):
         state.warn_not_checkpointed(layers, reason)
         return state.call(layers, value)
-    return _POLICIES[method].run(layers, value, inputs, state)
+    policy = SelectiveRecompute(block.keep) if block.method is Method.CHEAP else _POLICIES[block.method]
+    return policy.run(layers, value, inputs, state)
 
 
 def why_not_checkpointed(layers: Sequence[Layer], method: Method, inputs: Flat) -> str | None:

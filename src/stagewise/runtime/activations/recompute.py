@@ -6,7 +6,6 @@ recomputation must see the containers and buffers of the forward pass.
 """
 
 import weakref
-from collections import deque
 
 import torch
 from torch import Tensor
@@ -126,28 +125,6 @@ class Frame:
 
 
 FrameRef = weakref.ref[Frame] | None
-
-
-class SavedOutputs:
-    """The outputs of a block's matmuls and convolutions, kept from its forward pass until its recomputation."""
-
-    def __init__(self) -> None:
-        self._results: deque[tuple[Tensor, int, int] | None] = deque()
-
-    def add(self, result: Tensor, saved_so_far: int) -> None:
-        self._results.append((result.detach(), torch_private.version(result), saved_so_far))
-
-    def prune(self, total_saved: int) -> None:
-        """Drop the outputs that were modified in place, and those after the point where recomputation stops."""
-        self._results = deque(
-            entry if entry and torch_private.version(entry[0]) == entry[1] and entry[2] < total_saved else None
-            for entry in self._results
-        )
-
-    def take(self) -> Tensor | None:
-        """Return the next operator's output, or None if it must be recomputed."""
-        entry = self._results.popleft() if self._results else None
-        return entry[0] if entry and torch_private.version(entry[0]) == entry[1] else None
 
 
 def _unpack(slot: _Slot) -> Tensor:

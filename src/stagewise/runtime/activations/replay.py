@@ -130,6 +130,12 @@ class DeterminismCheck:
         self._report = report
         self._first: list[Tensor] = []
 
+    def of_one(self, tensor: Tensor) -> Callable[[Tensor], None]:
+        """Return a function that checks the recomputation of this tensor."""
+        check = DeterminismCheck(self._report)
+        check.record([tensor])
+        return lambda recomputed: check.compare([recomputed])
+
     def record(self, tensors: Iterable[Tensor]) -> None:
         self._first = _fingerprints(tensors)
 
