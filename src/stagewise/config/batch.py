@@ -10,7 +10,19 @@ COUNT = "gradient_accumulation_steps"
 BATCH_KEYS = (TOTAL, SIZE, COUNT)
 
 
+def _read_auto(config: Section, replicas: int) -> Batch:
+    total, count = (config.integer(key, None, minimum=1) for key in (TOTAL, COUNT))
+    if total is None:
+        raise ConfigError(f"'{SIZE}' is \"auto\", which needs '{TOTAL}': the number of rows in a step.")
+    if total % replicas or total < (count or 1) * replicas:
+        least = f", and at least {count} rows for each, since '{COUNT}' is {count}" if count else ""
+        raise ConfigError(f"'{TOTAL}' is {total}, but must be a multiple of the {replicas} replicas{least}.")
+    return Batch(total, 1, total // replicas, True, count)
+
+
 def read_batch(config: Section, replicas: int) -> Batch:
+    if isinstance(word := config.values.get(SIZE), str) and word.strip().lower() == "auto":
+        return _read_auto(config, replicas)
     total, size, count = (config.integer(key, None, minimum=1) for key in BATCH_KEYS)
     if total is None:
         if size is None:

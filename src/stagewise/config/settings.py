@@ -16,11 +16,13 @@ SCHEDULES = ("auto", *schedules.SCHEDULES)
 
 @dataclass(frozen=True)
 class Batch:
-    """``train_batch_size == micro_batch_size * micro_batches * replicas``."""
+    """``train_batch_size == micro_batch_size * micro_batches * replicas``. With `is_auto`, the size is one row."""
 
     train_batch_size: int
     micro_batch_size: int
     micro_batches: int
+    is_auto: bool = False  # the engine groups the rows
+    least_micro_batches: int | None = None  # with `is_auto`
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,8 @@ class Settings:
         """Map each setting's dotted key, as the user spells it, to text that is the same in every process."""
         tree = {
             "train_batch_size": self.batch.train_batch_size,
-            "train_micro_batch_size_per_gpu": self.batch.micro_batch_size,
-            "gradient_accumulation_steps": self.batch.micro_batches,
+            "train_micro_batch_size_per_gpu": "auto" if self.batch.is_auto else self.batch.micro_batch_size,
+            "gradient_accumulation_steps": self.batch.least_micro_batches or self.batch.micro_batches,
             "gradient_clipping": self.gradient_clipping,
             "optimizer": vars(self.optimizer) if self.optimizer else {"type": None},
             "scheduler": vars(self.scheduler) if self.scheduler else {"type": None},

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stagewise.data.collation import is_token_row
 from stagewise.errors import ConfigError, EndOfData, PipelineError
 from stagewise.model.stage import PipelineStage
 from stagewise.utils.strides import pinned_copy, strided_copy
@@ -20,10 +21,12 @@ from stagewise.utils.tree import Flat, flatten, map_tensors
 class MicroBatch(NamedTuple):
     inputs: Flat
     labels: Any
+    is_planned: bool = False  # known to be no larger than what was profiled, whatever its shapes
 
 
 class BatchFetcher:
     def __init__(self, stage: PipelineStage, last_stage_reads: bool) -> None:
+        self.collate_row: Callable[[list[Any]], Any] | None = None  # lets a row of tokens stand for a micro-batch
         self.batch_fn: Callable[[Any], Any] | None = None
         self._stage, self._grid, self._last_stage_reads = stage, stage.grid, last_stage_reads
         self._decisions: deque[tuple[Callable[[], Any], bool]] = deque(maxlen=8)
@@ -95,6 +98,7 @@ class BatchFetcher:
             )
         try:
             item = None if iterator is None else next(iterator)
+            item = self.collate_row([item]) if self.collate_row and is_token_row(item) else item
             inputs, labels = self._stage.definition.parse_batch(self.batch_fn(item) if self.batch_fn else item)
             flat = flatten(inputs if self._grid.stage_id == 0 else None)
             copies = [self._copy(tensor).requires_grad_(tensor.requires_grad) for tensor in flat.tensors]

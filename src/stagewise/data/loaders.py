@@ -1,6 +1,8 @@
 """Iterators of micro-batches that restart at the end of each epoch."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import default_collate
@@ -85,6 +87,7 @@ class TrainingLoader:
         self._replica, self._replicas = replica, replicas
         self._grouper = grouper_for(dataset, settings, rng)
         self._peeked: list[tuple[Any, dict[str, Any]]] = []  # a micro-batch, and the position before it
+        self._peeked_rows: deque[tuple[Any, dict[str, Any]]] = deque()
 
     def __len__(self) -> int:
         """Return the number of this replica's micro-batches in one epoch."""
@@ -102,9 +105,38 @@ class TrainingLoader:
         self._peeked = [(next(self), position)]
         return self._peeked[0][0]
 
+    def next_rows(self, count: int) -> list[Any]:
+        """Return the next rows of all replicas, or fewer if the data ends. The micro-batch size must be one row."""
+        rows = [self._peeked_rows.popleft()[0] for _ in range(min(count, len(self._peeked_rows)))]
+        with self._rng.fork_rng(), contextlib.suppress(StopIteration):
+            while len(rows) < count:
+                self._rng.start("data", self._grouper.number())
+                rows += self._grouper.advance(reads=True)
+        return rows
+
+    def sample(self, count: int, least: int) -> list[Any]:
+        """Return the first rows without consuming them: `count` of a map-style dataset, and `least` of a stream."""
+        if isinstance(self._grouper, MapGrouper):
+            position, rows = self.state_dict(), self.next_rows(max(min(count, len(self.dataset)), least))
+            self.load_state_dict(position)
+            return rows
+        peeked = [(self._grouper.state_dict(), self.next_rows(1)) for _ in range(least)]
+        self._peeked_rows.extend((rows[0], position) for position, rows in peeked if rows)
+        return [row for row, _ in self._peeked_rows]
+
+    def scan(self, most: int) -> Iterator[Any]:
+        """Yield all rows of a list, or evenly spaced rows of another map-style dataset."""
+        if isinstance(self._grouper, MapGrouper):
+            stride = 1 if isinstance(self.dataset, list | tuple) else -(-len(self.dataset) // most)
+            with self._rng.fork_rng():
+                self._rng.start("scan")
+                yield from (self.dataset[index] for index in range(0, len(self.dataset), stride))
+
     def __next__(self) -> Any:
         if self._peeked:
             return self._peeked.pop()[0]
+        if self._peeked_rows:
+            return self._collate(self.next_rows(self._replicas)[self._replica :][:1])
         with self._rng.fork_rng():
             for replica in range(self._replicas):
                 self._rng.start("data", self._grouper.number())
@@ -115,10 +147,12 @@ class TrainingLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position in samples, which is valid for any number of replicas and any micro-batch size."""
-        return self._peeked[0][1] if self._peeked else self._grouper.state_dict()
+        peeked = self._peeked or self._peeked_rows
+        return peeked[0][1] if peeked else self._grouper.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore a position. An `IterableDataset` is read again from its start, up to that position."""
         if isinstance(self._grouper, MapGrouper) or state["samples"] or self.state_dict()["samples"]:
             self._grouper.load_state_dict(state, self._rng)
             self._peeked = []
+            self._peeked_rows.clear()

@@ -40,15 +40,25 @@ class BudgetGuard:
         self._is_unmeasured = False  # the present call does something that the plan was not measured for
         self._is_leanest = False
         self._warned: set[str] = set()
+        self.adopt(plan)
+
+    def adopt(self, plan: Plan) -> None:
+        """Forget the plans that were made before this one."""
+        self._plans = {plan.micro_batches: plan}
 
     def replan(self, plan: Plan, batches: Sequence[MicroBatch], has_own_labels: bool, count: int) -> Iterator[Plan]:
         """Yield new plans until one serves a step on these micro-batches. Each holds even if the next one fails."""
         measured, grid = self._measured, self._stage.grid
-        if count != plan.micro_batches:
+        if count not in self._plans:
             if self._planner.is_fixed:
                 text = f"The saved plan is for {plan.micro_batches} micro-batches, not {count}."
                 raise self._comm.mark_collective(ConfigError(text))
-            yield (plan := self._planner.compute(count, share=self._share))
+            # Automatic micro-batches grow in number in the middle of a run, which is worth more than its budget.
+            self._plans[count] = self._planner.compute(count, not measured.scales, self._share)
+            if (found := self._plans[count].prediction) and self._budget and max(found.peak_bytes) > self._budget:
+                self._warn(_MAY_EXCEED, f"No plan for {count} micro-batches fits it.")
+        if self._plans[count] is not plan:
+            yield (plan := self._plans[count])
         self._is_unmeasured = False
         while self._budget is not None:
             shapes, own, percent = self._largest_unknown(batches)
@@ -73,11 +83,12 @@ class BudgetGuard:
             plan = self._replan(
                 batch and Example(batch.inputs.build(), batch.labels, not has_own_labels), count, reason
             )
+            self.adopt(plan)
             yield plan
 
     def _largest_unknown(self, batches: Sequence[MicroBatch]) -> tuple[list[Any], int, int]:
         """The shapes, the index of the largest that was not measured or -1, and its size in percent of the known."""
-        shapes = [shapes_of(*batch) for batch in batches] if self._stage.id == 0 else []
+        shapes = [() if batch.is_planned else shapes_of(*batch[:2]) for batch in batches] if self._stage.id == 0 else []
         if (index := self._measured.shapes.largest_unknown(shapes)) is None:
             return shapes, -1, 0
         return shapes, index, round(100 * self._measured.shapes.growth(shapes[index]))

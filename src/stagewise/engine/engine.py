@@ -21,6 +21,7 @@ from stagewise.checkpointer.train_state import TrainState
 from stagewise.config.section import Section
 from stagewise.engine.evaluation import Evaluation, evaluation_mode
 from stagewise.engine.parts import EngineParts
+from stagewise.engine.timing import StepTimer
 from stagewise.engine.training import TrainingStep
 from stagewise.errors import CheckpointError, ConfigError, PipelineError
 from stagewise.model.module import PipelineModule
@@ -59,6 +60,7 @@ class PipelineEngine(nn.Module):
         self.communication_data_type = torch.float32  # scripts assign it; gradients are summed as they are kept
         self.metrics: dict[str, float] = {}
         self._parts, self._plan, self._comm = parts, plan, grid.comm
+        self._timer = StepTimer(grid.comm)
 
     def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
         """Run one step's forward and backward passes, then step the optimizer and the LR scheduler.
@@ -86,10 +88,10 @@ class PipelineEngine(nn.Module):
                 self.data_iterator = data_iter
             if not self.module.training:
                 self.train()
-            step = TrainingStep(self._parts, self.optimizer, self.micro_batches)
+            step = TrainingStep(self._parts, self.optimizer, self._plan, self.micro_batches)
             for plan in step.replan(self._plan):
                 self._plan = plan
-            with step.running(self._plan):
+            with self._timer.timing(self._plan), step.running(self._plan):
                 step.forward_backward(self._plan)
                 self.metrics = (outcome := step.reduce()).metrics
                 step.optimizer_step(outcome, self.lr_scheduler, self.train_batch_size())
@@ -282,7 +284,7 @@ class PipelineEngine(nn.Module):
     @property
     def plan(self) -> Plan:
         """The current plan. It prints as a table, and has `save(path)`."""
-        return self._plan
+        return self._timer.corrected(self._plan)
 
     @property
     def global_steps(self) -> int:

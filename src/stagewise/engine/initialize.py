@@ -15,6 +15,7 @@ from stagewise.config import Settings, load_settings
 from stagewise.data.fetcher import BatchFetcher
 from stagewise.data.loaders import TrainingLoader
 from stagewise.data.position import DataPosition
+from stagewise.engine.automatic import AutomaticBatches
 from stagewise.engine.budget import BudgetGuard
 from stagewise.engine.engine import PipelineEngine
 from stagewise.engine.parts import EngineParts
@@ -65,7 +66,8 @@ def initialize(
         distributed_port: Accepted for DeepSpeed scripts. The model has already initialized the process group.
         mpu: Must be None or `model.mpu()`.
         dist_init_required: Accepted for DeepSpeed scripts.
-        collate_fn: Joins samples of `training_data` into a micro-batch.
+        collate_fn: Joins samples of `training_data` into a micro-batch. With `"auto"` micro-batches, rows with
+            `input_ids` need none.
         config: Settings, as a dict or the path of a JSON file.
         mesh_param: Not supported; it must be None.
         config_params: Another name for `config`.
@@ -97,29 +99,41 @@ def initialize(
             if definition.layer_list is not None:
                 definition.layer_list.set_loss(model.loss_fn)
             blocks_by_interval(model, settings.pipeline, ())  # raises for invalid arguments
+            automatic = AutomaticBatches(definition, settings, collate_fn) if settings.batch.is_auto else None
             loader = None
             if training_data is not None:
-                place = grid.data_parallel_id, grid.data_parallel_size
-                loader = TrainingLoader(training_data, collate_fn, settings, definition.rng, *place)
-            example = _the_example(model, settings, loader)
+                place, collate = (
+                    (grid.data_parallel_id, grid.data_parallel_size),
+                    automatic.collator if automatic else collate_fn,
+                )
+                loader = TrainingLoader(training_data, collate, settings, definition.rng, *place)
+            if automatic and loader is not None:
+                automatic.read_sample(loader)
+            example = _the_example(model, settings, None if automatic else loader)
         comm.require_agreement(_facts(model, settings, optimizer))
         comm.watchdog.set_timeouts(settings.pipeline.timeout, settings.pipeline.stall_timeout)
 
         # Profile and plan, if the split points are still open.
         planner, count = Planner(model, settings), settings.batch.micro_batches
-        plan = planner.load(count) if planner.is_fixed else None
+        has_rows = automatic is not None and _has_rows(model, loader is not None)
+        if automatic is not None:
+            automatic.use(planner)
+        plan = planner.load(None if automatic else count) if planner.is_fixed else None
         # A function may name the placed parameters, so until they exist it is taken for Adam.
         is_final = plan is not None or optimizer is None or hasattr(optimizer, "param_groups")
         if plan is None and model.pipeline_stage is None:
             with comm.propagate_errors("initialize"):
-                if example is None:
+                if example is None and not has_rows:
                     raise ConfigError(
                         'partition_method="auto" measures the layers on one micro-batch. Pass PipelineModule '
                         "example=(inputs, labels), or initialize() training_data."
                     )
-            planner.measurements.add_example(example)
             planner.measurements.set_optimizer(optimizer if is_final else torch.optim.AdamW([{"params": []}]))
-            plan = planner.compute(count, is_strict=is_final)
+            if automatic is not None and has_rows:
+                plan = automatic.plan(example, is_strict=is_final)
+            else:
+                planner.measurements.add_example(example)
+                plan = planner.compute(count, is_strict=is_final)
 
         # Build the stage and the optimizer.
         stage = model.finalize_stage(plan)
@@ -129,13 +143,16 @@ def initialize(
             lr_scheduler = _the_scheduler(lr_scheduler, optimizer, settings)
 
         # Plan for them as they are, and build the engine.
-        if plan is None and planner.budget is not None and all(comm.all_gather_json(example is not None)):
-            planner.measurements.add_example(example)
-        if plan is None or not is_final:
+        if automatic is not None and has_rows and (plan is None or planner.is_fixed):
             planner.measurements.set_optimizer(optimizer)
-            plan = planner.compute(count)
+            plan = automatic.plan(example)
+        elif plan is None or not is_final:
+            if plan is None and planner.budget is not None and all(comm.all_gather_json(example is not None)):
+                planner.measurements.add_example(example)
+            planner.measurements.set_optimizer(optimizer)
+            plan = planner.compute(count if plan is None else plan.micro_batches)
         loader = loader if stage.id in (0, stage.layout.stage_of[-1]) else None
-        engine = build_engine(model, settings, planner, plan, optimizer, lr_scheduler, loader)
+        engine = build_engine(model, settings, planner, plan, optimizer, lr_scheduler, loader, automatic=automatic)
         summary = summarize(stage, settings, plan, planner.budget)
         if comm.rank == 0:
             logger.info("%s", summary)
@@ -151,6 +168,7 @@ def build_engine(
     lr_scheduler: Any = None,
     loader: TrainingLoader | None = None,
     watcher: Watcher | None = None,
+    automatic: AutomaticBatches | None = None,
 ) -> PipelineEngine:
     stage, grid = model.finalize_stage(plan), model.mpu()
     with grid.comm.propagate_errors("initialize"):
@@ -161,6 +179,7 @@ def build_engine(
         progress=Progress(),
         data=DataPosition(stage, loader),
         fetcher=BatchFetcher(stage, settings.pipeline.labels == "last_stage"),
+        automatic=automatic,
         updater=Updater(stage, settings),
         executor=Executor(stage, Runner(stage.definition, model.activation_checkpoint_func, True, watcher)),
         budget=BudgetGuard(stage, planner, plan),
@@ -170,6 +189,10 @@ def build_engine(
     )
     parts.updater.make_copies_equal()
     parts.updater.adopt(optimizer)
+    if automatic is not None:
+        parts.fetcher.collate_row = automatic.collator
+        if grid.comm.broadcast_json(automatic.sample is not None):
+            automatic.check(parts, plan)
     return PipelineEngine(model, parts, plan, optimizer, lr_scheduler)
 
 
@@ -186,6 +209,17 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
     group.add_argument("--deepspeed", action="store_true", help="for the script's own use")
     group.add_argument("--deepspeed_config", help="the config file, for initialize(args=...)")
     return parser
+
+
+def _has_rows(model: PipelineModule, has_loader: bool) -> bool:
+    """Return whether the ranks that profile an example have `training_data`."""
+    is_needed = model.pipeline_stage is None or model.stage_id == 0
+    found = model.mpu().comm.all_gather_json(has_loader if is_needed else None)
+    if len({each for each in found if each is not None}) > 1:
+        raise model.mpu().comm.mark_collective(
+            ConfigError("Only some ranks got training_data. Pass it on all of them.")
+        )
+    return bool(found[0])
 
 
 def _facts(model: PipelineModule, settings: Settings, optimizer: Any) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import Any
 from stagewise.config import Settings
 from stagewise.distributed.p2p import HEADER_BYTES, P2P
 from stagewise.engine.shapes import KnownShapes, shapes_of
-from stagewise.errors import ConfigError
+from stagewise.errors import ConfigError, PipelineError
 from stagewise.model.chunk import StepOptions
 from stagewise.model.definition import ModelDefinition
 from stagewise.model.parameter_index import ParameterIndex
@@ -34,18 +34,23 @@ class Measurements:
         self.parameter_index = ParameterIndex([])
         self._definition, self._settings, self._recomputing = definition, settings, recomputing
         self._grid, self._comm = definition.grid, definition.grid.comm
-        self._example: Example | None = None
-        self._is_due = False
+        self.scales: tuple[float, ...] = ()  # see `Profile.scales`
+        self._examples: list[Example | None] = []  # kept only while the loss may be sliced finer
+        self._measured = 0  # of these
         self._make_optimizer: Callable[[list[Any]], Any] | None = None
         self._optimizer_cost: OptimizerCost | None = None
 
     @property
     def has_example(self) -> bool:
-        return self._is_due or self.latest is not None
+        return self._measured < len(self._examples) or self.latest is not None
 
-    def add_example(self, example: Example | None) -> None:
-        """Ranks that read no data pass None."""
-        self._example, self._is_due = example, True
+    def add_example(self, example: Example | None, is_typical: bool = False) -> None:
+        """The profile has the largest sizes of all examples, and the times of the latest. Pass None for no data."""
+        if example is not None and self._settings.pipeline.memory_budget is not None and not is_typical:
+            example = example._replace(inputs=self._definition.worst_case(example.inputs))
+        if self._measured == len(self._examples) and not self.scales:
+            self._examples, self._measured = [], 0
+        self._examples.append(example)
 
     def set_optimizer(self, optimizer: Any) -> None:
         """None means the config's. Only its class and settings are kept, so that a replaced one can be freed."""
@@ -57,20 +62,27 @@ class Measurements:
         self._optimizer_cost = None
 
     def clear(self) -> None:
-        self.latest, self.shapes, self._is_due = None, KnownShapes(), False
+        self.latest, self.shapes, self._examples, self._measured = None, KnownShapes(), [], 0
 
     def profile(self, stage: PipelineStage | None, limit: int, slices: int) -> Profile:
         """Raises `LossDoesNotFit`, without running the loss, if it is known to need more than `limit` bytes."""
-        if self._is_due or slices != self.slices or self.latest is None:
-            needed = self._definition.least_loss_bytes(self._example.inputs, slices) if self._example else 0
-            if slices != self._definition.loss_slices()[-1] and max(self._comm.all_gather_json(needed)) > limit:
+        due = self._examples[self._measured * (slices == self.slices) :]
+        if due and slices != self._definition.loss_slices()[-1]:
+            needed = max(self._definition.least_loss_bytes(each.inputs, slices) if each else 0 for each in due)
+            if max(self._comm.all_gather_json(needed)) > limit:
                 raise LossDoesNotFit(f"The loss in {slices} slices needs more than {format_bytes(limit)}.")
-            self.latest = self._measure_layers(stage, slices)
+        for number, example in enumerate(due, len(self._examples) - len(due) + 1):
+            self.latest, self._measured = self._measure_layers(stage, slices, example), number
+        if not self._definition.loss_slices()[1:]:
+            self._examples, self._measured = [], 0
+        if self.latest is None:
+            raise PipelineError("The layers cannot be profiled without an example.")
         self._optimizer_cost = self._optimizer_cost or self._measure_optimizer()
-        return dataclasses.replace(self.latest, optimizer=self._optimizer_cost, shapes=tuple(self.shapes.known))
+        shapes = tuple(self.shapes.known)
+        return dataclasses.replace(self.latest, optimizer=self._optimizer_cost, shapes=shapes, scales=self.scales)
 
-    def _measure_layers(self, stage: PipelineStage | None, slices: int) -> Profile:
-        grid, comm, example, is_host = self._grid, self._comm, self._example, self._comm.device.type == "cpu"
+    def _measure_layers(self, stage: PipelineStage | None, slices: int, example: Example | None) -> Profile:
+        grid, comm, is_host = self._grid, self._comm, self._comm.device.type == "cpu"
         with comm.propagate_errors("profiling"):
             if is_host and torch_private.is_profiling():
                 raise ConfigError(
@@ -80,7 +92,7 @@ class Measurements:
         profiler = Profiler(self._definition, stage, StepOptions(slices), self._recomputing, earlier=earlier)
         found, self.parameter_index = profiler.run(example)
         if slices != self.slices:
-            self.clear()
+            self.latest, self.shapes = None, KnownShapes()
         before, largest = self.latest, max(layer.bytes.message for layer in found.layers)
         parts = example[:2] if example and is_host else ()  # the fetcher copies each separately
         size = sum(tensor.nbytes for part in parts for tensor in flatten(part).tensors)
@@ -93,8 +105,7 @@ class Measurements:
         )
         if example is not None:
             self.shapes.known.append(shapes_of(flatten(example.inputs), example.labels))
-        self.count, self.slices, self._is_due = self.count + 1, slices, False
-        self._example = example if self._definition.loss_slices()[1:] else None  # needed only to slice the loss finer
+        self.count, self.slices = self.count + 1, slices
         return found.covering(before) if before else found
 
     def _measure_optimizer(self) -> OptimizerCost:

@@ -1,6 +1,7 @@
 """The components that `initialize` builds and the engine drives."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from stagewise.checkpointer.saving import Saver
 from stagewise.checkpointer.train_state import Progress
@@ -14,6 +15,9 @@ from stagewise.reporting.monitors import Monitors
 from stagewise.reporting.tracing import Tracer
 from stagewise.runtime.executor import Executor
 
+if TYPE_CHECKING:
+    from stagewise.engine.automatic import AutomaticBatches
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineParts:
@@ -22,6 +26,7 @@ class EngineParts:
     progress: Progress
     data: DataPosition
     fetcher: BatchFetcher
+    automatic: "AutomaticBatches | None"
     updater: Updater
     executor: Executor
     budget: BudgetGuard

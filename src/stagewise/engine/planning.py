@@ -96,8 +96,8 @@ class Planner:
     def is_fixed(self) -> bool:
         return self._pipeline.plan is not None
 
-    def load(self, count: int) -> Plan:
-        """Return the plan that the config names."""
+    def load(self, count: int | None) -> Plan:
+        """Return the plan that the config names, which must be for `count` micro-batches if that is given."""
         return _from_rank_zero(self._comm, lambda: self._checked(self._pipeline.plan, count))
 
     def compute(self, count: int, is_strict: bool = True, share: float = 1.0) -> Plan:
@@ -139,12 +139,12 @@ class Planner:
             return [stage.layout]
         return layouts_for(self._module.num_stages, *self._definition.requested_layout, self._pipeline.schedule)
 
-    def _checked(self, source: Any, count: int) -> Plan:
+    def _checked(self, source: Any, count: int | None) -> Plan:
         plan, stage = source if isinstance(source, Plan) else load_plan(source), self._module.pipeline_stage
         facts = [
             ("stages", plan.layout.stages, self._module.num_stages),
             ("layers", plan.bounds[-1], len(self._definition.layer_names)),
-            ("micro-batches", plan.micro_batches, count),
+            ("micro-batches", plan.micro_batches, count or plan.micro_batches),
         ]
         for name, planned, found in facts:
             if planned != found:

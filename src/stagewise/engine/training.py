@@ -21,9 +21,13 @@ logger = logging.getLogger(__name__)
 class TrainingStep:
     """Creating one fetches its micro-batches. Call the next three phases inside `running`."""
 
-    def __init__(self, parts: EngineParts, optimizer: Any, count: int) -> None:
-        self._parts, self._optimizer, self._count = parts, optimizer, count
-        self._batches, self._has_own_labels = parts.fetcher.fetch("train_batch", parts.data.current(), count)
+    def __init__(self, parts: EngineParts, optimizer: Any, plan: Plan, count: int) -> None:
+        """With automatic micro-batches, `count` is a number of rows."""
+        self._parts, self._optimizer, self._count, self._has_own_labels = parts, optimizer, count, False
+        if parts.automatic is None:
+            self._batches, self._has_own_labels = parts.fetcher.fetch("train_batch", parts.data.current(), count)
+        else:
+            self._count, self._batches = parts.automatic.fetch(parts, plan, count)
         parts.updater.synchronize(optimizer)
 
     def replan(self, plan: Plan) -> Iterator[Plan]:
@@ -60,10 +64,11 @@ class TrainingStep:
 
     def _run_program(self, plan: Plan) -> None:
         stage, updater, losses = self._parts.stage, self._parts.updater, self._losses
+        passes = self._count * stage.grid.data_parallel_size
         step = Step(
             (self._parts.progress.steps,),
             training=True,
-            options=StepOptions(plan.slices),
+            options=StepOptions(plan.slices, loss_scale=updater.scaler.state.scale / passes),
             metrics=losses.metrics,
             batches=self._batches,
             has_own_labels=self._has_own_labels,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stagewise.checkpointer.tensor_files import memory_of
+from stagewise.model.rows import IGNORED_LABEL
 from stagewise.utils.averages import Mean
 from stagewise.utils.text import listed
 from stagewise.utils.tree import flatten
@@ -17,13 +18,14 @@ _LABELS = "labels", "shift_labels"
 _SET_BY_ENGINE = "use_cache", "return_dict", "num_items_in_batch"
 _NOT_TEXT = "pixel_values", "pixel_values_videos", "input_features", "encoder_hidden_states", "inputs_embeds"
 _LOSS_MASKS = "completion_mask", "assistant_masks"  # how TRL and chat templates mark the tokens to train on
-IGNORED_LABEL = -100
 
 
 class Batch(NamedTuple):
     inputs: dict[str, Any]
     labels: dict[str, Any]
     digest: str  # a hash of the inputs, which detects a repeated dry run without a GPU read
+    labelled: int = 0  # of the labels that the model's own loss averages over
+    lengths: list[int] | None = None  # of the rows in a pack, if attention can run row by row
 
 
 def read_batch(item: Any, longest: float, has_own_loss: bool = True) -> Batch:

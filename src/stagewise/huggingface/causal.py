@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from stagewise.errors import ConfigError
 from stagewise.huggingface import library
-from stagewise.huggingface.batches import IGNORED_LABEL, is_text, read_batch, token_mean, warn_of_unread_keys
+from stagewise.huggingface.batches import is_text, read_batch, token_mean, warn_of_unread_keys
 from stagewise.huggingface.definition import own_loss, user_loss
 from stagewise.huggingface.general import GeneralModel
 from stagewise.huggingface.layers import LossOutput, router_loss
@@ -22,6 +22,7 @@ from stagewise.huggingface.structure import NeedsReplay, is_causal
 from stagewise.huggingface.weights import PretrainedWeights
 from stagewise.model.definition import ModelDefinition
 from stagewise.model.module import PipelineModule
+from stagewise.model.rows import IGNORED_LABEL
 from stagewise.model.sharding import Sharder
 from stagewise.splitting.replay import definition as replay
 from stagewise.utils.rng import RNG

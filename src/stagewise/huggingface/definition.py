@@ -14,6 +14,8 @@ from stagewise.config import Precision
 from stagewise.huggingface.batches import read_batch, warn_of_unread_keys
 from stagewise.huggingface.companions import Source
 from stagewise.huggingface.layers import LossOutput, Part, SplitContext
+from stagewise.huggingface.losses import slice_size
+from stagewise.huggingface.packing import row_lengths
 from stagewise.huggingface.saving import Gather, save_pretrained
 from stagewise.huggingface.structure import NeedsReplay
 from stagewise.huggingface.weights import PretrainedWeights
@@ -21,6 +23,7 @@ from stagewise.model.chunk import Layer
 from stagewise.model.definition import ModelDefinition
 from stagewise.model.layer_list import LayerList
 from stagewise.model.parameter_index import Key
+from stagewise.model.rows import RowFormat
 from stagewise.model.stage import PipelineStage
 from stagewise.utils.averages import Mean
 
@@ -35,6 +38,7 @@ class LanguageModelDefinition(ModelDefinition):
     known_inputs: set[str]
     paths: list[str]  # each layer's path in the model
     longest_row: float
+    takes_packed_mask: bool
 
     def set_precision(self, precision: Precision) -> None:
         super().set_precision(precision)
@@ -43,9 +47,10 @@ class LanguageModelDefinition(ModelDefinition):
     def parse_batch(self, item: Any) -> tuple[Any, Any]:
         batch = read_batch(item, self.longest_row, self.ends_in_loss())
         warn_of_unread_keys(batch, self.known_inputs, self.ends_in_loss())
+        batch = batch._replace(lengths=row_lengths(batch.inputs) if self.takes_packed_mask else None)
         # Never return None as the labels, which would make the last stage read them from its own iterator.
         if self.ends_in_loss():
-            return batch, ()
+            return self.context.with_count(batch), ()
         return batch._replace(labels={}), batch.labels.get("labels", ())
 
     def visible_output(self, output: Any) -> Any:
@@ -62,8 +67,20 @@ class LanguageModelDefinition(ModelDefinition):
         """Return a lower bound: the backward pass of cross entropy holds its output and two gradients, in fp32."""
         if not self.loss_slices()[1:]:
             return 0
-        logits = inputs.inputs["input_ids"].numel() * self.skeleton.config.get_text_config().vocab_size
-        return 3 * 4 * logits // slices
+        tokens = inputs.inputs["input_ids"].numel()
+        size = tokens // slices
+        if self.context.is_per_token:
+            size = min(slice_size(tokens, slices, self.grid.comm.device), inputs.labelled, self.context.longest_slice)
+        return 3 * 4 * size * self.skeleton.config.get_text_config().vocab_size
+
+    def worst_case(self, inputs: Any) -> Any:
+        """The head's memory stops growing with the labels at two full slices."""
+        tokens = inputs.inputs["input_ids"].numel()
+        least = min(2 * slice_size(tokens, 1, self.grid.comm.device), tokens)
+        return inputs._replace(labelled=max(inputs.labelled, least))
+
+    def row_format(self) -> RowFormat:
+        return self.rows._replace(packs=self.rows.packs and self.ends_in_loss())  # a custom loss may need whole rows
 
     def prefix(self, index: int) -> str:
         ends = {0: "front", len(self.paths) - 1: "tail", len(self.paths): "loss_fn"}

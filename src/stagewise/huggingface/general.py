@@ -9,7 +9,7 @@ from torch import nn
 from stagewise.checkpointer.folders import exporting
 from stagewise.checkpointer.weight_files import STEMS, attach, open_weights
 from stagewise.errors import ConfigError
-from stagewise.huggingface.preparing import base_of, is_model_of, models_in, without_caches
+from stagewise.huggingface.preparing import base_of, is_model_of, models_in, row_format_of, without_caches
 from stagewise.model.sharding import Sharder
 from stagewise.model.stage import PipelineStage
 from stagewise.splitting.replay.analysis import Request
@@ -53,6 +53,7 @@ class GeneralModel(ReplayModule):
         request = Request(model, loss, example, blocks, stored, without_caches(model))
         vars(self)["_files"] = None if weights is None else (model, stored, weights)
         super().__init__(request, _saver(model, pretrained), num_stages, **arguments)
+        self.pipeline_definition.rows = row_format_of(model)
 
     def _prepare(self, rng: RNG, sharder: Sharder) -> None:
         with self._grid.comm.propagate_errors("split"):  # one host may lack the files

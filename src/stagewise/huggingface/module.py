@@ -11,6 +11,8 @@ from stagewise.huggingface import library
 from stagewise.huggingface.companions import sources_of
 from stagewise.huggingface.definition import LanguageModelDefinition, PartList, own_loss, unwrapped
 from stagewise.huggingface.layers import Block, Embedding, Head, SplitContext
+from stagewise.huggingface.preparing import row_format_of
+from stagewise.huggingface.probes import keeps_rows_apart, loss_is_per_token, takes_packed_mask
 from stagewise.huggingface.sharding import styles_of
 from stagewise.huggingface.structure import NeedsReplay, analyze
 from stagewise.huggingface.weights import PretrainedWeights
@@ -32,6 +34,7 @@ class LanguageModel(SplitModule):
         structure = analyze(inner)
         library.prepare_to_record(inner)
         context = SplitContext(inner, structure, outer_hooks)
+        context.is_per_token, packs = loss_is_per_token(inner, structure), keeps_rows_apart(inner, structure)
         blocks = list(inner.get_submodule(structure.blocks).named_children())
         if len(blocks) != structure.depth:
             raise NeedsReplay(f"{type(inner).__name__} runs only {structure.depth} of its blocks.")
@@ -51,6 +54,8 @@ class LanguageModel(SplitModule):
             "sources": weights.sources if weights is not None else sources_of(inner),
             "known_inputs": library.known_inputs(inner),
             "paths": [root, *(f"{root}{structure.blocks}.{name}." for name, _ in blocks), root],
+            "rows": row_format_of(inner)._replace(packs=packs, shifts=structure.shifts),
+            "takes_packed_mask": packs and takes_packed_mask(inner, structure),
             "longest_row": longest_row(inner.config.get_text_config()),
         }
         arguments["loss_fn"] = arguments.get("loss_fn") or own_loss

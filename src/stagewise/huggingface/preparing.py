@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from stagewise.errors import ConfigError
+from stagewise.model.rows import RowFormat
 from stagewise.splitting.replay.program import Around
 
 _MODEL_CLASSES = {"transformers": "PreTrainedModel", "diffusers": "ModelMixin", "peft": "PeftModel"}
@@ -75,3 +77,20 @@ def _caches_off(settings: tuple[dict[str, Any], ...]) -> Iterator[None]:
     finally:
         for each, value in zip(settings, before, strict=True):
             each["use_cache"] = value
+
+
+def row_format_of(model: nn.Module) -> RowFormat:
+    found = next(iter(models_in(model, "transformers")), None)
+    if found is None:
+        return RowFormat(is_pair=False)
+    config: Any = found.config.get_text_config()  # type: ignore[union-attr, operator]
+    rotary = getattr(config, "rope_parameters", None) or {}
+    is_long = rotary.get("rope_type") == "longrope"  # it switches its frequencies for a whole micro-batch
+    has_routers = getattr(config, "output_router_logits", False)
+    return RowFormat(
+        is_pair=False,
+        pad_id=pad_id if isinstance(pad_id := getattr(config, "pad_token_id", None), int) and pad_id >= 0 else 0,
+        width=getattr(config, "hidden_size", None) or RowFormat().width,
+        longest=rotary.get("original_max_position_embeddings", math.inf) if is_long else math.inf,
+        dependence="the router loss is computed over all rows of a micro-batch" if has_routers else None,
+    )

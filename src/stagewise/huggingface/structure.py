@@ -34,6 +34,7 @@ class Structure(NamedTuple):
     embedding: frozenset[str]  # names of the tensors used before the blocks, and of unused ones
     head: frozenset[str]
     shifts: bool  # whether the loss compares each position with the next one's label
+    hidden: torch.Size  # the shape of a block's output for 2 rows of 5 tokens
 
 
 class NeedsReplay(ConfigError):
@@ -63,7 +64,7 @@ def analyze(model: nn.Module) -> Structure:
         for blocks in _lists_of_blocks(model):
             for width in _WIDTHS:
                 try:
-                    with torch.random.fork_rng(devices=[]), torch.enable_grad(), _one_thread():
+                    with torch.random.fork_rng(devices=[]), torch.enable_grad(), one_thread():
                         return _analyze(model, blocks, width)
                 except Exception as error:
                     problems.append(error)
@@ -79,7 +80,7 @@ def analyze(model: nn.Module) -> Structure:
 
 
 @contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """The ranks have not divided the cores yet, and in a forked rank OpenMP would wait for its parent's threads."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -98,7 +99,7 @@ def _check_kind(model: Any) -> None:
         raise _Unsplittable("it is not a causal language model")
     if getattr(model.config.get_text_config(), "layerdrop", 0):
         raise _Unsplittable("it skips blocks at random, unless its config's layerdrop is 0")
-    if _has_router_loss(model) and "router_logits" not in library.recordable(model):
+    if has_router_loss(model) and "router_logits" not in library.recordable(model):
         raise _Unsplittable(f"its router loss cannot be sent between stages, unless {_ROUTERS} is false")
     if any("forward" in vars(part) for part in model.modules()):
         raise _Unsplittable("a module's forward has been replaced")
@@ -106,7 +107,7 @@ def _check_kind(model: Any) -> None:
         raise _Unsplittable("its weights are on the meta device")
 
 
-def _has_router_loss(model: Any) -> bool:
+def has_router_loss(model: Any) -> bool:
     return bool(getattr(model.config.get_text_config(), _ROUTERS, False))
 
 
@@ -140,7 +141,9 @@ def _analyze(model: nn.Module, blocks: str, width: int) -> Structure:
         if own & first.used_after and not own & first.used_before:
             head |= own  # its hooks did not run, and may use the rest of its weights
     embedding = stored - head | first.used_before
-    return Structure(blocks, len(first.arguments), width, frozenset(embedding), frozenset(head), shifts)
+    return Structure(
+        blocks, len(first.arguments), width, frozenset(embedding), frozenset(head), shifts, first.hidden.shape
+    )
 
 
 def _is_shared_state(value: Any) -> bool:
@@ -172,7 +175,7 @@ class _DryRun(TorchFunctionMode):
         self._names = {id(tensor): name for name, tensor in (*self.weights.items(), *stubbed.named_buffers())}
         self._width, self._value = width, value
         batch: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
-        batch |= {_ROUTERS: False} if _has_router_loss(stubbed) else {}  # stubs have no routers
+        batch |= {_ROUTERS: False} if has_router_loss(stubbed) else {}  # stubs have no routers
         with self:
             self.output = run_stubbed(stubbed, batch, self.weights, self._on_block)
         if not self.arguments:

@@ -13,6 +13,7 @@ class StepOptions(NamedTuple):
 
     loss_slices: int = 1  # one of the definition's `loss_slices`
     returns_outputs: bool = False  # the caller wants the model's outputs, and not only the loss
+    loss_scale: float = 1.0  # roughly the gradient of a micro-batch's mean loss
 
 
 DEFAULT_OPTIONS = StepOptions()

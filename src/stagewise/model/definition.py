@@ -13,6 +13,7 @@ from stagewise.model.casting import cast_inputs
 from stagewise.model.chunk import Chunk, Context, Layer
 from stagewise.model.layer_list import LayerList
 from stagewise.model.parameter_index import Key
+from stagewise.model.rows import RowFormat
 from stagewise.model.sharding import Sharder
 from stagewise.utils.rng import RNG
 
@@ -37,6 +38,7 @@ class ModelDefinition:
     layer_list: LayerList | None
     example: Any
     precision: Precision = field(default_factory=Precision)
+    rows: RowFormat = field(default_factory=RowFormat)
 
     @property
     def has_loss(self) -> bool:
@@ -83,6 +85,13 @@ class ModelDefinition:
     def least_loss_bytes(self, inputs: Any, slices: int) -> int:
         """Return a lower bound on the last layer's memory for these inputs, without running it."""
         return 0
+
+    def worst_case(self, inputs: Any) -> Any:
+        """Return inputs of the same shapes that take as much memory as any."""
+        return inputs
+
+    def row_format(self) -> RowFormat:
+        return self.rows
 
     def trial(self) -> contextlib.AbstractContextManager[None]:
         """Return a context for forward passes that must leave no trace outside their layers, as in profiling."""

@@ -135,6 +135,8 @@ class Estimator:
 
     def __init__(self, profile: Profile, micro_batches: int) -> None:
         self.profile, self._count = profile, micro_batches
+        known = profile.scales or (1.0,)
+        self.scales = [known[number * len(known) // micro_batches] for number in range(micro_batches)]
         self.of_range = functools.cache(self._of_range)
         self.joins = 0  # a measure of the work done so far
         self._total = functools.cache(self._total_of)
@@ -248,7 +250,7 @@ class Estimator:
 
 
 class ProfiledCosts:
-    """The simulator's costs for one placement of a profiled model. They are the same for every micro-batch.
+    """The simulator's costs for one placement of a profiled model. Every micro-batch has the same sizes.
 
     `speeds` gives each stage's compute speed relative to the profiled device. The default is 1 for all.
     """
@@ -267,7 +269,7 @@ class ProfiledCosts:
 
     def of_pass(self, chunk: int, micro_batch: int, blocks: Blocks, *, early: bool, deferring: bool) -> PassCost:
         cost = self._estimator.of_range(self._bounds[chunk], self._bounds[chunk + 1], blocks, early, deferring)
-        speed = self._speeds[self._layout.stage_of[chunk]]
+        speed = self._speeds[self._layout.stage_of[chunk]] / self._estimator.scales[micro_batch]
         return cost if speed == 1 else PassCost._make((*(seconds / speed for seconds in cost[:4]), *cost[4:]))
 
     def message_bytes(self, cut: int, micro_batch: int, is_gradient: bool) -> int:

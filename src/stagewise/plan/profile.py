@@ -76,7 +76,9 @@ class LayerCost(NamedTuple):
 
     def selections(self) -> list[tuple[str, ...]]:
         """Return each `keep` with which selective recomputation saves memory."""
-        return [cost.keep for method, cost in self.recompute if method is Method.CHEAP and cost.saved < self.bytes.saved]
+        return [
+            cost.keep for method, cost in self.recompute if method is Method.CHEAP and cost.saved < self.bytes.saved
+        ]
 
 
 class SharedWeight(NamedTuple):
@@ -106,6 +108,7 @@ class Profile:
     call_seconds: float = 0.0  # to start a backward pass: part of each layer's time, but paid once a chunk
     batch_bytes: int = 0  # one micro-batch of data, if the device is the CPU
     shapes: tuple[Any, ...] = ()  # of the micro-batches that were measured
+    scales: tuple[float, ...] = ()  # the time of each micro-batch of a typical step, relative to the measured one
     header_bytes: int = 0  # of one message header, if the device is the CPU
     cached_bytes: int = 0  # what layers keep between calls outside their buffers, such as attention masks
     bucket_bytes: int = 0  # the maximum extra memory for reducing gradients across ranks

@@ -156,7 +156,9 @@ class LayerBenchmark:
         if mode == FULL:
             return RecomputeCost(saved=usage(mode, "kept").end)
         sizes, peaks = self._sizes[mode], (usage(mode, "forward").peak, usage(mode, "backward").peak)
-        return RecomputeCost(0, 0, usage(mode, "kept").end, sizes["saved_input"], sizes["saved_output"], *peaks, mode.keep)
+        return RecomputeCost(
+            0, 0, usage(mode, "kept").end, sizes["saved_input"], sizes["saved_output"], *peaks, mode.keep
+        )
 
     def _copied_buffers(self) -> int:
         """Return the bytes of the buffers that share no memory with their snapshot once a forward pass has run."""

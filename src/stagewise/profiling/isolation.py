@@ -29,7 +29,7 @@ def preserve_layer(layer: Layer) -> Iterator[None]:
         parameter.grad = None
     try:
         state = LayerState(Stateful.of([layer]))
-        with _preserve_attributes(module.modules()), state.restored(), reporting_to(None), torch.enable_grad():
+        with preserve_attributes(module.modules()), state.restored(), reporting_to(None), torch.enable_grad():
             yield
     finally:
         for parameter, value, gradient in zip(parameters, values, gradients, strict=True):
@@ -39,7 +39,7 @@ def preserve_layer(layer: Layer) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _preserve_attributes(modules: Iterable[nn.Module]) -> Iterator[None]:
+def preserve_attributes(modules: Iterable[nn.Module]) -> Iterator[None]:
     """A module that flags its first call, or counts its calls, must not see the profiler's calls."""
     tables = [vars(module) for module in modules]
     values = [value for table in tables for value in table.values()]

@@ -30,8 +30,9 @@ def summarize(stage: PipelineStage, settings: Settings, plan: Plan, budget: int 
         stages[-1] += plan.predicted_for(index)
 
     counts = f"{counted(batch.micro_batches, 'micro-batch')} × {counted(replicas, 'replica')}"
+    size = f"= {batch.micro_batch_size} per micro-batch × {counts}"
     facts = [
-        ["batch", f"{batch.train_batch_size} = {batch.micro_batch_size} per micro-batch × {counts}"],
+        ["batch", f"{batch.train_batch_size} {'rows, in micro-batches of equal cost' if batch.is_auto else size}"],
         ["schedule", plan.headline()],
         ["checkpointing", _checkpointing(cast(PipelineModule, stage.module), settings, plan, budget)],
         ["clipping", _clipping(settings)],

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stagewise.cli.finetune.files import BadLine
-from stagewise.huggingface.batches import IGNORED_LABEL
+from stagewise.model.rows import IGNORED_LABEL
 
 # A token is stored with two flags.
 LEARNED, STARTS = np.uint32(1 << 31), np.uint32(1 << 30)

@@ -1,21 +1,18 @@
 """Reject a model that can be split but would train incorrectly on this command's rows."""
 
 import contextlib
-import inspect
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from stagewise.errors import ConfigError
-from stagewise.huggingface.batches import IGNORED_LABEL, read_batch
-from stagewise.huggingface.layers import SplitContext
 from stagewise.huggingface.loading import default_lora
-from stagewise.huggingface.structure import NeedsReplay, Structure, analyze
+from stagewise.huggingface.probes import keeps_rows_apart
+from stagewise.huggingface.structure import NeedsReplay, analyze
+from stagewise.model.rows import IGNORED_LABEL
 from stagewise.profiling.counting import Counting
-from stagewise.utils.tree import flatten
 
 _POSITIONS = 0, 1, 2, 0, 1  # of two packed examples
 
@@ -33,7 +30,7 @@ def require_suitable(model: Any, stages: int, pack: bool, lora: int | None) -> N
         raise ConfigError(f"The model has {structure.depth + 2} layers, too few for {stages} stages.")
     if pack and structure is None:
         raise ConfigError(f"{name} is not known to keep packed examples apart. Leave --pack out.")
-    if pack and structure is not None and not _keeps_examples_apart(model, structure):
+    if pack and structure is not None and not keeps_rows_apart(model, structure):
         raise ConfigError(f"{name} cannot keep packed examples apart. Leave --pack out.")
     if lora:
         import peft
@@ -63,21 +60,3 @@ def _shifts_labels(model: Any) -> bool:
     with torch.no_grad(), Counting(1, 1), _Labels() as labels:
         model(input_ids=ids, labels=only_first, use_cache=False)
     return not labels.count
-
-
-def _keeps_examples_apart(model: Any, structure: Structure) -> bool:
-    """Return whether every block gets a per-example mask and mixes tokens only through attention."""
-    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
-    blocks = model.get_submodule(structure.blocks)
-    if not takes_positions or any(isinstance(part, nn.Conv1d) for part in blocks.modules()):
-        return False
-    positions, length = torch.tensor([_POSITIONS]), len(_POSITIONS)
-    batch = read_batch({"input_ids": positions + 1, "position_ids": positions}, length)
-    context = SplitContext(model, structure)
-
-    def has_mask(number: int) -> bool:
-        tensors = flatten(context.arguments(batch, number, training=True, scalars={})).tensors
-        masks = (tensor[0, 0] for tensor in tensors if tensor.dim() == 4 and tensor.shape[2:] == (length, length))
-        return any(mask[3, 2] != mask[3, 3] == mask[2, 1] for mask in masks)
-
-    return all(map(has_mask, range(structure.depth)))

@@ -284,7 +284,9 @@ class Tape(torch_private.TorchDispatchMode):
             operation.work = self.work(func, args, kwargs, result) if self.work else 0.0
         return result
 
-    def _operation(self, func: Any, schema: _Schema, args: Any, kwargs: dict[str, Any], written: list[Any]) -> Operation:
+    def _operation(
+        self, func: Any, schema: _Schema, args: Any, kwargs: dict[str, Any], written: list[Any]
+    ) -> Operation:
         views: list[View] = []
 
         def view_of(tensor: Tensor) -> View:
