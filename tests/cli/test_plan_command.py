@@ -18,7 +18,6 @@ from support.ranks import on_fresh_ranks, on_ranks
 from stagewise.cli import main
 from stagewise.cli.plan.preview import preview
 from stagewise.cli.plan.profiler import ModelProfiler, PlanOptions
-from stagewise.plan.actions import Method
 
 NAME = "<img src=x onerror=alert(1)>"
 MODEL = f"""
@@ -195,7 +194,7 @@ def sizes_by(method, target):
         model=target, stages=2, length=1, micro_batch=1, dtype=None, lora=None, method=method, tflops=1, link=1
     )
     layer = ModelProfiler(question).profile(1).layers[1]
-    return (*layer.bytes, layer.recompute_cost(Method.CHEAP).saved), layer.times.forward
+    return (*layer.bytes, *(cost.saved for _, cost in layer.recompute)), layer.times.forward
 
 
 @pytest.mark.parametrize("function", ["build", "module"])

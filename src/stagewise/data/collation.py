@@ -46,7 +46,7 @@ class Collator:
         if isinstance(row, list) and row and isinstance(row[0], int):
             return len(row)
         flat = flatten(row)
-        arrays = (*flat.tensors, *(other for other in flat.others if isinstance(other, np.ndarray)))
+        arrays: tuple[Any, ...] = (*flat.tensors, *(other for other in flat.others if isinstance(other, np.ndarray)))
         return max((len(array) for array in arrays if array.ndim), default=1) or 1
 
     def __call__(self, rows: list[Any]) -> Any:

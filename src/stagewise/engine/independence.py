@@ -20,8 +20,12 @@ from stagewise.runtime.executor import Step
 from stagewise.utils import torch_private
 from stagewise.utils.averages import Mean
 
-_REFUSAL = '"train_micro_batch_size_per_gpu" cannot be "auto": {}. Set it to a number of rows.'
 _DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout
+
+
+class DependentRows(ConfigError):
+    def __str__(self) -> str:
+        return f"""'train_micro_batch_size_per_gpu' cannot be "auto": {self.args[0]}. Set it to a number of rows."""
 
 
 def require_independent_rows(parts: EngineParts, plan: Plan, collator: Collator, rows: list[Any]) -> None:
@@ -32,7 +36,7 @@ def require_independent_rows(parts: EngineParts, plan: Plan, collator: Collator,
         norms = (part for part in module.modules() if torch_private.is_batch_norm(part))
         is_norm = any(part.training or not part.track_running_stats for part in norms)
         if any(comm.all_gather_json(is_norm)):
-            raise comm.mark_collective(ConfigError(_REFUSAL.format("batch norm mixes the rows of a micro-batch")))
+            raise comm.mark_collective(DependentRows("batch norm mixes the rows of a micro-batch"))
         # Unequal lengths also show whether padding changes the loss.
         rows = sorted(rows, key=collator.length)
         first, second = (rows[0], rows[len(rows) // 2]) if rows else (None, None)
@@ -56,12 +60,12 @@ def require_independent_rows(parts: EngineParts, plan: Plan, collator: Collator,
             f"{total + other_total:.6g} apart, but {together[0]:.6g} together"
         )
     if problem is not None:
-        raise comm.mark_collective(ConfigError(_REFUSAL.format(problem)))
+        raise comm.mark_collective(DependentRows(problem))
 
 
 def refuse_known_dependence(collator: Collator) -> None:
     if collator.format.dependence is not None:
-        raise ConfigError(_REFUSAL.format(collator.format.dependence))
+        raise DependentRows(collator.format.dependence)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from stagewise.model.stage import PipelineStage
 from stagewise.optim.optimizers import build_optimizer
 from stagewise.plan.profile import OptimizerCost, Profile
 from stagewise.profiling.machines import measure_links, measure_optimizer
+from stagewise.profiling.meters import Calibration
 from stagewise.profiling.profiler import Example, LossDoesNotFit, Profiler
 from stagewise.utils import torch_private
 from stagewise.utils.text import format_bytes
@@ -72,7 +73,7 @@ class Measurements:
             if max(self._comm.all_gather_json(needed)) > limit:
                 raise LossDoesNotFit(f"The loss in {slices} slices needs more than {format_bytes(limit)}.")
         for number, example in enumerate(due, len(self._examples) - len(due) + 1):
-            self.latest, self._measured = self._measure_layers(stage, slices, example), number
+            self.latest, self._measured = self._measure_layers(stage, slices, example, number), number
         if not self._definition.loss_slices()[1:]:
             self._examples, self._measured = [], 0
         if self.latest is None:
@@ -81,7 +82,9 @@ class Measurements:
         shapes = tuple(self.shapes.known)
         return dataclasses.replace(self.latest, optimizer=self._optimizer_cost, shapes=shapes, scales=self.scales)
 
-    def _measure_layers(self, stage: PipelineStage | None, slices: int, example: Example | None) -> Profile:
+    def _measure_layers(
+        self, stage: PipelineStage | None, slices: int, example: Example | None, number: int
+    ) -> Profile:
         grid, comm, is_host = self._grid, self._comm, self._comm.device.type == "cpu"
         with comm.propagate_errors("profiling"):
             if is_host and torch_private.is_profiling():
@@ -89,7 +92,10 @@ class Measurements:
                     "The layers cannot be measured under torch's profiler. Start it after the first step."
                 )
         earlier = self.latest if slices == self.slices else None
-        profiler = Profiler(self._definition, stage, StepOptions(slices), self._recomputing, earlier=earlier)
+        calibration = Calibration(comm.device)
+        if number < len(self._examples):  # a later example gives the times
+            calibration.rounds = 1, 1
+        profiler = Profiler(self._definition, stage, StepOptions(slices), self._recomputing, calibration, earlier)
         found, self.parameter_index = profiler.run(example)
         if slices != self.slices:
             self.latest, self.shapes = None, KnownShapes()

@@ -17,6 +17,7 @@ from stagewise.model.definition import ModelDefinition
 from stagewise.model.rows import IGNORED_LABEL
 from stagewise.plan.plan import Plan
 from stagewise.profiling.profiler import Example
+from stagewise.utils.tree import flatten
 
 _SAMPLED_ROWS = 256  # at least, in whole steps
 _SCANNED_ROWS = 20_000  # of a dataset that is not a list, to find its longest row
@@ -107,7 +108,9 @@ class Sizing:
                     self._definition.rng.start("example")
                     examples = [Example.of(self._definition, self._collator(rows), True) for rows in groups]
         measurements.clear()
-        if is_bounded and all(self._comm.all_gather_json(given is not None)):
+        size = max((tensor.numel() for tensor in flatten(given.inputs).tensors), default=0) if given else 0
+        is_larger = sample is not None and size > self._collator.length(sample.longest)
+        if is_bounded and all(self._comm.all_gather_json(given is not None and (is_larger or sample is None))):
             measurements.add_example(given)
         for example in examples[:-1]:
             measurements.add_example(example)
@@ -115,7 +118,7 @@ class Sizing:
         measurements.scales = tuple(self._comm.broadcast_json(scales))
 
     def _largest(self, sample: Sample, balancer: Balancer) -> list[list[Any]]:
-        """Return micro-batches that fill the capacity: with the longest row and, if rows are padded, with short ones."""
+        """Return micro-batches that are full of the longest row and, if rows are padded, of the shortest."""
         most = len(sample.steps[0])
         shortest = min((row for step in sample.steps for row in step), key=self._collator.length)
         rows = [sample.longest] if balancer.packs else [sample.longest, shortest]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from stagewise.distributed.context import DistributedContext
-from stagewise.plan.plan import Plan
+from stagewise.plan.plan import Plan, Prediction
 
 _STEPS = 8
 
@@ -35,6 +35,6 @@ class StepTimer:
             return plan
         if self._corrected is None or self._corrected[0] is not plan:
             ratio, (seconds, busy, peaks) = statistics.median(self._ratios), plan.prediction
-            prediction = plan.prediction._make((ratio * seconds, tuple(ratio * each for each in busy), peaks))
+            prediction = Prediction(ratio * seconds, tuple(ratio * each for each in busy), peaks)
             self._corrected = plan, dataclasses.replace(plan, prediction=prediction)
         return self._corrected[1]

@@ -1,7 +1,7 @@
 """Attention over packed rows, at the cost of the rows alone.
 
-The model gets a `PackedMask` as its attention mask. When that reaches `scaled_dot_product_attention`, attention runs row
-by row. Any other use sees an ordinary dense mask, so the result is right whatever the model does with it.
+The model gets a `PackedMask` as its attention mask. When that reaches `scaled_dot_product_attention`, attention runs
+row by row. Any other use sees an ordinary dense mask, so the result is right whatever the model does.
 """
 
 import itertools

@@ -83,7 +83,7 @@ def row_format_of(model: nn.Module) -> RowFormat:
     found = next(iter(models_in(model, "transformers")), None)
     if found is None:
         return RowFormat(is_pair=False)
-    config: Any = found.config.get_text_config()  # type: ignore[union-attr, operator]
+    config: Any = found.config.get_text_config()
     rotary = getattr(config, "rope_parameters", None) or {}
     is_long = rotary.get("rope_type") == "longrope"  # it switches its frequencies for a whole micro-batch
     has_routers = getattr(config, "output_router_logits", False)

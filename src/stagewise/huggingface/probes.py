@@ -59,7 +59,7 @@ def loss_is_per_token(model: Any, structure: Structure) -> bool:
     context = SplitContext(model, structure)
     head = Head(make_stubbed(model, structure.blocks, ()).cpu().train(), context)
     ids = torch.arange(10, device="cpu").view(2, 5) % 3 + 1
-    item = {"input_ids": ids, "labels": ids.masked_fill(ids == 2, IGNORED_LABEL)}
+    item: dict[str, Any] = {"input_ids": ids, "labels": ids.masked_fill(ids == 2, IGNORED_LABEL)}
     item |= {"output_router_logits": False} if context.has_router_loss else {}
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), one_thread(), _VariedWeights():

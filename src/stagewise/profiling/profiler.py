@@ -322,7 +322,7 @@ def _combine(calls: list[_LayerCall], costs_by_rank: list[dict[str, Any]], unit:
     costs = []
     for (method, _), same in options.items():
         if len(same) == len(found):
-            forward, replay = (unit * statistics.fmean(cost[field] for cost in same) for field in range(2))
+            forward, replay = (unit * statistics.fmean(each) for each in zip(*(cost[:2] for cost in same), strict=True))
             largest_cost = functools.reduce(RecomputeCost.covering, same)
             costs.append((method, largest_cost._replace(forward=forward, replay=replay)))
     can_send = all(call.message is not None for call in calls)

@@ -67,7 +67,7 @@ def _keys(saved: Sequence[Value]) -> list[str]:
 
 
 def choose_selections(saved: Sequence[Value]) -> list[Keep]:
-    """Return sets of operators to keep, from the smallest to the largest. `saved` comes from a tape that kept nothing."""
+    """Return sets of operators to keep, the smallest first. `saved` comes from a tape that kept nothing."""
     keys, keep = _keys(saved), list[str]()
     steps = [(tuple(keep), cost := _simulate(saved, keep))]
     total, everything = cost.work, _simulate(saved, keys).memory

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--warmup", type=kinds.whole_number, metavar="STEPS", help="(5%% of the steps, at most 100)")
     add("--weight-decay", type=kinds.number, default=0.0, metavar="X", help="(0)")
     add("--batch", "--batch-size", type=positive_integer, metavar="ROWS", help="per step (8 micro-batches a replica)")
-    add("--micro-batch", type=positive_integer, default=1, metavar="ROWS", help="(1)")
+    add("--micro-batch", type=positive_integer, metavar="ROWS", help="(chosen for each step, to balance their cost)")
     add("--length", type=positive_integer, metavar="TOKENS", help="row length (512 for text, 2048 for records)")
     add("--pack", action="store_true", help="put several records into a row, in place of padding")
     add("--validation", type=kinds.whole_number, metavar="ROWS", help="validation rows (5%%, at most 32)")
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     kinds.require_extra("transformers", *["peft"] * bool(options.lora))
-    if options.batch and options.batch % (rows := options.micro_batch * options.replicas):
+    if options.batch and options.batch % (rows := (options.micro_batch or 1) * options.replicas):
         raise UsageError(f"--batch must be a multiple of --micro-batch × --replicas, which is {rows}.")
     if not first_format.holds_run(options.out):  # such a run read its data by older rules
         _check_data(options.data)

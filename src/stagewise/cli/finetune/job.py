@@ -26,6 +26,7 @@ from stagewise.cli.finetune.templates import Template
 from stagewise.cli.finetune.tokens import tokenized
 from stagewise.errors import ConfigError
 from stagewise.huggingface.loading import build_empty, find_adapter, wrap_load_errors
+from stagewise.huggingface.preparing import row_format_of
 from stagewise.utils.text import counted, listed
 
 _RESULTS = "config.json", "generation_config.json", "adapter_config.json", "model.safetensors*", "model-*-of-*"
@@ -50,7 +51,7 @@ class Job:
     warmup: int
     weight_decay: float
     batch: int
-    micro_batch: int
+    micro_batch: int | None  # None for automatic micro-batches
     length: int
     pack: bool
     mask: bool
@@ -105,7 +106,10 @@ def prepare(options: Any) -> Job:
     held = min(math.ceil(_HELD_BACK_SHARE * stats.rows), _MOST_HELD_BACK) if held is None else held
     if stats.rows <= held:
         raise ConfigError(f"{data} gives too few rows to hold {held} back. Lower --length or --validation.")
-    at_once = options.micro_batch * options.replicas
+    # A run that began with micro-batches of a fixed size goes on with them.
+    is_fixed = before.get("micro_batch") is not None or length > row_format_of(model).longest
+    micro_batch = options.micro_batch or (1 if is_fixed else None)
+    at_once = (micro_batch or 1) * options.replicas
     if (batch := options.batch or before.get("batch") or max(8, 2 * options.stages) * at_once) % at_once:
         raise ConfigError(f"{out} holds a run with --batch {batch}, which --micro-batch × --replicas must divide.")
     steps = options.steps or math.ceil((options.epochs or 1) * (stats.rows - held) / batch)
@@ -119,6 +123,7 @@ def prepare(options: Any) -> Job:
         "lr": options.lr or (3e-4 if lora or adapter else 5e-5),
         "warmup": min(steps // 20, 100) if options.warmup is None else options.warmup,
         "batch": batch,
+        "micro_batch": micro_batch,
         "length": length,
         "pack": pack,
         "mask": bool(getattr(config, "output_router_logits", False)) and not pack,

@@ -1,10 +1,13 @@
 """The program that each rank runs. Its one argument is the output folder."""
 
+import contextlib
+import gc
 import json
 import math
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ from stagewise.cli.finetune.files import CHECKPOINTS, HELD_BACK, RECORD, TOKENS
 from stagewise.cli.finetune.job import Job, generation_config
 from stagewise.cli.finetune.rows import Rows, collate, hardest_row
 from stagewise.engine.engine import PipelineEngine
+from stagewise.engine.independence import DependentRows
 from stagewise.engine.initialize import initialize
 from stagewise.errors import CheckpointError, ConfigError
 from stagewise.huggingface.loading import default_lora
@@ -25,14 +29,33 @@ _FINAL_LR = 0.1  # as a fraction of the peak
 _MAX_SKIPPED_STEPS = 50  # steps in a row with no update. float16 may skip half as many to find its loss scale.
 
 
+class _Dicts:
+    """Rows in the form that the engine packs by itself."""
+
+    def __init__(self, rows: Rows, collate: Callable[[list[np.ndarray]], Any]) -> None:
+        self._rows, self._collate = rows, collate
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {name: values[0] for name, values in self._collate([self._rows[index]]).items()}
+
+
 class Training:
     def __init__(self, job: Job) -> None:
         self._job, self._out, self._tokens = job, Path(job.out), 0
         order = np.random.default_rng(job.seed).permutation(job.rows)
         self._validation = Rows(self._out / TOKENS, order[: job.validation])
-        self._engine = self._start(Rows(self._out / TOKENS, order[job.validation :]))
+        rows, engine = Rows(self._out / TOKENS, order[job.validation :]), None
+        if job.micro_batch is None and not job.mask:
+            with contextlib.suppress(DependentRows):
+                engine = self._start(rows, None)
+            gc.collect()  # frees the model if it was refused
+        self._is_auto = engine is not None
+        self._engine = self._start(rows, job.micro_batch or 1) if engine is None else engine
 
-    def _start(self, rows: Rows) -> PipelineEngine:
+    def _start(self, rows: Rows, micro_batch: int | None) -> PipelineEngine:
         job = self._job
         has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
         dtype = job.dtype or ("bfloat16" if has_bf16 else "float32")
@@ -43,17 +66,19 @@ class Training:
             default_lora(job.lora) if job.lora else None,
             dtype=dtype,
             partition_method="auto",
-            example=collate([hardest_row(rows.longest())] * job.micro_batch, job.pack, job.mask),
+            example=collate([hardest_row(rows.longest())] * (micro_batch or 1), job.pack, job.mask),
         )
         config = {
             "train_batch_size": job.batch,
-            "train_micro_batch_size_per_gpu": job.micro_batch,
+            "train_micro_batch_size_per_gpu": micro_batch or "auto",
             "optimizer": {"type": "AdamW", "params": {"lr": job.lr, "weight_decay": job.weight_decay}},
             "bf16": {"enabled": dtype == "bfloat16"},
             "fp16": {"enabled": dtype == "float16"},
             "zero_optimization": {"stage": int(model.mpu().data_parallel_size > 1)},
             "pipeline": {"memory_budget": job.memory or "auto", "shuffle": True},
         }
+        if micro_batch is None:
+            return initialize(model=model, training_data=_Dicts(rows, self._collate), config=config)[0]
         return initialize(model=model, training_data=rows, collate_fn=self._collate, config=config)[0]
 
     def _collate(self, rows: list[np.ndarray]) -> Any:
@@ -80,7 +105,10 @@ class Training:
                     group.update(lr=self._learning_rate(engine.global_steps), weight_decay=job.weight_decay)
                 self._tokens, start, updates = 0, time.perf_counter(), self._updates()
                 loss = float(engine.train_batch())
-                speed = self._tokens * engine.grid.data_parallel_size / (time.perf_counter() - start)
+                readers = (
+                    1 if self._is_auto else engine.grid.data_parallel_size
+                )  # each replica reads all rows, or its own
+                speed = self._tokens * readers / (time.perf_counter() - start)
                 bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False)
                 bar.update(engine.global_steps - bar.n)
                 if (idle := 0 if self._updates() > updates else idle + 1) == _MAX_SKIPPED_STEPS:

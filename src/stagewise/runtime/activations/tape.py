@@ -24,12 +24,13 @@ _STATISTICS = slice(3, 5)  # the arguments that batch norm modifies, though its 
 
 
 class Value:
-    """The content of a storage between two writes. It has a `storage`, or an `operation` that recomputes it, or both."""
+    """The content of a storage between two writes. It has a `storage`, an `operation` that recomputes it, or both."""
 
     __slots__ = ("__weakref__", "guard", "is_saved", "is_used", "nbytes", "operation", "storage")
 
     def __init__(self, storage: Any, operation: "Operation | None", keeps: bool) -> None:
-        self.storage, self.operation, self.nbytes = storage if keeps else None, operation, storage.nbytes()
+        self.storage: Any = storage if keeps else None
+        self.operation, self.nbytes = operation, storage.nbytes()
         self.guard: tuple[Tensor, int] | None = None  # a tensor that other code could modify, and its version
         self.is_saved = self.is_used = False
 
@@ -154,8 +155,8 @@ def _schema_of(func: Any) -> _Schema:
 class Tape(torch_private.TorchDispatchMode):
     """Records one call of a block.
 
-    An operator's key is its name and the number of the latest parameter that was used, as in `"addmm@3"`, which does not
-    depend on the input's shape. The results of the operators whose key or name is in `keep` are not recomputed.
+    An operator's key is its name and the number of the latest parameter that was used, as in `"addmm@3"`, which does
+    not depend on the input's shape. The results of the operators whose key or name is in `keep` are not recomputed.
     """
 
     supports_higher_order_operators = True
@@ -272,13 +273,13 @@ class Tape(torch_private.TorchDispatchMode):
         if operation is not None and not all(map(is_ordinary, results)):
             operation = None
         keeps = operation is None or operation.key in self._keep or schema.name in self._keep
-        fresh = [each.untyped_storage() if is_ordinary(each) else None for each in results]
+        fresh: list[Any] = [each.untyped_storage() if is_ordinary(each) else None for each in results]
         fresh = [None if any(each is other for other in storages) else each for each in fresh]
         outputs: list[weakref.ref[Value] | None] = []
         for storage in (*fresh, *(written if operation is not None else ())):
             if storage is not None:
                 self._values[storage] = value = Value(storage, operation, keeps)
-            outputs.append(None if storage is None else weakref.ref(value))  # type: ignore[arg-type]
+            outputs.append(None if storage is None else weakref.ref(value))
         if operation is not None:
             operation.outputs, operation.written = outputs, before  # type: ignore[assignment]
             operation.work = self.work(func, args, kwargs, result) if self.work else 0.0
