@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
 PEERS := $(VENV)-peers
-BENCHMARKS ?= planner checkpoints three_axes language_model any_model race
+BENCHMARKS ?= planner checkpoints three_axes language_model any_model ragged race
 
 # For everyday work: the core of each package, with no subprocesses and no simulated GPU.
 FAST_TESTS := tests/config tests/plan tests/model tests/data tests/reporting \

@@ -72,7 +72,8 @@ def _as_tensors(row: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in found.items():
         is_numbers = isinstance(value, list | tuple) and (not value or isinstance(value[0], int | float | np.number))
         if is_numbers or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
-            found[key] = torch.as_tensor(value, dtype=None if len(value) else torch.long)
+            found[key] = torch.as_tensor(np.asarray(value))  # several times faster than from a list
+            found[key] = found[key].float() if is_numbers and found[key].is_floating_point() else found[key]
         if key in ("input_ids", *_LABELS) and isinstance(found[key], Tensor) and not found[key].is_floating_point():
             found[key] = found[key].long()
     length = len(found["input_ids"])

@@ -12,7 +12,6 @@ from stagewise.engine.parts import EngineParts
 from stagewise.errors import OutOfMemory, PipelineError
 from stagewise.model.chunk import StepOptions
 from stagewise.plan.plan import Plan
-from stagewise.runtime.buffers import BufferWatch
 from stagewise.runtime.executor import Step
 
 logger = logging.getLogger(__name__)
@@ -76,7 +75,7 @@ class TrainingStep:
             completing=updater.replica_sums.completing if stage.grid.data_parallel_size > 1 else None,
             around_backward=updater.accumulating(),
         )
-        self._buffers = BufferWatch(stage)
+        self._buffers = self._parts.executor.watch_buffers()
         self._parts.executor.run(plan.programs[stage.id], step, plan.bundle)
         self._buffers.check_shared_buffers()
 

@@ -232,9 +232,11 @@ class BufferHistory:
 class BufferWatch:
     """A snapshot of all of a stage's buffers at the start of a step."""
 
-    def __init__(self, stage: PipelineStage) -> None:
-        self._stage = stage
-        parts = Stateful.of(stage.layers.values())
+    def __init__(self, stage: PipelineStage, generators: list[Any] | None = None) -> None:
+        """The search for the layers' own generators is slow, so an earlier watch's `generators` may be reused."""
+        self._stage, layers = stage, stage.layers.values()
+        parts = Stateful.of(layers) if generators is None else Stateful(slots_of(layers), generators)
+        self.generators = parts.generators
         self._start, self._slots = LayerState(parts), parts.slots
 
     def undo(self) -> None:

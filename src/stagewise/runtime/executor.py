@@ -19,7 +19,7 @@ from stagewise.model.stage import PipelineStage
 from stagewise.plan.actions import RECEIVES, SENDS, Action, Kind, Message, Program, message_of, with_kind
 from stagewise.plan.layout import Layout
 from stagewise.runtime.boundary import GraphInputs, GraphOutputs, propagate
-from stagewise.runtime.buffers import BufferHistory, BufferValues
+from stagewise.runtime.buffers import BufferHistory, BufferValues, BufferWatch
 from stagewise.runtime.context import ChunkContext
 from stagewise.runtime.runner import PassState, Runner
 from stagewise.runtime.side_effects import SideOutputs, WeightWrites
@@ -116,7 +116,15 @@ class Executor:
         self._in_flight: dict[tuple[int, int], _MicroBatchState] = {}
         self._histories: dict[int, BufferHistory] = {}
         self._is_profiled = False
+        self._stage = stage
+        self._generators: list[Any] | None = None
         self._weight_writes: list[WeightWrites] = []
+
+    def watch_buffers(self) -> BufferWatch:
+        """Snapshot the buffers before a training step. Generators are searched for after each checking step."""
+        watch = BufferWatch(self._stage, None if self._runner.is_checking else self._generators)
+        self._generators = watch.generators
+        return watch
 
     def run(self, program: Program, step: Step, bundle: int = 1) -> None:
         """Run `program` for one step."""

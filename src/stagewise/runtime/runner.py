@@ -16,7 +16,7 @@ from stagewise.errors import PipelineError
 from stagewise.model.chunk import BlockCall, Layer, StepOptions, title_of
 from stagewise.model.definition import ModelDefinition
 from stagewise.runtime.activations.replay import DeterminismCheck
-from stagewise.runtime.properties import LayerProperties, properties_of
+from stagewise.runtime.properties import LayerProperties
 from stagewise.runtime.sharded_rng import ShardedRNG
 from stagewise.utils.averages import reporting_to
 from stagewise.utils.strides import to_device
@@ -78,7 +78,7 @@ class Runner:
         self._sharded_rng_layers: set[int] = set()  # layers seen to use random numbers on sharded tensors
 
         self.is_checking = checks  # true in steps 1, 2, 4, 8, ..., since the checks are too slow for every step
-        self.properties: Callable[[Layers], LayerProperties] = functools.cache(properties_of)
+        self.properties: Callable[[Layers], LayerProperties] = functools.cache(LayerProperties)
         self._checks, self._steps = checks, 0
         self._checked_blocks: set[Layers] = set()
         self._expected: list[tuple[Tensor, Callable[[int], str]]] = []
@@ -97,7 +97,7 @@ class Runner:
         self._expected.clear()
 
     def forget_layers(self) -> None:
-        self.properties = functools.cache(properties_of)
+        self.properties = functools.cache(LayerProperties)
 
     def call(self, layers: Layers, state: PassState, around: Around, value: Any) -> Any:
         for layer in layers:
