@@ -82,3 +82,11 @@ def test_rows_that_cannot_be_packed_are_padded():
 def test_bad_rows(rows, message):
     with pytest.raises(TypeError, match=message):
         Collator(RowFormat(), None)(rows)
+
+
+def test_padding_keeps_the_documents_of_a_row_apart_and_other_columns_pass():
+    rows = [{"input_ids": [1] * size, "position_ids": [0, 1, 0][:size], "prompt": [1] * (4 - size)} for size in (3, 1)]
+    assert "attention_mask" not in Collator(RowFormat(is_pair=False), None)(rows)
+    packed = Collator(RowFormat(is_pair=False, packs=True), None)(rows)
+    assert packed["position_ids"].tolist() == [[0, 1, 0, 0]]
+    assert [each.tolist() for each in packed["prompt"]] == [[1], [1, 1, 1]]

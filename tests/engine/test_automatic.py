@@ -87,6 +87,8 @@ def test_any_rows_give_the_plain_loops_weights(lengths, family, layout, per_repl
         ("gpt2", False, True),
         ("gemma2", False, True),  # a soft cap, and sliding windows in every other block
         ("qwen3", False, True),
+        ("gpt_neo", False, True),  # its mask table is shorter than the step
+        ("roberta", False, False),  # its positions start after the padding index
         ("mamba", False, False),
         ("gemma3n_text", False, False),
     ],

@@ -36,7 +36,12 @@ def _train(folder, config, tolerance):
 
 
 @pytest.mark.parametrize(
-    ("config", "tolerance"), [({}, 1e-5), ({"fp16": {"enabled": True, "initial_scale_power": 12}}, 5e-3)]
+    ("config", "tolerance"),
+    [
+        ({}, 1e-5),
+        ({"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, 2e-2),
+        ({"fp16": {"enabled": True, "initial_scale_power": 12}}, 5e-3),
+    ],
 )
 def test_equals_the_plain_loop(tmp_path, config, tolerance):
     on_gpus(2, _train, save_llama(tmp_path), config, tolerance)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from stagewise.data.balancing import Balancer, Group
 from stagewise.data.collation import Collator
+from stagewise.data.fetcher import MicroBatch
 from stagewise.data.loaders import TrainingLoader
 from stagewise.errors import ConfigError, EndOfData, PipelineError
 from stagewise.model.definition import ModelDefinition
@@ -17,9 +18,13 @@ class Limits(NamedTuple):
     balancer: Balancer
     longest: int  # of the rows that were profiled
 
-    def cover(self, lengths: list[int]) -> bool:
-        is_within = self.balancer.tokens(lengths) <= self.balancer.capacity
-        return is_within and (self.balancer.packs or max(lengths) <= self.longest)
+    def cover(self, lengths: list[int], batch: MicroBatch) -> bool:
+        """Rows that could not be packed have been padded."""
+        is_packed = self.balancer.packs and all(len(each) == 1 for each in batch.inputs.tensors if each.dim() > 1)
+        if is_packed:
+            return sum(lengths) <= self.balancer.capacity
+        is_within = len(lengths) * max(lengths) <= self.balancer.capacity
+        return is_within and not self.balancer.packs and max(lengths) <= self.longest
 
 
 class StepRows(NamedTuple):

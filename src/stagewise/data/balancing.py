@@ -22,9 +22,6 @@ class Balancer:
     def cost(self, lengths: Sequence[int]) -> float:
         return sum(map(self._row_cost, lengths)) if self.packs else len(lengths) * self._row_cost(max(lengths))
 
-    def tokens(self, lengths: Sequence[int]) -> int:
-        return sum(lengths) if self.packs else len(lengths) * max(lengths)
-
     def _row_cost(self, length: int) -> float:
         return length + length * length / self.attention
 

@@ -32,6 +32,9 @@ class Collator:
     def packs(self, rows: Sequence[Any]) -> bool:
         return self.format.packs and self._collate is None and all(map(is_token_row, rows))
 
+    def without_packing(self) -> "Collator":
+        return Collator(self.format._replace(packs=False), self._collate)
+
     def length(self, row: Any) -> int:
         """Return the number of tokens or, for any other row, the largest first dimension of its arrays."""
         if is_token_row(row):
@@ -60,7 +63,8 @@ class Collator:
         tensors = [_as_tensors(row) for row in rows]
         if other := next((row for row in tensors if row.keys() != tensors[0].keys()), None):
             raise TypeError(f"one row has the keys {sorted(tensors[0])}, and another has {sorted(other)}")
-        if self.format.packs and all(map(_can_pack, tensors)):
+        fits = sum(len(row["input_ids"]) for row in tensors) <= self.format.longest_pack
+        if self.format.packs and fits and all(map(_can_pack, tensors)):
             return _packed(tensors, self.format.shifts)
         batch = _padded(tensors, self.format.pad_id)
         return (batch["input_ids"], batch.get("labels")) if self.format.is_pair else batch
@@ -94,7 +98,9 @@ def _can_pack(row: dict[str, Any]) -> bool:
     """A row with padding on the left cannot be packed, nor can one whose positions do not mark its start."""
     mask, positions = row.get("attention_mask"), row.get("position_ids")
     has_labels = all(_is_per_token(row[key], len(row["input_ids"])) for key in _LABELS if key in row)
-    return has_labels and (mask is None or bool(mask.all())) and (positions is None or not positions[0])
+    if positions is not None and (positions[0] or (mask is not None and (positions.diff() != 1).any())):
+        return False
+    return has_labels and (mask is None or bool(mask.all()))
 
 
 def _packed(rows: list[dict[str, Any]], shifts: bool) -> dict[str, Any]:
@@ -111,7 +117,8 @@ def _packed(rows: list[dict[str, Any]], shifts: bool) -> dict[str, Any]:
 
 
 def _padded(rows: list[dict[str, Any]], pad_id: int) -> dict[str, Any]:
-    rows = [{"attention_mask": torch.ones_like(row["input_ids"])} | row for row in rows]
+    if "position_ids" not in rows[0]:  # with a mask, Transformers would not keep a row's documents apart
+        rows = [{"attention_mask": torch.ones_like(row["input_ids"])} | row for row in rows]
     batch = {}
     for key in rows[0]:
         values = [row[key] for row in rows]
@@ -122,4 +129,5 @@ def _padded(rows: list[dict[str, Any]], pad_id: int) -> dict[str, Any]:
 
 
 def _stacked(values: list[Any]) -> Any:
-    return default_collate(values) if isinstance(values[0], Tensor | int | float | np.number) else values
+    is_numeric = isinstance(values[0], Tensor | int | float | np.number)
+    return default_collate(values) if is_numeric and len({np.shape(each) for each in values}) == 1 else values

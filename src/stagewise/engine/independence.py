@@ -86,7 +86,7 @@ def _losses(parts: EngineParts, plan: Plan, collator: Collator, groups: list[lis
     def collated() -> Iterator[Any]:
         for rows in groups:
             definition.rng.start("example")
-            yield collator(rows)
+            yield collator(rows) if rows[1:] else collator.without_packing()(rows)
 
     def conclude(_output: Any, loss: Any) -> None:
         value = loss()

@@ -117,7 +117,7 @@ def initialize(
         planner, count = Planner(model, settings), settings.batch.micro_batches
         has_rows = automatic is not None and _has_rows(model, loader is not None)
         if automatic is not None:
-            automatic.use(planner)
+            automatic.use(planner, example)
         plan = planner.load(None if automatic else count) if planner.is_fixed else None
         # A function may name the placed parameters, so until they exist it is taken for Adam.
         is_final = plan is not None or optimizer is None or hasattr(optimizer, "param_groups")
@@ -130,7 +130,7 @@ def initialize(
                     )
             planner.measurements.set_optimizer(optimizer if is_final else torch.optim.AdamW([{"params": []}]))
             if automatic is not None and has_rows:
-                plan = automatic.plan(example, is_strict=is_final)
+                plan = automatic.plan(is_strict=is_final)
             else:
                 planner.measurements.add_example(example)
                 plan = planner.compute(count, is_strict=is_final)
@@ -145,7 +145,7 @@ def initialize(
         # Plan for them as they are, and build the engine.
         if automatic is not None and has_rows and (plan is None or planner.is_fixed):
             planner.measurements.set_optimizer(optimizer)
-            plan = automatic.plan(example)
+            plan = automatic.plan()
         elif plan is None or not is_final:
             if plan is None and planner.budget is not None and all(comm.all_gather_json(example is not None)):
                 planner.measurements.add_example(example)

@@ -26,6 +26,7 @@ _OVERHEAD, _LARGE = {"cpu": 24}, {"cpu": 2048}
 _GPU_OVERHEAD, _GPU_LARGE = 256, 8192
 _BUBBLE = 0.5  # micro-batches for each stage after the first, between that of 1F1B and none
 _ATTENTION_WIDTHS = 8  # a row's attention costs as much as the rest of it at this many times the model's width
+_SPARE = 1.15  # capacity, since rows do not fill their micro-batches exactly
 _PER_STAGE = 4  # micro-batches, for rows that are not tokens
 
 
@@ -74,8 +75,8 @@ class Sizing:
             except ConfigError:
                 if is_smallest or planner.budget is None:
                     raise
-            capacity = max(balancer.capacity // 2, longest)
-            count = min(max(balancer.count, math.ceil(1.15 * tokens / capacity)), per_replica)
+            capacity = self._capped(max(balancer.capacity // 2, longest), longest, balancer.packs)
+            count = min(max(balancer.count, math.ceil(_SPARE * tokens / capacity)), per_replica)
             balancer = dataclasses.replace(
                 balancer, count=count, capacity=longest if count == per_replica else capacity
             )
@@ -93,7 +94,14 @@ class Sizing:
         longest, packs = collator.length(sample.longest), collator.packs(rows)
         slack = 2.0 if self._planner.budget is None else 1.25 if packs else 1.5
         capacity = longest if count == per_replica else max(longest, math.ceil(slack * tokens / count))
+        if (capped := self._capped(capacity, longest, packs)) < capacity:
+            capacity, count = capped, min(max(count, math.ceil(_SPARE * tokens / capped)), per_replica)
         return [packs, float(_ATTENTION_WIDTHS * collator.format.width), count, capacity, longest, tokens, per_replica]
+
+    def _capped(self, capacity: int, longest: int, packs: bool) -> int:
+        """Keep a pack, and the example of whole rows that covers it, within the model's limit."""
+        limit = self._collator.format.longest_pack if packs else math.inf
+        return capacity if math.ceil(capacity / longest) * longest <= limit else max(int(limit) // longest, 1) * longest
 
     def _measure(self, sample: Sample | None, balancer: Balancer, given: Example | None) -> None:
         """Take the sizes from the largest micro-batches, and the times from a typical one."""

@@ -255,7 +255,7 @@ class Head(Part):
                 else F.pad(targets[:, 1:], (0, 1), value=IGNORED_LABEL)
             )
         size = min(size, self.context.longest_slice)
-        scale = 2.0 ** round(math.log2(loss_scale / max(count, 1))) if value.hidden.dtype is torch.float16 else 1.0
+        scale = 2.0 ** round(math.log2(loss_scale / max(count, 1))) if _is_fp16(value.hidden) else 1.0
         hidden = value.hidden.flatten(0, 1)
         return Mean(
             labelled_total(self._tokens_total, self.inner, hidden, targets.flatten(), count, size, scale), count
@@ -301,6 +301,11 @@ class Head(Part):
         for hooks in self.context.outer_hooks:
             output = hooks.run(self.inner, inputs, output)
         return output
+
+
+def _is_fp16(hidden: Tensor) -> bool:
+    kind = hidden.device.type
+    return (torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype) is torch.float16
 
 
 def _has_users_hooks(head: nn.Module) -> bool:

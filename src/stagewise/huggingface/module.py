@@ -12,7 +12,12 @@ from stagewise.huggingface.companions import sources_of
 from stagewise.huggingface.definition import LanguageModelDefinition, PartList, own_loss, unwrapped
 from stagewise.huggingface.layers import Block, Embedding, Head, SplitContext
 from stagewise.huggingface.preparing import row_format_of
-from stagewise.huggingface.probes import keeps_rows_apart, loss_is_per_token, takes_packed_mask
+from stagewise.huggingface.probes import (
+    counts_positions_from_zero,
+    keeps_rows_apart,
+    loss_is_per_token,
+    takes_packed_mask,
+)
 from stagewise.huggingface.sharding import styles_of
 from stagewise.huggingface.structure import NeedsReplay, analyze
 from stagewise.huggingface.weights import PretrainedWeights
@@ -54,7 +59,9 @@ class LanguageModel(SplitModule):
             "sources": weights.sources if weights is not None else sources_of(inner),
             "known_inputs": library.known_inputs(inner),
             "paths": [root, *(f"{root}{structure.blocks}.{name}." for name, _ in blocks), root],
-            "rows": row_format_of(inner)._replace(packs=packs, shifts=structure.shifts),
+            "rows": row_format_of(inner)._replace(
+                packs=packs and counts_positions_from_zero(inner, structure), shifts=structure.shifts
+            ),
             "takes_packed_mask": packs and takes_packed_mask(inner, structure),
             "longest_row": longest_row(inner.config.get_text_config()),
         }

@@ -92,5 +92,8 @@ def row_format_of(model: nn.Module) -> RowFormat:
         pad_id=pad_id if isinstance(pad_id := getattr(config, "pad_token_id", None), int) and pad_id >= 0 else 0,
         width=getattr(config, "hidden_size", None) or RowFormat().width,
         longest=rotary.get("original_max_position_embeddings", math.inf) if is_long else math.inf,
+        longest_pack=min(
+            getattr(config, "max_position_embeddings", None) or math.inf, getattr(config, "floor_scale", math.inf) - 1
+        ),
         dependence="the router loss is computed over all rows of a micro-batch" if has_routers else None,
     )

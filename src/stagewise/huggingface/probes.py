@@ -13,7 +13,7 @@ from stagewise.huggingface.layers import Head, SplitContext, StageInput
 from stagewise.huggingface.packing import PackedMask
 from stagewise.huggingface.structure import Structure, one_thread
 from stagewise.model.rows import IGNORED_LABEL
-from stagewise.splitting.stubs import make_stubbed
+from stagewise.splitting.stubs import Stop, make_stubbed
 from stagewise.utils.tree import flatten
 
 _POSITIONS = 0, 1, 2, 0, 1  # of two packed rows
@@ -34,6 +34,30 @@ def keeps_rows_apart(model: Any, structure: Structure) -> bool:
         return bool(mask[3, 2] == mask[1, 2] != mask[3, 3] == mask[2, 1])
 
     return _every_block_gets(model, structure, None, is_separating)
+
+
+def counts_positions_from_zero(model: Any, structure: Structure) -> bool:
+    """Return whether a pack's `position_ids` are those that the model would give each row. RoBERTa's start later."""
+    ids, context = torch.tensor([_POSITIONS], device="cpu") + 2, SplitContext(model, structure)
+    stubbed = make_stubbed(model, structure.blocks, ()).cpu().eval()
+
+    def first_arguments(inputs: dict[str, Tensor]) -> list[Tensor]:
+        found = []
+
+        def on_block(_number: int, *call: Any) -> None:
+            found.extend(tensor for tensor in flatten(call).tensors if tensor.is_floating_point())
+            raise Stop
+
+        with torch.no_grad(), one_thread(), _VariedWeights():
+            context.run(stubbed, inputs, on_block, {})
+        return found
+
+    try:
+        given = {"input_ids": ids, "position_ids": torch.arange(len(_POSITIONS), device="cpu")[None]}
+        pairs = zip(first_arguments({"input_ids": ids}), first_arguments(given), strict=True)
+        return all(torch.allclose(own, other, equal_nan=True) for own, other in pairs)
+    except Exception:
+        return False
 
 
 def takes_packed_mask(model: Any, structure: Structure) -> bool:
@@ -77,6 +101,10 @@ class _VariedWeights(TorchFunctionMode):
     """Stands in for the placeholder weights, which would give every token the same logits."""
 
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.embedding:
+            return (args[0][..., None] * torch.arange(args[1].shape[1], device="cpu")).sin().to(args[1].dtype)
+        if func is F.layer_norm:  # its weight of zero would hide its input
+            return args[0]
         if func is F.linear:
             rows, features = args[0], len(args[1])
             phases = rows.float()[..., :1] + rows.float()[..., -1:] + torch.arange(features, device="cpu")

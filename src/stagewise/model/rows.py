@@ -13,4 +13,5 @@ class RowFormat(NamedTuple):
     packs: bool = False  # the model keeps rows apart by their `position_ids`
     shifts: bool = False  # its loss compares each position with the next one's label
     longest: float = math.inf  # past this length, a row's result depends on the others
+    longest_pack: float = math.inf  # some models index a table or scale attention by a token's place in the pack
     dependence: str | None = None  # how the rows of a micro-batch are known to affect each other

@@ -337,7 +337,5 @@ def flatten_subclass(tensor: Any) -> tuple[dict[str, Tensor], Callable[[dict[str
     return tensors, lambda inner: kind.__tensor_unflatten__(inner | others, context, *form)
 
 
-@contextlib.contextmanager
-def without_autocast_and_modes() -> Iterator[None]:
-    with torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), torch.no_grad():
-        yield
+def without_autocast() -> Any:
+    return torch._C._DisableAutocast()

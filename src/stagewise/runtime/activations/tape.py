@@ -48,10 +48,11 @@ class View(NamedTuple):
 
 
 class Operation:
-    __slots__ = ("args", "func", "inputs", "key", "kwargs", "outputs", "rng", "work", "written")
+    __slots__ = ("arguments", "func", "inputs", "key", "keywords", "outputs", "rng", "work", "written")
 
-    def __init__(self, func: Any, key: str, inputs: list[View], args: Any, kwargs: dict[str, Any]) -> None:
-        self.func, self.key, self.inputs, self.args, self.kwargs = func, key, inputs, args, kwargs
+    def __init__(self, func: Any, key: str, inputs: list[View], arguments: list[Any], keywords: list[str]) -> None:
+        self.func, self.key, self.inputs, self.keywords = func, key, inputs, keywords
+        self.arguments = arguments  # the positional ones, and the values of the keywords
         self.written: list[Value] = []
         self.outputs: list[weakref.ref[Value] | None] = []  # one for each result, then one for each of `written`
         self.rng: tuple[torch.Generator, Tensor] | None = None
@@ -59,7 +60,8 @@ class Operation:
 
     def run(self) -> None:
         copies = {value: value.storage.clone() for value in self.written}
-        args, kwargs = _map(lambda view: view.on(copies.get(view.value, view.value.storage)), (self.args, self.kwargs))
+        args, values = _map(lambda view: view.on(copies.get(view.value, view.value.storage)), self.arguments)
+        kwargs = dict(zip(self.keywords, values, strict=True))
         if "batch_norm" in self.key:
             args[_STATISTICS] = [each.clone() if isinstance(each, Tensor) else each for each in args[_STATISTICS]]
         if self.rng is None:
@@ -104,11 +106,14 @@ class _Saved:
         self.tape, self.parts, self.check = tape, parts, check
 
     def unpack(self) -> Tensor:
-        with self.tape.recomputing():
-            tensor = _rebuild(self.parts)
-            if self.check is not None:
-                self.check(tensor)
+        tensor = self.tape.unrecorded(_rebuild, self.parts)
+        if self.check is not None:
+            self.tape.unrecorded(self.check, tensor)
         return tensor
+
+
+def _unpack(saved: _Saved | Tensor) -> Tensor:
+    return saved if isinstance(saved, Tensor) else saved.unpack()
 
 
 class _Subclass(NamedTuple):
@@ -118,7 +123,7 @@ class _Subclass(NamedTuple):
 
 def _rebuild(parts: Any) -> Tensor:
     if isinstance(parts, View):
-        _materialize(parts.value)
+        _materialize(parts.value) if parts.value.storage is None else _check_unmodified(parts.value)
         return parts.on(parts.value.storage)
     if isinstance(parts, _Subclass):
         return parts.build({name: _rebuild(part) for name, part in parts.parts.items()})
@@ -174,25 +179,30 @@ class Tape(torch_private.TorchDispatchMode):
         self._saved: list[weakref.ref[_Saved]] = []
         self._is_paused = False
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # no compiled layer runs under a tape, and torch's wrapper would slow every operator
+
     def recording(self) -> torch.autograd.graph.saved_tensors_hooks:
         """Return the hooks for the forward pass, which must also run under this mode. Call `finish` afterwards."""
-        return torch.autograd.graph.saved_tensors_hooks(self._pack, _Saved.unpack)
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
 
-    def recomputing(self) -> "_Recomputing":
-        return _Recomputing(self)
-
-    def pause(self, is_paused: bool) -> bool:
-        was_paused, self._is_paused = self._is_paused, is_paused
-        return was_paused
+    def unrecorded(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function whose operators are not recorded, cast or intercepted."""
+        was_paused, self._is_paused = self._is_paused, True
+        try:
+            with torch_private.without_autocast(), torch_private.without_function_modes():
+                return function(*args)
+        finally:
+            self._is_paused = was_paused
 
     def saved_values(self) -> list[Value]:
         """Return the values that the graph needs, in the order in which they were saved."""
         return [view.value for each in self._saved if (saved := each()) for view in _views_in(saved.parts)]
 
     def recompute(self, checking: bool = False) -> None:
-        with self.recomputing():
-            for value in self.saved_values():
-                _materialize(value)
+        for value in self.saved_values():
+            self.unrecorded(_materialize, value)
         for reference in self._saved if checking else ():
             if (saved := reference()) is not None:
                 saved.unpack()
@@ -216,11 +226,15 @@ class Tape(torch_private.TorchDispatchMode):
         self._values.clear()
         self._parameters.clear()
 
-    def _pack(self, tensor: Tensor) -> _Saved:
-        with self.recomputing():
-            parts = self._parts_of(tensor)
-            is_checked = tensor.grad_fn is not None and isinstance(parts, View) and parts.value.storage is None
-            saved = _Saved(self, parts, self.check(tensor) if self.check is not None and is_checked else None)
+    def _pack(self, tensor: Tensor) -> _Saved | Tensor:
+        return tensor if type(tensor) is torch.nn.Parameter else self.unrecorded(self._save, tensor)
+
+    def _save(self, tensor: Tensor) -> _Saved | Tensor:
+        if _is_plain(tensor) and tensor.untyped_storage() in self._parameters:
+            return tensor
+        parts = self._parts_of(tensor)
+        is_checked = self.check and tensor.grad_fn is not None and type(parts) is View and parts.value.storage is None
+        saved = _Saved(self, parts, self.check(tensor) if self.check and is_checked else None)
         self._saved.append(weakref.ref(saved))
         return saved
 
@@ -259,9 +273,11 @@ class Tape(torch_private.TorchDispatchMode):
         tensors = list(_tensors((*args, *kwargs.values())))
         storages = [tensor.untyped_storage() for tensor in tensors if is_ordinary(tensor)]
         self._latest = next((self._parameters[each] for each in storages if each in self._parameters), self._latest)
-        targets = _tensors([args[at] if at < len(args) else kwargs.get(name) for at, name in schema.written])
-        written = list({tensor.untyped_storage(): None for tensor in targets if is_ordinary(tensor)})
-        before = [self._values.get(storage) for storage in written]
+        written, before = [], []
+        if schema.written:
+            targets = _tensors([args[at] if at < len(args) else kwargs.get(name) for at, name in schema.written])
+            written = list({tensor.untyped_storage(): None for tensor in targets if is_ordinary(tensor)})
+            before = [self._values.get(storage) for storage in written]
         operation = None
         if schema.can_repeat and all(map(_is_plain, tensors)) and all(each and each.operation for each in before):
             operation = self._operation(func, schema, args, kwargs, written)
@@ -294,7 +310,8 @@ class Tape(torch_private.TorchDispatchMode):
             views.append(self._view(tensor, reads=not written or tensor.untyped_storage() not in written))
             return views[-1]
 
-        operation = Operation(func, f"{schema.name}@{self._latest}", views, *_map(view_of, (args, kwargs), Tensor))
+        arguments = [_map(view_of, args, Tensor), _map(view_of, kwargs.values(), Tensor)]
+        operation = Operation(func, f"{schema.name}@{self._latest}", views, arguments, list(kwargs))
         if schema.is_random:
             device = kwargs.get("device") or next((each.device for each in _tensors(args)), torch.device("cpu"))
             generator = kwargs.get("generator") or self._generators[0 if device.type == "cpu" else -1]
@@ -312,23 +329,6 @@ class Tape(torch_private.TorchDispatchMode):
             value.storage, value.guard = storage.clone(), None
 
 
-class _Recomputing:
-    """Operators that run inside it are not recorded, cast or differentiated."""
-
-    __slots__ = ("_guard", "_tape", "_was_paused")
-
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
-
-    def __enter__(self) -> None:
-        self._was_paused, self._guard = self._tape.pause(True), torch_private.without_autocast_and_modes()
-        self._guard.__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        self._guard.__exit__(*error)
-        self._tape.pause(self._was_paused)
-
-
 def _is_plain(tensor: Tensor) -> bool:
     return is_ordinary(tensor) and not (tensor.is_conj() or tensor.is_neg() or torch_private.is_without_memory(tensor))
 
@@ -341,9 +341,13 @@ def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
-def _map(function: Callable[[Any], Any], value: Any, kind: type = View) -> Any:
-    if isinstance(value, kind):
-        return function(value)
-    if type(value) in (tuple, list):
-        return [_map(function, item, kind) for item in value]
-    return {key: _map(function, item, kind) for key, item in value.items()} if type(value) is dict else value
+def _map(function: Callable[[Any], Any], values: Any, kind: type = View) -> list[Any]:
+    """Apply a function to the arguments of this kind, including those in lists."""
+    return [
+        function(each)
+        if isinstance(each, kind)
+        else _map(function, each, kind)
+        if type(each) in (list, tuple)
+        else each
+        for each in values
+    ]
