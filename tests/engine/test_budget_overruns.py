@@ -221,7 +221,7 @@ def train_on_smaller_micro_batches():
     plan = engine.plan
     for rows in range(2, 6):
         engine.train_batch(iter([((whole[:rows], whole[:rows]), whole[:rows])] * 4))
-    return engine.plan is plan
+    return engine.plan.programs is plan.programs  # only its predicted time is corrected
 
 
 def test_an_example_with_one_tensor_in_several_places_covers_smaller_micro_batches():
@@ -252,7 +252,7 @@ def test_padded_rows_keep_the_budget_of_an_unpadded_example():
 
 def count_joins(count, is_tight):
     sizes = LayerBytes(10, 10, 10, 10, 100, 10, 0, 120, 140, 140, 50, 60, 10, 10, 10)
-    recompute = (Method.FULL, RecomputeCost(1, 1, 10)), (Method.CHEAP, RecomputeCost(1, 0.3, 50))
+    recompute = (Method.FULL, RecomputeCost(1, 1, 10)), (Method.CHEAP, RecomputeCost(1, 0.3, 50, 10, 0, 130, 140))
     layer = LayerCost(LayerTimes(1, 2, 1, 1, 1), sizes, recompute)
     request = Request(layouts=[Layout(2)], micro_batches=4, schedule="1f1b")
     request = dataclasses.replace(request, budgets=(45 * count,) * 2) if is_tight else request

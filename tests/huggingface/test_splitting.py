@@ -94,7 +94,8 @@ def train_in_least_memory(family, folder):
     with pytest.raises(stagewise.ConfigError) as refusal:
         engine_with({"memory_budget": 1000})
     least = int(re.search(r"(\d+) bytes", str(refusal.value))[1])
-    assert least < roomy.prediction.peak_bytes[1] - 2 * batches[2]["labels"].numel() * 6000 * 4
+    logits = batches[2]["labels"].numel() * 6000 * 4
+    assert least < logits < roomy.prediction.peak_bytes[1] / 2
     engine = engine_with({"memory_budget": least})
     engine.plan.save(folder / "plan.json")
     engine, widths = engine_with({"plan": folder / "plan.json"}), [0]

@@ -8,6 +8,8 @@ from fixtures.release.make import CHECKPOINTS, FOLDER, RANKS, arithmetic, make_e
 from safetensors.torch import load_file
 from support.ranks import on_ranks
 
+from stagewise.plan.plan import FORMAT
+
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 # Absolute tolerances for CPUs whose kernels round differently from those that wrote the files.
 TOLERANCES = {"fp32": 1e-4, "bf16-zero1": 2e-2, "fp16": 4e-3, "lora": 1e-4, "plan": 1e-4}
@@ -61,4 +63,7 @@ def save_loaded_plan(path):
 def test_saving_the_plan_again_keeps_every_released_field(tmp_path):
     on_ranks(RANKS, save_loaded_plan, tmp_path / "plan.json")
     saved, released = (json.loads((folder / "plan.json").read_text()) for folder in (tmp_path, FOLDER))
+    assert (released.pop("stagewise_plan"), saved["stagewise_plan"]) == (1, FORMAT)
+    for block in (block for program in released["programs"] for action in program for block in action[3]):
+        block.append(["addmm", "convolution", "mm"] if block[2] == "cheap" else [])  # what format 1 kept
     assert {key: saved[key] for key in released} == released

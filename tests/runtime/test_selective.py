@@ -182,16 +182,22 @@ class _InPlaceKernel(nn.Module):
 
     def forward(self, x):
         hidden = self.up(x)
-        hidden.detach().numpy()[...] *= 2
+        hidden.detach().numpy()[...] *= -1  # its norm stays
         return self.down(hidden.sin().tanh())
+
+
+class _CallsCompiledCode(_InPlaceKernel):
+    def forward(self, x):
+        return self.down(torch.compile(torch.sin, backend="eager")(self.up(x)).tanh())
 
 
 def _selections():
     example = torch.randn(1, 64, 16), torch.randn(1, 64, 16)
     module = {"partition_method": "auto", "example": example}
-    engine = make_engine([Transformer(), _InPlaceKernel()], 1, F.mse_loss, {"memory_budget": "64MiB"}, module)
+    layers = [Transformer(), _InPlaceKernel(), _CallsCompiledCode()]
+    engine = make_engine(layers, 1, F.mse_loss, {"memory_budget": "64MiB"}, module)
     return [(layer.can_recompute, bool(layer.selections())) for layer in engine._parts.budget._measured.latest.layers]
 
 
 def test_a_block_that_a_tape_cannot_repeat_is_recomputed_whole():
-    assert on_ranks(1, _selections)[0] == [(True, True), (True, False)]
+    assert on_ranks(1, _selections)[0] == [(True, True), (True, False), (True, False)]

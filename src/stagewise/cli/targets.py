@@ -108,5 +108,6 @@ def _first_parameter(function: Any) -> str | None:
 
 
 def token_example(rows: int, length: int) -> dict[str, Any]:
-    ids = torch.arange(rows * length).view(rows, length) % 7 + 1
+    # Not the special tokens: a padding token's embedding is zero, and some models' gradient there is not finite.
+    ids = torch.arange(rows * length).view(rows, length) % 5 + 3
     return {"input_ids": ids, "labels": ids.clone()}

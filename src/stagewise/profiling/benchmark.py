@@ -1,10 +1,12 @@
 """Benchmark one layer by running it through the executor's own code, in each mode that a plan may use."""
 
+import contextlib
 import functools
 import gc
 import statistics
+import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +19,6 @@ from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, RecomputeC
 from stagewise.profiling.meters import Calibration, MemoryMeter, Usage
 from stagewise.profiling.selection import MAX_SELECTIONS, Keep, choose_selections, work_of
 from stagewise.runtime.activations.policies import why_not_checkpointed
-from stagewise.runtime.activations.replay import DeterminismCheck
 from stagewise.runtime.activations.tape import Tape
 from stagewise.runtime.boundary import GraphInputs, GraphOutputs
 from stagewise.runtime.buffers import record
@@ -134,21 +135,27 @@ class LayerBenchmark:
     def _selections(self) -> list[Keep]:
         """Return the sets of operators worth keeping, or none if a tape cannot repeat the layer exactly."""
         tapes: list[Tape] = []
-        flags: list[Tensor] = []
+        flags: list[bool] = []
 
         def study(tape: Tape) -> None:
             tape.work = functools.partial(work_of, self._runner.device)
-            tape.check = DeterminismCheck(flags.append).of_one
+            tape.check = functools.partial(_comparison, flags.append)
             tapes.append(tape)
 
         (args, kwargs), _ = as_inputs(self._arguments, strided_copy, GraphInputs())
         block = Block(self._layer.index, self._layer.index + 1, Method.CHEAP)
         context = ChunkContext(self._runner, PassState(0, self._options), None, [block])
         context.study_tapes(study)
-        output = context.run([self._layer], *args, **kwargs)
-        selections = choose_selections([value for tape in tapes for value in tape.saved_values()])
-        for tape in tapes:
-            tape.recompute(checking=True)
+        try:
+            with _refusing_compiled_code():
+                output = context.run([self._layer], *args, **kwargs)
+            selections = choose_selections([value for tape in tapes for value in tape.saved_values()])
+            for tape in tapes:
+                tape.recompute(checking=True)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # the layer ran without a tape, so it calls something that refuses one, such as a compiler
+            return []
         del output
         return selections if all(flags) else []
 
@@ -232,6 +239,33 @@ class LayerBenchmark:
             weights_peak=usage(DEFERRING, "weights").peak,
             copied=copied,
         )
+
+
+def _comparison(report: Callable[[bool], None], tensor: Tensor) -> Callable[[Tensor], None]:
+    """Compare the elements, since a kernel that bypasses torch may rotate a tensor in place and keep its norm."""
+    first, tolerance = tensor.detach().to("cpu", copy=True), 1e-6 if tensor.is_cpu else 1e-2
+
+    def compare(second: Tensor) -> None:
+        wide = (each.detach().to("cpu", torch.promote_types(first.dtype, torch.float32)) for each in (first, second))
+        one, other = (each.nan_to_num(0, 0, 0) for each in wide)
+        report(bool((one - other).norm() <= tolerance * one.norm()))
+
+    return compare
+
+
+class _NewMode(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def _refusing_compiled_code() -> Iterator[None]:
+    """Make a compiled function raise, as a tape cannot see its kernels. None was compiled for the new mode."""
+    with contextlib.ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and importing it is slow
+            stack.enter_context(torch.compiler.set_stance("fail_on_recompile"))
+            stack.enter_context(_NewMode())
+        yield
 
 
 def _usage(memory: MemoryMeter, modes: Sequence[Mode], mode: Mode, phase: str) -> Usage:

@@ -5,7 +5,7 @@ import functools
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def version(tensor: Tensor) -> int:
@@ -339,3 +341,11 @@ def flatten_subclass(tensor: Any) -> tuple[dict[str, Tensor], Callable[[dict[str
 
 def without_autocast() -> Any:
     return torch._C._DisableAutocast()
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keep `torch.compile` out of a function and all that it calls. Unlike `torch.compiler.disable`, this is free."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

@@ -181,7 +181,7 @@ class Tape(torch_private.TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # no compiled layer runs under a tape, and torch's wrapper would slow every operator
+        return False  # torch's wrapper would slow every operator; `never_compiled` does its job
 
     def recording(self) -> torch.autograd.graph.saved_tensors_hooks:
         """Return the hooks for the forward pass, which must also run under this mode. Call `finish` afterwards."""
@@ -260,6 +260,7 @@ class Tape(torch_private.TorchDispatchMode):
         value.is_used |= reads
         return View(value, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
+    @torch_private.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # DTensor dispatches first, and its local operators come back here
