@@ -77,6 +77,7 @@ def from_pretrained(
     compute_loss: Callable[[Any, Any], Any] | None = None,
     blocks: Sequence[str] | None = None,
     dtype: Any = "float32",
+    quantization_config: Any = None,
     model_arguments: dict[str, Any] | None = None,
     **arguments: Any,
 ) -> PipelineModule:
@@ -92,6 +93,8 @@ def from_pretrained(
         compute_loss: As in `split`.
         blocks: As in `split`, by name.
         dtype: Dtype of the weights. `"auto"` keeps the stored one.
+        quantization_config: A `transformers.BitsAndBytesConfig`. Each rank quantizes its tensors as it reads them.
+            Files that bitsandbytes has quantized need none.
         model_arguments: Arguments that Transformers takes to find a model or change its config, such as `revision`,
             `num_labels` and `ignore_mismatched_sizes`.
         **arguments: Other arguments of `PipelineModule`.
@@ -101,7 +104,7 @@ def from_pretrained(
 
     Raises:
         ConfigError: If the model cannot be found, read or split.
-        ImportError: If the `huggingface` extra is not installed.
+        ImportError: If the `huggingface` extra, or for a quantized model the `quantization` extra, is not installed.
 
     Example:
         >>> model = from_pretrained("gpt2", num_stages=2, peft_config=peft.LoraConfig(task_type="CAUSAL_LM"))
@@ -110,10 +113,11 @@ def from_pretrained(
     if "weights" in arguments:
         raise ConfigError("from_pretrained reads the weights of the model that it names. Pass weights= to split.")
     require_extra("transformers", *["peft"] * (peft_config is not None))
-    from stagewise.huggingface.loading import open_pretrained
+    from stagewise.huggingface.loading import QUANTIZATION, open_pretrained
 
     init_distributed()  # before any download, which could outlast the other ranks' wait for this one
-    model, pretrained = open_pretrained(name, peft_config, dtype, model_arguments or {}, auto_class)
+    quantization = {} if quantization_config is None else {QUANTIZATION: quantization_config}
+    model, pretrained = open_pretrained(name, peft_config, dtype, (model_arguments or {}) | quantization, auto_class)
     general = {"compute_loss": compute_loss, "blocks": blocks}
     return _split(model, pretrained, num_stages, general, arguments | {"example": example})
 

@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 from stagewise.config.sizes import parse_size
 from stagewise.utils import extras
 
+QUANTIZATIONS = "4bit", "8bit"
+
 
 class UsageError(Exception):
     """A mistake on the command line, or in a file that it names. Shown as one line, with no traceback."""
@@ -52,6 +54,10 @@ def size(text: str) -> int:
     if not (count := parse_size(text)):
         raise argparse.ArgumentTypeError(f"must be a size such as 20GiB or 500MB, not {text!r}")
     return count
+
+
+def sizes(text: str) -> tuple[int, ...]:
+    return tuple(map(size, text.split(",")))
 
 
 def dtype_name(text: str) -> str:

@@ -11,10 +11,11 @@ from typing import Any
 from stagewise.config.batch import BATCH_KEYS, read_batch
 from stagewise.config.files import read_file
 from stagewise.config.foreign import FOREIGN_KEYS, check_unsupported_features, unsupported_monitor_warnings
+from stagewise.config.offload import read_offload, read_required_offload
 from stagewise.config.precision import PRECISION_KEYS, read_precision
 from stagewise.config.section import Section, as_float, nearest, wrong_value
 from stagewise.config.settings import SCHEDULES, Choice, Pipeline, Settings
-from stagewise.config.sizes import read_budget
+from stagewise.config.sizes import read_budget, read_budgets
 from stagewise.config.zero import read_zero_stage
 from stagewise.errors import ConfigError
 from stagewise.plan.plan import Plan
@@ -67,6 +68,7 @@ def load_settings(config: Mapping[str, Any] | str | os.PathLike[str], replicas: 
         scheduler=_read_choice(top.section("scheduler")),
         precision=read_precision(top),
         zero_stage=read_zero_stage(top),
+        required_offload=read_required_offload(top),
         gradient_clipping=_read_clipping(top),
         clipping_is_default=not top.has("gradient_clipping"),
         steps_per_print=_read_steps_per_print(top),
@@ -139,7 +141,9 @@ def _read_pipeline(section: Section) -> Pipeline:
         activation_checkpoint_interval=interval,
         use_reentrant=section.flag("use_reentrant", default.use_reentrant),
         schedule=section.one_of("schedule", default.schedule, SCHEDULES),
-        memory_budget=read_budget(section, "memory_budget"),
+        memory_budget=read_budgets(section, "memory_budget"),
+        offload=read_offload(section),
+        host_memory_budget=read_budget(section, "host_memory_budget") or default.host_memory_budget,
         plan=_read_plan(section),
         labels=section.one_of("labels", default.labels, ("first_stage", "last_stage")),
         shuffle=section.flag("shuffle", default.shuffle),

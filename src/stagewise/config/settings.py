@@ -11,6 +11,7 @@ import torch
 from stagewise.config.precision import Precision
 from stagewise.plan import schedules
 
+Budget = int | Literal["auto"]
 SCHEDULES = ("auto", *schedules.SCHEDULES)
 
 
@@ -41,8 +42,11 @@ class Pipeline:
     """Layers per checkpointed block. 0 leaves the choice to the module's argument."""
     use_reentrant: bool = True
     schedule: str = "auto"
-    memory_budget: int | Literal["auto"] | None = None
-    """Maximum number of bytes that a rank may hold in tensors."""
+    memory_budget: Budget | tuple[Budget, ...] | None = None
+    """Maximum number of bytes that a rank may hold in tensors, for all stages or for each."""
+    offload: tuple[str, ...] = ()
+    """What the planner may keep in host memory."""
+    host_memory_budget: Budget = "auto"
     plan: Any = None
     """A plan, or the path of a saved one."""
     labels: Literal["first_stage", "last_stage"] = "first_stage"
@@ -69,6 +73,8 @@ class Settings:
     pipeline: Pipeline = Pipeline()
     precision: Precision = field(default_factory=Precision)
     zero_stage: int = 0
+    required_offload: tuple[str, ...] = ()
+    """What DeepSpeed's keys offload, whether or not that is needed."""
     monitors: Mapping[str, Path] = field(default_factory=dict)
     """The output directory of each enabled monitor, keyed by its section name."""
     wall_clock_breakdown: bool = False
@@ -86,7 +92,8 @@ class Settings:
             "steps_per_print": self.steps_per_print,
             "wall_clock_breakdown": self.wall_clock_breakdown,
             "dataloader_drop_last": self.dataloader_drop_last,
-            "zero_optimization": {"stage": self.zero_stage},
+            "zero_optimization": {"stage": self.zero_stage, "offload_optimizer": "optimizer" in self.required_offload},
+            "activation_checkpointing": {"cpu_checkpointing": "activations" in self.required_offload},
             "fp16": {"enabled": self.precision.weights is torch.float16, "loss_scale": self.precision.scaling},
             "bf16": {"enabled": self.precision.weights is torch.bfloat16},
             "torch_autocast": {"dtype": self.precision.autocast},

@@ -21,12 +21,4 @@ def read_zero_stage(top: Section) -> int:
         raise ConfigError(f"'{zero.path('stage')}' asks for ZeRO stage {stage}, which {_WHY_NOT[stage]}. Set it to 1.")
     if stage > 1:
         raise zero.wrong("stage", "0 or 1")
-    offloading = [key for key in ("cpu_offload", "cpu_offload_param", "cpu_offload_params") if zero.flag(key, False)]
-    for key in ("offload_optimizer", "offload_param"):
-        offloading += [key] * (zero.section(key).text("device", "none").lower() != "none")
-    if offloading:
-        raise ConfigError(
-            f"'{zero.path(offloading[0])}' asks for offloading, but stagewise keeps each rank's state on its device, "
-            "since every stage would wait for the host. Remove it, and use more stages or 'pipeline.memory_budget'."
-        )
     return stage

@@ -48,6 +48,7 @@ class DistributedContext:
         self.device = init.choose_device(local_ranks.index(self.rank))
         if self.device.type == "cpu":  # ranks on GPUs use too little CPU to compete for cores
             init.share_cores(len(local_ranks))
+        self.ranks_on_host = len(local_ranks)
         self.backend, self.sharers = self._choose_backend(len(local_ranks))
 
         loopback = all(host == hosts[0] for host in hosts)

@@ -1,6 +1,5 @@
 """Automatic micro-batches, from the choice of their size to each step's fetch. All ranks make every call."""
 
-
 from stagewise.config import Settings
 from stagewise.data.automatic import RowBatcher
 from stagewise.data.collation import Collate, Collator

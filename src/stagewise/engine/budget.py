@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import operator
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -45,6 +46,7 @@ class BudgetGuard:
     def adopt(self, plan: Plan) -> None:
         """Forget the plans that were made before this one."""
         self._plans = {plan.micro_batches: plan}
+        self._stage.offload(plan.offload)
 
     def replan(self, plan: Plan, batches: Sequence[MicroBatch], has_own_labels: bool, count: int) -> Iterator[Plan]:
         """Yield new plans until one serves a step on these micro-batches. Each holds even if the next one fails."""
@@ -54,8 +56,10 @@ class BudgetGuard:
                 text = f"The saved plan is for {plan.micro_batches} micro-batches, not {count}."
                 raise self._comm.mark_collective(ConfigError(text))
             # Automatic micro-batches grow in number in the middle of a run, which is worth more than its budget.
-            self._plans[count] = self._planner.compute(count, not measured.scales, self._share)
-            if (found := self._plans[count].prediction) and self._budget and max(found.peak_bytes) > self._budget:
+            self._plans[count] = new = self._planner.compute(count, not measured.scales, self._share)
+            if not self._stage.offloaded.issuperset(set(new.offload) - {"activations"}):
+                self.adopt(new)
+            if self._budget and self._headroom(new) < 0:
                 self._warn(_MAY_EXCEED, f"No plan for {count} micro-batches fits it.")
         if self._plans[count] is not plan:
             yield (plan := self._plans[count])
@@ -112,7 +116,8 @@ class BudgetGuard:
     def _warn_if_too_large(self, plan: Plan, growth: float, unfrozen: int, budget: int) -> None:
         """For a step that cannot be planned again. Its real peak is watched in any case."""
         self._is_unmeasured, peak = True, self._predicted(plan)
-        weights = sum(weight.nbytes * (1 + 3 * weight.requires_grad) for weight in self._stage.module.parameters())
+        here = (weight for weight in self._stage.module.parameters() if weight.device.type == self._comm.device.type)
+        weights = sum(weight.nbytes * (1 + 3 * weight.requires_grad) for weight in here)
         if peak and peak + max(peak - weights, 0) * max(growth - 1, 0) + 3 * unfrozen > budget:  # as with Adam
             self._warn(
                 _MAY_EXCEED,
@@ -148,7 +153,12 @@ class BudgetGuard:
         if self._budget is None or plan.prediction is None or not plan.batch_bytes:
             return count
         self._comm.require_agreement({"eval_batch's number of micro-batches": str(count)})
-        return plan.micro_batches + max(self._budget - max(plan.prediction.peak_bytes), 0) // plan.batch_bytes
+        return plan.micro_batches + max(self._headroom(plan), 0) // plan.batch_bytes
+
+    def _headroom(self, plan: Plan) -> int:
+        """Return the least that any stage has to spare."""
+        peaks = plan.prediction.peak_bytes if plan.prediction else ()
+        return min(map(operator.sub, self._planner.limits.budgets, peaks), default=0)
 
     def check_evaluation(self, plan: Plan, optimizer: Any, batches: Sequence[MicroBatch]) -> None:
         """No plan makes a forward pass smaller, so a micro-batch that is too large gets a warning."""

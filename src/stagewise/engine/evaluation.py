@@ -52,7 +52,7 @@ class Evaluation:
                 error.args = (f"{error} Before those, eval_batch had read {numbers.start} of its {self._count}.",)
             raise
         parts.budget.check_evaluation(plan, optimizer, batches)
-        program = evaluation(plan.layout, len(numbers))[parts.stage.id]
+        program = evaluation(plan.layout, len(numbers), plan)[parts.stage.id]
         program = tuple(action._replace(micro_batch=numbers[action.micro_batch]) for action in program)
         key = "evaluation", parts.progress.steps, parts.progress.evaluations
         options, numbered = StepOptions(plan.slices, self._returns_outputs), batches[:1] * numbers.start + batches

@@ -99,7 +99,7 @@ def _losses(parts: EngineParts, plan: Plan, collator: Collator, groups: list[lis
         while True:
             found.clear()
             definition.start_step()
-            parts.executor.run(evaluation(plan.layout, len(groups))[stage.id], step)
+            parts.executor.run(evaluation(plan.layout, len(groups), plan)[stage.id], step)
             buffers.undo()
             if not definition.must_repeat():
                 return next(filter(None, stage.grid.comm.all_gather_json(found)))

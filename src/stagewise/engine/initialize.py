@@ -18,6 +18,7 @@ from stagewise.data.position import DataPosition
 from stagewise.engine.automatic import AutomaticBatches
 from stagewise.engine.budget import BudgetGuard
 from stagewise.engine.engine import PipelineEngine
+from stagewise.engine.limits import with_implied_budget
 from stagewise.engine.parts import EngineParts
 from stagewise.engine.planning import Planner
 from stagewise.errors import ConfigError
@@ -95,6 +96,7 @@ def initialize(
             if mpu not in (None, grid) or mesh_param is not None:
                 raise ConfigError("Leave 'mpu' and 'mesh_param' out: the PipelineModule's topology assigns the ranks.")
             settings = load_settings(_the_config(args, config, config_params), grid.data_parallel_size)
+            settings = with_implied_budget(settings, comm.device)
             definition.set_precision(settings.precision)
             if definition.layer_list is not None:
                 definition.layer_list.set_loss(model.loss_fn)
@@ -153,7 +155,7 @@ def initialize(
             plan = planner.compute(count if plan is None else plan.micro_batches)
         loader = loader if stage.id in (0, stage.layout.stage_of[-1]) else None
         engine = build_engine(model, settings, planner, plan, optimizer, lr_scheduler, loader, automatic=automatic)
-        summary = summarize(stage, settings, plan, planner.budget)
+        summary = summarize(stage, settings, plan, planner.limits.budgets)
         if comm.rank == 0:
             logger.info("%s", summary)
     return engine, optimizer, loader, lr_scheduler
@@ -172,6 +174,7 @@ def build_engine(
 ) -> PipelineEngine:
     stage, grid = model.finalize_stage(plan), model.mpu()
     with grid.comm.propagate_errors("initialize"):
+        stage.offload(plan.offload)
         monitors = Monitors(settings.monitors if grid.global_rank == 0 else {})
     parts = EngineParts(
         stage=stage,

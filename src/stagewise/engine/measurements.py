@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
+
+import torch
 
 from stagewise.config import Settings
 from stagewise.distributed.p2p import HEADER_BYTES, P2P
@@ -16,18 +18,23 @@ from stagewise.model.parameter_index import ParameterIndex
 from stagewise.model.stage import PipelineStage
 from stagewise.optim.optimizers import build_optimizer
 from stagewise.plan.profile import OptimizerCost, Profile
-from stagewise.profiling.machines import measure_links, measure_optimizer
+from stagewise.profiling.machines import measure_host_link, measure_links, measure_optimizer
 from stagewise.profiling.meters import Calibration
 from stagewise.profiling.profiler import Example, LossDoesNotFit, Profiler
 from stagewise.utils import torch_private
 from stagewise.utils.text import format_bytes
 from stagewise.utils.tree import flatten
 
+_HOST_STEP_FACTOR = 2
+
 
 class Measurements:
     """All ranks make every call. The work is done when a profile is asked for, and only once."""
 
-    def __init__(self, definition: ModelDefinition, settings: Settings, recomputing: bool) -> None:
+    def __init__(
+        self, definition: ModelDefinition, settings: Settings, recomputing: bool, offloads: Collection[str] = ()
+    ) -> None:
+        self._offloads = offloads
         self.shapes = KnownShapes()  # of the micro-batches that the profile covers
         self.count = 0  # of the times that the layers were measured
         self.slices = 1  # of the loss, in the profile
@@ -39,7 +46,7 @@ class Measurements:
         self._examples: list[Example | None] = []  # kept only while the loss may be sliced finer
         self._measured = 0  # of these
         self._make_optimizer: Callable[[list[Any]], Any] | None = None
-        self._optimizer_cost: OptimizerCost | None = None
+        self._machine: dict[str, Any] = {}  # the profile's fields for the optimizer and the host
 
     @property
     def has_example(self) -> bool:
@@ -60,13 +67,14 @@ class Measurements:
             self._make_optimizer = functools.partial(_construct, type(optimizer), settings)
         elif self._settings.optimizer is not None:
             self._make_optimizer = functools.partial(build_optimizer, self._settings.optimizer)
-        self._optimizer_cost = None
+        self._machine = {}
 
     def clear(self) -> None:
         self.latest, self.shapes, self._examples, self._measured = None, KnownShapes(), [], 0
 
-    def profile(self, stage: PipelineStage | None, limit: int, slices: int) -> Profile:
-        """Raises `LossDoesNotFit`, without running the loss, if it is known to need more than `limit` bytes."""
+    def profile(self, stage: PipelineStage | None, budgets: Sequence[int], slices: int) -> Profile:
+        """Raises `LossDoesNotFit`, without running the loss, if it is known to need more than any stage has."""
+        limit = max(budgets)
         due = self._examples[self._measured * (slices == self.slices) :]
         if due and slices != self._definition.loss_slices()[-1]:
             needed = max(self._definition.least_loss_bytes(each.inputs, slices) if each else 0 for each in due)
@@ -78,9 +86,8 @@ class Measurements:
             self._examples, self._measured = [], 0
         if self.latest is None:
             raise PipelineError("The layers cannot be profiled without an example.")
-        self._optimizer_cost = self._optimizer_cost or self._measure_optimizer()
-        shapes = tuple(self.shapes.known)
-        return dataclasses.replace(self.latest, optimizer=self._optimizer_cost, shapes=shapes, scales=self.scales)
+        self._machine = self._machine or self._measure_machine(min(budgets))
+        return dataclasses.replace(self.latest, shapes=tuple(self.shapes.known), scales=self.scales, **self._machine)
 
     def _measure_layers(
         self, stage: PipelineStage | None, slices: int, example: Example | None, number: int
@@ -95,7 +102,8 @@ class Measurements:
         calibration = Calibration(comm.device)
         if number < len(self._examples):  # a later example gives the times
             calibration.rounds = 1, 1
-        profiler = Profiler(self._definition, stage, StepOptions(slices), self._recomputing, calibration, earlier)
+        options, offloading = StepOptions(slices), "activations" in self._offloads
+        profiler = Profiler(self._definition, stage, options, self._recomputing, calibration, earlier, offloading)
         found, self.parameter_index = profiler.run(example)
         if slices != self.slices:
             self.latest, self.shapes = None, KnownShapes()
@@ -114,14 +122,26 @@ class Measurements:
         self.count, self.slices = self.count + 1, slices
         return found.covering(before) if before else found
 
-    def _measure_optimizer(self) -> OptimizerCost:
-        make, device = self._make_optimizer, self._comm.device
-        if make is None:
+    def _measure_machine(self, budget: int) -> dict[str, Any]:
+        device = self._comm.device
+        found: dict[str, Any] = {"optimizer": self._measure_optimizer(device, budget)}
+        found["host_optimizer"] = found["optimizer"]._replace(master_bucket=0)
+        if self._offloads:
+            found["host_seconds_per_byte"] = max(self._comm.all_gather_json(measure_host_link(device, budget // 8)))
+        if "optimizer" in self._offloads:
+            on_host = self._measure_optimizer(torch.device("cpu"), budget)
+            # The search for writes to the weights reads them on the host too.
+            found["host_optimizer"] = on_host._replace(seconds=_HOST_STEP_FACTOR * on_host.seconds)
+        return found
+
+    def _measure_optimizer(self, device: torch.device, budget: int) -> OptimizerCost:
+        if (make := self._make_optimizer) is None:
             return OptimizerCost(0.0, 0.0, 0.0, 0.0)
         sharers = self._grid.data_parallel_size if self._settings.zero_stage else 1
         trainable = sum(entry.gradient_bytes for entry in self.parameter_index.parameters)
+        stepped = min(trainable / self._grid.pipe_parallel_size / sharers, budget / 4)
         with self._definition.rng.fork_rng():
-            cost = measure_optimizer(make, device, trainable / self._grid.pipe_parallel_size / sharers)
+            cost = measure_optimizer(make, device, stepped, is_offloaded=device != self._comm.device)
         cost = OptimizerCost(*map(max, zip(*self._comm.all_gather_json(cost), strict=True)))
         masters = self._settings.precision.weights is not None
         bucket = self._settings.reduce_bucket_bytes * (masters and device.type != "cpu")

@@ -3,11 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from operator import gt
+from typing import Any, NamedTuple, cast
 
 from stagewise.config import Settings
 from stagewise.distributed.context import DistributedContext
+from stagewise.engine.limits import MemoryLimits
 from stagewise.engine.measurements import Measurements
 from stagewise.errors import ConfigError
 from stagewise.model.intervals import blocks_by_interval
@@ -22,18 +25,21 @@ from stagewise.plan.plan import Plan, unmeasured_plan
 from stagewise.plan.planner import NothingFits, Request, choose_plan
 from stagewise.plan.profile import Profile
 from stagewise.plan.schedules import SCHEDULES, layouts_for
-from stagewise.profiling.machines import free_bytes, open_communicators
 from stagewise.utils.text import format_bytes
 
-_SHARE_OF_FREE = 0.9
+OFFLOADING_FITS = "Offloading would fit"
+_ADAM_COPIES = 2
 
 
 class Limit(NamedTuple):
-    """A memory budget that the user has set."""
+    """The memory budgets that the user has set, and the words for them in a refusal."""
 
-    bytes: int
-    name: str  # of the setting, for the error
+    bytes: tuple[int, ...]  # by stage
+    name: str
     is_strict: bool = True  # otherwise the leanest plan is taken where none fits
+    host_name: str = "'pipeline.host_memory_budget'"
+    could_offload: tuple[str, ...] = ()
+    how_to_offload: str = """Set 'pipeline.offload' to "auto\""""
 
 
 def make_plan(
@@ -43,29 +49,51 @@ def make_plan(
     request: Request,
     limit: Limit | None,
 ) -> Plan:
-    """Return the fastest plan. Slicing the loss costs a second pass through the head, so fewer slices come first."""
+    """Return the fastest plan. Finer slices of the loss are slower, so they are tried only to save memory."""
 
     def search(profile: Profile, slices: int) -> Plan:
+        is_last = slices == slice_counts[-1]
         try:
             plan = choose_plan(profile, request)
         except NothingFits as refusal:
-            if limit and (limit.is_strict or slices != slice_counts[-1]) and refusal.least > limit.bytes:
-                raise ConfigError(refusal.explain(limit.name, limit.bytes)) from None
+            peaks = refusal.leanest.prediction.peak_bytes if refusal.leanest.prediction else ()
+            if limit and (limit.is_strict or not is_last) and (refusal.is_host or any(map(gt, peaks, limit.bytes))):
+                raise ConfigError(_explained(refusal, limit, profile, request) if is_last else "") from None
             plan = refusal.leanest
         varies = any(cost and cost.is_data_dependent for cost in (*profile.layers, profile.loss))
         return dataclasses.replace(
             plan, slices=slices, shapes=profile.shapes, batch_bytes=profile.batch_bytes, is_data_dependent=varies
         )
 
-    def plan_with(slices: int) -> Plan:
-        profile = profile_with(slices)
-        comm.begin("the planner")
-        return _from_rank_zero(comm, lambda: search(profile, slices))
+    best: Plan | None = None
+    for slices in slice_counts:
+        with contextlib.suppress(ConfigError) if best or slices != slice_counts[-1] else contextlib.nullcontext():
+            profile = profile_with(slices)
+            comm.begin("the planner")
+            plan = _from_rank_zero(comm, functools.partial(search, profile, slices))
+            if best is not None and len(plan.offload) >= len(best.offload):
+                break
+            if set((best := plan).offload) <= set(request.must_offload):
+                break
+    return cast(Plan, best)
 
-    for slices in slice_counts[:-1]:
-        with contextlib.suppress(ConfigError):
-            return plan_with(slices)
-    return plan_with(slice_counts[-1])
+
+def _explained(refusal: NothingFits, limit: Limit, profile: Profile, request: Request) -> str:
+    if refusal.is_host:
+        return refusal.explain(limit.host_name, int(request.host_budget))
+    text = refusal.explain(limit.name, limit.bytes[refusal.stage])
+    if "weights" in request.may_offload and not request.may_add_chunks and "weights" not in refusal.leanest.offload:
+        return f'{text} To offload weights, pass partition_method="auto", and leave the placement and the schedule out.'
+    if set(limit.could_offload) <= set(request.may_offload):
+        return text
+    try:
+        plan = choose_plan(profile, dataclasses.replace(request, may_offload=limit.could_offload, is_quick=True))
+    except NothingFits as other:
+        needed = f"{format_bytes(other.least)} {'of host memory' if other.is_host else 'on a device'}"
+        return f"{text} Offloading would not fit either: it needs {needed}."
+    if not plan.offload:
+        return text
+    return f"{text} {OFFLOADING_FITS}, with the {' and '.join(plan.offload)} in host memory. {limit.how_to_offload}."
 
 
 def _from_rank_zero(comm: DistributedContext, make: Callable[[], Plan]) -> Plan:
@@ -78,6 +106,7 @@ class Planner:
     def __init__(self, module: PipelineModule, settings: Settings) -> None:
         self._module, self._definition, self._pipeline = module, module.pipeline_definition, settings.pipeline
         self._comm = comm = module.mpu().comm
+        self._zero_stage = settings.zero_stage
         with comm.propagate_errors("initialize"):
             if self._definition.rounds > 1 and self._pipeline.schedule not in ("auto", "interleaved"):
                 raise ConfigError(
@@ -85,12 +114,11 @@ class Planner:
                     f"{self._definition.rounds} times, which only 'interleaved' can run. Leave the schedule out."
                 )
             _check_layout(self._layouts()[0], self._pipeline.schedule, len(self._definition.layer_names))
-        budget = self._pipeline.memory_budget
-        if budget == "auto" and comm.backend == "nccl":
-            open_communicators(module.mpu())
-        self.budget = self._free_memory() if budget == "auto" else budget
+        self.limits = limits = MemoryLimits(module, settings)
+        self.budget = limits.budgets[module.stage_id] if limits.budgets else None  # this stage's
         interval = self._pipeline.activation_checkpoint_interval or module.activation_checkpoint_interval
-        self.measurements = Measurements(self._definition, settings, recomputing=bool(self.budget or interval))
+        offloads = limits.may_offload + limits.required
+        self.measurements = Measurements(self._definition, settings, bool(self.budget or interval), offloads)
 
     @property
     def is_fixed(self) -> bool:
@@ -100,12 +128,16 @@ class Planner:
         """Return the plan that the config names, which must be for `count` micro-batches if that is given."""
         return _from_rank_zero(self._comm, lambda: self._checked(self._pipeline.plan, count))
 
-    def compute(self, count: int, is_strict: bool = True, share: float = 1.0) -> Plan:
-        """Plan for `count` micro-batches and a `share` of the budget, from all that has been measured."""
-        stage, measurements = self._module.pipeline_stage, self.measurements
+    def compute(self, count: int, is_strict: bool = True, share: float = 1.0, offloads: bool = True) -> Plan:
+        """Plan for `count` micro-batches and a `share` of the budget, from all that has been measured.
+
+        Without `offloads`, the plan offloads only what it must.
+        """
+        stage, measurements, limits = self._module.pipeline_stage, self.measurements, self.limits
         if stage is not None and not measurements.has_example:
             return self._unmeasured(stage, count)
-        room = self.budget or self._free_memory()
+        rooms = limits.budgets or limits.free_memory()
+        may_offload = {*limits.may_offload * offloads, *limits.required}
 
         def by_interval(start: int, stop: int) -> tuple[Block, ...]:
             return self._blocks(measurements.parameter_index)(start, stop)
@@ -113,23 +145,46 @@ class Planner:
         request = Request(
             layouts=self._layouts(),
             micro_batches=count,
-            budgets=(int(share * room),) * self._module.num_stages,
+            budgets=tuple(int(share * room) for room in rooms),
             bounds=tuple(stage.bounds) if stage else None,
             rounds=self._definition.rounds,
             schedule=self._pipeline.schedule,
             blocks=None if self.budget else functools.cache(by_interval),
+            may_offload=tuple(sorted(may_offload)),
+            must_offload=self._already_offloaded(),
+            host_budget=limits.host_budget or math.inf,
+            may_add_chunks=stage is None and self._definition.requested_layout == (None, None),
         )
         slice_counts = [each for each in self._definition.loss_slices() if each >= measurements.slices]
-        limit = Limit(self.budget, "'pipeline.memory_budget'", is_strict) if self.budget else None
-        profile_with = functools.partial(measurements.profile, stage, room)
-        return make_plan(self._comm, profile_with, slice_counts, request, limit)
+        could_offload = limits.possible * (offloads and is_strict)
+        limit = Limit(limits.budgets, "'pipeline.memory_budget'", is_strict, could_offload=could_offload)
+        profile_with = functools.partial(measurements.profile, stage, rooms)
+        return make_plan(self._comm, profile_with, slice_counts, request, limit if self.budget else None)
+
+    def _already_offloaded(self) -> tuple[str, ...]:
+        stage = self._module.pipeline_stage
+        return tuple(sorted({*(stage.offloaded if stage else ()), *self.limits.required} - {"activations"}))
 
     def _unmeasured(self, stage: PipelineStage, count: int) -> Plan:
         """With a budget but no example yet, this plan stands until the first step's data is measured."""
         blocks_of, ranges = self._blocks(stage.parameter_index), zip(stage.bounds, stage.bounds[1:], strict=False)
         blocks = [() if self.budget else blocks_of(start, stop) for start, stop in ranges]
         schedule, ends_in_loss = self._pipeline.schedule, self._definition.ends_in_loss()
-        return unmeasured_plan(stage.layout, stage.bounds, schedule, count, blocks, ends_in_loss)
+        offload = {*self._already_offloaded(), *self.limits.required}
+        if "optimizer" in self.limits.may_offload and not self._state_fits(stage):  # before any of it is created
+            offload.add("optimizer")
+        return unmeasured_plan(
+            stage.layout, stage.bounds, schedule, count, blocks, ends_in_loss, tuple(sorted(offload))
+        )
+
+    def _state_fits(self, stage: PipelineStage) -> bool:
+        """Return whether the weights, the gradients and the state of Adam fit every stage's budget."""
+        sizes = [0.0] * stage.layout.stages
+        sharers = stage.grid.data_parallel_size if self._zero_stage else 1
+        for entry in stage.parameter_index.parameters:
+            copies = _ADAM_COPIES + (entry.dtype is not entry.gradient_dtype)
+            sizes[entry.first.stage] += entry.bytes + entry.gradient_bytes * (1 + copies / sharers)
+        return not any(map(gt, sizes, self.limits.budgets))
 
     def _blocks(self, index: ParameterIndex) -> Callable[[int, int], tuple[Block, ...]]:
         return blocks_by_interval(self._module, self._pipeline, index.layers_with_parameters())
@@ -161,15 +216,22 @@ class Planner:
             )
         if plan.slices not in self._definition.loss_slices():
             raise ConfigError(f"'pipeline.plan' runs the loss in {plan.slices} slices, which this model cannot do.")
-        if self.budget and plan.prediction and max(plan.prediction.peak_bytes) > self.budget:
-            needed = format_bytes(max(plan.prediction.peak_bytes))
-            raise ConfigError(f"'pipeline.plan' needs {needed}, more than 'pipeline.memory_budget'. Drop one of them.")
+        self._check_memory(plan)
         return plan
 
-    def _free_memory(self) -> int:
-        comm, module = self._comm, self._module
-        held = sum(parameter.nbytes for parameter in module.parameters()) if module.pipeline_stage else 0
-        return int(_SHARE_OF_FREE * min(comm.all_gather_json(free_bytes(comm.device, comm.sharers, held))))
+    def _check_memory(self, plan: Plan) -> None:
+        limits, found = self.limits, plan.prediction
+        if lacking := set(plan.offload) - set(limits.possible):
+            raise ConfigError(f"'pipeline.plan' offloads the {min(lacking)}, which this job cannot do. Make a new one.")
+        if lacking := set(limits.required) - set(plan.offload) - {"activations"}:
+            raise ConfigError(
+                f"The config offloads the {min(lacking)}, but 'pipeline.plan' does not. Drop one of them."
+            )
+        budgets = {"memory_budget": limits.budgets, "host_memory_budget": [limits.host_budget] * plan.layout.stages}
+        for key, sizes in zip(budgets, (found.peak_bytes, found.host_bytes) if found else (), strict=False):
+            if over := [size for size, budget in zip(sizes, budgets[key], strict=False) if size > budget]:
+                needed = format_bytes(max(over))
+                raise ConfigError(f"'pipeline.plan' needs {needed}, more than 'pipeline.{key}'. Drop one of them.")
 
 
 def _check_layout(layout: Layout, schedule: str, layers: int) -> None:

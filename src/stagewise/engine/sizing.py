@@ -1,5 +1,6 @@
 """Choose the number and size of automatic micro-batches, and plan for them. All ranks make every call."""
 
+import contextlib
 import dataclasses
 import math
 import statistics
@@ -55,7 +56,8 @@ class Sizing:
     def plan(self, sample: Sample | None, given: Example | None, is_strict: bool = True) -> Plan:
         """Set the batcher's limits, and return a plan for them. `sample` is None on ranks that read no data.
 
-        The micro-batches are halved until a plan fits. That does not depend on measured times.
+        The micro-batches are halved until a plan fits. That does not depend on measured times. Offloading is slower
+        than small micro-batches, so it comes last.
         """
         planner, comm = self._planner, self._comm
         with comm.propagate_errors("initialize"):
@@ -66,12 +68,27 @@ class Sizing:
             plan = planner.load(None)
             self._batcher.limits = Limits(dataclasses.replace(balancer, count=plan.micro_batches), 0)
             return plan
+        if planner.limits.may_offload:
+            with contextlib.suppress(ConfigError):
+                return self._largest_that_fits(sample, given, balancer, (longest, tokens, per_replica), True, False)
+        return self._largest_that_fits(sample, given, balancer, (longest, tokens, per_replica), is_strict, True)
+
+    def _largest_that_fits(
+        self,
+        sample: Sample | None,
+        given: Example | None,
+        balancer: Balancer,
+        step: tuple[int, float, int],
+        is_strict: bool,
+        offloads: bool,
+    ) -> Plan:
+        planner, (longest, tokens, per_replica) = self._planner, step
         while True:
             self._batcher.limits = Limits(balancer, longest)
             is_smallest = balancer.capacity <= longest or balancer.count >= per_replica
             self._measure(sample, balancer, given)
             try:
-                return planner.compute(balancer.count, is_strict or not is_smallest)
+                return planner.compute(balancer.count, is_strict or not is_smallest, offloads=offloads)
             except ConfigError:
                 if is_smallest or planner.budget is None:
                     raise

@@ -34,7 +34,7 @@ class StepTimer:
         if not self._ratios or plan.prediction is None:
             return plan
         if self._corrected is None or self._corrected[0] is not plan:
-            ratio, (seconds, busy, peaks) = statistics.median(self._ratios), plan.prediction
-            prediction = Prediction(ratio * seconds, tuple(ratio * each for each in busy), peaks)
+            ratio, (seconds, busy, *sizes) = statistics.median(self._ratios), plan.prediction
+            prediction = Prediction(ratio * seconds, tuple(ratio * each for each in busy), *sizes)
             self._corrected = plan, dataclasses.replace(plan, prediction=prediction)
         return self._corrected[1]

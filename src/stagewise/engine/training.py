@@ -11,6 +11,7 @@ from stagewise.engine.losses import Losses, Outcome
 from stagewise.engine.parts import EngineParts
 from stagewise.errors import OutOfMemory, PipelineError
 from stagewise.model.chunk import StepOptions
+from stagewise.plan.costs import backlog_for
 from stagewise.plan.plan import Plan
 from stagewise.runtime.executor import Step
 
@@ -36,6 +37,7 @@ class TrainingStep:
     def running(self, plan: Plan) -> Iterator[None]:
         parts, optimizer = self._parts, self._optimizer
         parts.updater.clear_gradients(optimizer)
+        parts.updater.follow_offloading(optimizer)
         with parts.budget.watching("train_batch", plan, optimizer, self._batches):
             try:
                 with parts.stage.definition.rng.fork_rng(), parts.tracer.step(plan):
@@ -76,7 +78,7 @@ class TrainingStep:
             around_backward=updater.accumulating(),
         )
         self._buffers = self._parts.executor.watch_buffers()
-        self._parts.executor.run(plan.programs[stage.id], step, plan.bundle)
+        self._parts.executor.run(plan.programs[stage.id], step, plan.bundle, backlog_for(plan.offload))
         self._buffers.check_shared_buffers()
 
     def reduce(self) -> Outcome:

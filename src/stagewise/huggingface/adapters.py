@@ -1,5 +1,6 @@
 """Add new or saved PEFT adapters to a model whose weights have not been loaded yet."""
 
+import copy
 import re
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,13 @@ import peft
 from torch import Tensor, nn
 
 from stagewise.errors import ConfigError
+from stagewise.huggingface.adapter_values import defer_initial_values, is_decomposition
 from stagewise.huggingface.weights import REPLACES_EMBEDDINGS, PretrainedWeights
 from stagewise.utils.text import listed
 
 _PEFT_COPY = re.compile(r"\.modules_to_save\.[^.]+")
 _PLAIN_INITS = True, False, "gaussian"
-_BASE_PRESERVING_INITS = "eva", "orthogonal"  # saved adapters of PiSSA and similar methods need a modified base
+_BASE_PRESERVING_INITS = "eva", "orthogonal"  # other saved adapters need a modified base
 
 
 def saved_config(file: str) -> Any:
@@ -31,9 +33,12 @@ def with_adapters(
         "These adapters are initialized from the model's weights, which no rank has in full. Load the model, add "
         "them with PEFT, and pass the result to stagewise.split."
     )
-    if getattr(config, "init_lora_weights", True) not in _PLAIN_INITS + (_BASE_PRESERVING_INITS if saved else ()):
+    method = getattr(config, "init_lora_weights", True)
+    if method not in _PLAIN_INITS + (_BASE_PRESERVING_INITS if saved else ()) and not is_decomposition(method):
         raise unsupported
-    adapted = peft.get_peft_model(model, config)
+    adapted = _on_placeholders(model, config, weights)
+    if is_decomposition(method) or getattr(config, "use_dora", False):
+        defer_initial_values(adapted, config, weights)
     for name, parameter in adapted.named_parameters():
         if _PEFT_COPY.search(name):
             source = adapted.get_parameter(_PEFT_COPY.sub(".original_module", name))
@@ -49,6 +54,22 @@ def with_adapters(
         weights.new = [name for name in weights.new if f"base_model.model.{name}" not in saved]
     if any(parameter not in weights and parameter.isnan().any() for parameter in adapted.parameters()):
         raise unsupported
+    return adapted
+
+
+def _on_placeholders(model: Any, config: Any, weights: PretrainedWeights) -> Any:
+    """Add the adapters without the steps that need real weights."""
+    if is_decomposition(method := getattr(config, "init_lora_weights", True)):
+        config = copy.copy(config)
+        config.init_lora_weights = True
+    read_by_peft = weights.quantized if getattr(config, "use_dora", False) else ()
+    for weight in read_by_peft:
+        weight.data = weights.made_up(weight, weight.device)
+    adapted = peft.get_peft_model(model, config)
+    for weight in read_by_peft:
+        weights.unload(weight)
+    if is_decomposition(method):
+        adapted.peft_config[adapted.active_adapter].init_lora_weights = method  # PEFT repeats it on loading
     return adapted
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers import HfQuantizer
+from transformers.quantizers.auto import get_hf_quantizer
 from transformers.utils import TransformersKwargs, output_capturing
 
 from stagewise.utils.torch_private import own_buffers, own_children, own_parameters, shallow_copy
@@ -193,3 +194,12 @@ def _initialized(model: Any, tensors: Collection[Tensor], fill: int) -> dict[Ten
 
     visit(model).initialize_weights()
     return {tensor: table[name].detach() for tensor, (table, name) in places.items() if tensor in wanted}
+
+
+def use_quantized_layers(model: Any, config: Any) -> tuple[Any, bool]:
+    """Replace layers as `from_pretrained` does. Return the config in effect, and whether it is that of the files."""
+    quantizer, *_ = get_hf_quantizer(model.config, config, {"": "cpu"}, True, {})
+    quantizer.preprocess_model(model, device_map=None)
+    quantizer.postprocess_model(model)
+    model.hf_quantizer = quantizer
+    return quantizer.quantization_config, quantizer.pre_quantized

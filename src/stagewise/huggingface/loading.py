@@ -1,6 +1,7 @@
 """Build a pretrained model with placeholder weights, and load each layer's weights when a rank needs them."""
 
 import contextlib
+import copy
 import functools
 import json
 import os
@@ -31,7 +32,7 @@ from stagewise.utils.text import listed
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _WHERE = "revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download"
-_MISMATCHED = "ignore_mismatched_sizes"
+_MISMATCHED, QUANTIZATION = "ignore_mismatched_sizes", "quantization_config"
 _UNTIE = 'Pass model_arguments={"tie_word_embeddings": False}'
 _Headers = dict[str, Callable[[], Lazy]]  # a function that opens each tensor's file
 
@@ -112,8 +113,10 @@ def _open(
 
 def _open_base(name: str, dtype: Any, arguments: dict[str, Any], auto_class: Any) -> tuple[Any, PretrainedWeights]:
     where, replaces_mismatched = _where(arguments), arguments.get(_MISMATCHED, False)
-    model = build_empty(name, dtype, {key: value for key, value in arguments.items() if key != _MISMATCHED}, auto_class)
-    weights = PretrainedWeights()
+    own = _MISMATCHED, QUANTIZATION
+    model = build_empty(name, dtype, {key: value for key, value in arguments.items() if key not in own}, auto_class)
+    weights, quantized = PretrainedWeights(), _quantize_layers(name, model, arguments.get(QUANTIZATION))
+    weights.quantized.update(quantized)
     weights.sources.append(Source(name, where))
     with wrap_load_errors(name):
         headers, is_local = _stored_tensors(name, where, lambda activity: weights.on_progress(activity))
@@ -127,13 +130,19 @@ def _open_base(name: str, dtype: Any, arguments: dict[str, Any], auto_class: Any
     blocks, causal = _block_prefixes(model), is_causal(model)
     missing: dict[Tensor, str] = {}
     mismatched: dict[Tensor, str] = {}
-    for tensor, own in (names := names_of(model)).items():
-        found = {key: getters[key] for key in own if key in getters}
-        key, is_parameter = next(iter(found), own[0]), isinstance(tensor, nn.Parameter)
+    for tensor, keys in (names := names_of(model)).items():
+        found = {key: getters[key] for key in keys if key in getters}
+        key, is_parameter = next(iter(found), keys[0]), isinstance(tensor, nn.Parameter)
         # Every rank may need a language model's other buffers for masks and rotary tables, and a trial run cannot
         # make up indices.
-        can_wait = all(each.startswith(blocks) for each in own) if causal else tensor.is_floating_point()
-        if not found:
+        can_wait = all(each.startswith(blocks) for each in keys) if causal else tensor.is_floating_point()
+        if tensor in quantized:
+            if not found:
+                raise ConfigError(f"{name!r} lacks {key!r}. To train a new layer, name it in llm_int8_skip_modules.")
+            weights.add(tensor, key, functools.partial(quantized[tensor].read, key, getters))
+            if not quantized[tensor].is_stored:
+                weights.unquantized[tensor] = functools.partial(quantized[tensor].unquantized, key, getters)
+        elif not found:
             missing |= {tensor: key} if is_parameter else {}
         elif key in shapes and (shape := shapes[key]().shape) != tensor.shape:
             if not replaces_mismatched:
@@ -155,6 +164,28 @@ def _open_base(name: str, dtype: Any, arguments: dict[str, Any], auto_class: Any
         _initialize(model, new)
         weights.new = [key for tensor, key in new.items() if tensor.requires_grad]  # not fixed sinusoidal tables
     return model, weights
+
+
+def stored_quantization(model: Any) -> dict[str, Any] | None:
+    """Return the settings with which the files of a model from `build_empty` were quantized."""
+    found = getattr(model.config, QUANTIZATION, None) or getattr(model.config.get_text_config(), QUANTIZATION, None)
+    return dict(found) if found else None
+
+
+def _quantize_layers(name: str, model: Any, config: Any) -> dict[Tensor, Any]:
+    if config is None and stored_quantization(model) is None:
+        return {}
+    if not isinstance(config, transformers.BitsAndBytesConfig | None):
+        raise ConfigError(
+            f"{QUANTIZATION} is a {type(config).__name__}, but must be a transformers.BitsAndBytesConfig."
+        )
+    if config is not None and not (config.load_in_4bit or config.load_in_8bit):
+        raise ConfigError(f"{QUANTIZATION} quantizes nothing. Set its load_in_4bit or load_in_8bit.")
+    require_extra("bitsandbytes", "accelerate")
+    from stagewise.huggingface.quantization import quantize_layers
+
+    with wrap_load_errors(name):
+        return quantize_layers(model, copy.deepcopy(config), model.dtype)
 
 
 def _converted(model: Any, headers: _Headers, take: Callable[[Lazy], Tensor]) -> Getters:
@@ -221,8 +252,13 @@ def build_empty(name: str | os.PathLike[str], dtype: Any, arguments: dict[str, A
             f"{os.fspath(name)!r} is a {config.model_type} model, which is not a causal language model. Pass its class "
             "as auto_class, such as transformers.AutoModelForSeq2SeqLM, and an example."
         )
-    if getattr(config, "quantization_config", None):
-        raise ConfigError(f"from_pretrained cannot load the quantized {os.fspath(name)!r}. Use an unquantized copy.")
+    if (
+        method := dict(getattr(config, QUANTIZATION, None) or {}).get("quant_method", "bitsandbytes")
+    ) != "bitsandbytes":
+        raise ConfigError(
+            f"{os.fspath(name)!r} is quantized with {method}, but from_pretrained reads only bitsandbytes' files. "
+            "Use an unquantized copy, with quantization_config."
+        )
     dtype = (config.dtype or "float32") if dtype == "auto" else dtype
     dtype = vars(torch).get(dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
@@ -289,3 +325,11 @@ def default_lora(rank: int) -> Any:
     import peft
 
     return peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+
+
+def default_quantization(bits: str, dtype: str) -> Any:
+    """Return the config that the `--quantize` flag selects. The 4-bit one is that of the QLoRA paper."""
+    if bits == "8bit":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+    return transformers.BitsAndBytesConfig(load_in_4bit=True, **options)

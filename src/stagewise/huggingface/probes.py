@@ -42,7 +42,7 @@ def counts_positions_from_zero(model: Any, structure: Structure) -> bool:
     stubbed = make_stubbed(model, structure.blocks, ()).cpu().eval()
 
     def first_arguments(inputs: dict[str, Tensor]) -> list[Tensor]:
-        found = []
+        found: list[Any] = []
 
         def on_block(_number: int, *call: Any) -> None:
             found.extend(tensor for tensor in flatten(call).tensors if tensor.is_floating_point())

@@ -1,5 +1,9 @@
 """The stored weights of a pretrained model, and where they came from."""
 
+from collections.abc import Callable
+
+from torch import Tensor
+
 from stagewise.huggingface.companions import Source
 from stagewise.splitting.stored import StoredWeights
 
@@ -11,3 +15,5 @@ class PretrainedWeights(StoredWeights):
         super().__init__()
         self.sources: list[Source] = []  # the adapter's source comes before the base model's
         self.new: list[str] = []  # names of the parameters that the files lack
+        # For each quantized weight whose files are not: a function that returns its values, as outputs × inputs.
+        self.unquantized: dict[Tensor, Callable[[], Tensor]] = {}

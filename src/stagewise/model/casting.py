@@ -9,7 +9,7 @@ from stagewise.config import Precision
 from stagewise.distributed.shards import is_distributed
 from stagewise.model.chunk import Layer
 from stagewise.utils.strides import is_ordinary
-from stagewise.utils.torch_private import is_batch_norm
+from stagewise.utils.torch_private import is_batch_norm, own_parameters
 from stagewise.utils.tree import map_tensors
 
 _CASTABLE = torch.float16, torch.bfloat16, torch.float32, torch.float64  # not the formats of quantized weights
@@ -38,9 +38,19 @@ def move_layer(layer: Layer, device: torch.device) -> None:
         if is_ordinary(buffer):
             buffer.data = buffer.data.to(device)
     dtypes = [parameter.grad_dtype for parameter in layer.module.parameters()]
-    layer.module.to(device)
+    move_module(layer.module, device)
     for parameter, dtype in zip(layer.module.parameters(), dtypes, strict=True):
         parameter.grad_dtype = dtype
+
+
+def move_module(module: nn.Module, device: torch.device) -> None:
+    """Also move what an 8-bit layer of bitsandbytes computes with, which `to` on a parent module leaves behind."""
+    module.to(device)
+    parts: list[Any] = [part for part in module.modules() if hasattr(own_parameters(part).get("weight"), "SCB")]
+    for part in parts:
+        weight, state = part.weight, getattr(part, "state", None)
+        if state is not None and (scales := state.SCB if weight.SCB is None else weight.SCB) is not None:
+            weight.CB, weight.SCB, state.CB, state.SCB = weight.data, scales.to(device), None, None
 
 
 def is_castable(tensor: Tensor) -> bool:
@@ -50,6 +60,20 @@ def is_castable(tensor: Tensor) -> bool:
 def is_quantized(parameter: Any) -> bool:
     """Return whether it is a bitsandbytes weight, whose packed bits may be stored in any dtype."""
     return hasattr(parameter, "quant_state") or (hasattr(parameter, "SCB") and parameter.dtype is torch.int8)
+
+
+def can_offload(parameter: Tensor) -> bool:
+    """Return whether its values can be moved through `.data`. An 8-bit layer keeps a reference to them."""
+    return is_ordinary(parameter) or hasattr(parameter, "quant_state")
+
+
+def scale_bytes(parameter: Any) -> int:
+    """Return the size of a quantized weight's scales, which stay on the device."""
+    if not is_quantized(parameter):
+        return 0
+    if (state := getattr(parameter, "quant_state", None)) is None:
+        return 4 * len(parameter)
+    return sum(part.absmax.nbytes + part.code.nbytes for part in (state, state.state2) if part is not None)
 
 
 def gradient_dtype(parameter: Tensor) -> torch.dtype:

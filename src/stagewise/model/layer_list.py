@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from stagewise.errors import ConfigError, PipelineError
+from stagewise.model.casting import move_module
 from stagewise.model.chunk import Layer
 from stagewise.model.specs import LayerSpec, TiedLayerSpec
 from stagewise.utils.rng import RNG
@@ -94,7 +95,7 @@ class LayerList:
         originals = [(weight, weight.data) for weight in layer.parameters()]
         try:
             if layer.module is not None:
-                layer.module.to(device)
+                move_module(layer.module, device)
             yield
         finally:
             for table, original in zip(tables, buffers, strict=True):

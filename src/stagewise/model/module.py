@@ -164,7 +164,7 @@ class PipelineModule(nn.Module):
         definition = self.pipeline_definition
         if (layer_list := definition.layer_list) is not None:
             if self.pipeline_stage is None and plan is not None:
-                stage = PipelineStage(definition, layer_list, plan.layout, plan.bounds, self)
+                stage = PipelineStage(definition, layer_list, plan.layout, plan.bounds, self, plan.offload)
             else:
                 (stage := self._placed()).refresh(layer_list)
             self._adopt(stage, layer_list)

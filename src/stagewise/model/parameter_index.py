@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from stagewise.distributed.shards import Sharding, local, sharding_of
 from stagewise.errors import ConfigError
-from stagewise.model.casting import gradient_dtype
+from stagewise.model.casting import can_offload, gradient_dtype, scale_bytes
 from stagewise.model.chunk import Layer
 from stagewise.model.layer_list import LayerList
 from stagewise.model.names import uncompiled
@@ -45,6 +45,8 @@ class TensorRef(NamedTuple):
     gradient_dtype: str
     marks: list[str]
     alias: str | None = None  # its name among the module's tied modules
+    can_offload: bool = False
+    scale_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,8 @@ def describe_uses(layers: Sequence[Layer], layer_list: LayerList, stage: int, sh
             grad_dtype = gradient_dtype(tensor) if is_parameter else tensor.dtype
             spec = list(local(tensor).shape), sharding_of(tensor, shards), str(tensor.dtype), str(grad_dtype)
             alias = f"tied_modules.{tied.key}.{name}" if tied else None
-            yield TensorRef(layer.index, name, stage, is_parameter, tensor.requires_grad, *spec, marks, alias)
+            memory = is_parameter and can_offload(tensor), scale_bytes(tensor)
+            yield TensorRef(layer.index, name, stage, is_parameter, tensor.requires_grad, *spec, marks, alias, *memory)
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -161,4 +164,4 @@ class ParameterIndex:
     def shared_weights(self) -> Iterator[SharedWeight]:
         for entry in (*self.parameters, *self.buffers):
             if len(layers := tuple(sorted({use.layer for use in entry.uses}))) > 1:
-                yield SharedWeight(layers, entry.bytes, entry.gradient_bytes)
+                yield SharedWeight(layers, entry.bytes, entry.gradient_bytes, entry.first.can_offload)

@@ -4,13 +4,13 @@ import bisect
 import itertools
 import operator
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from stagewise.errors import ConfigError
-from stagewise.model.casting import cast_layer, move_layer
+from stagewise.model.casting import can_offload, cast_layer, move_layer
 from stagewise.model.chunk import Layer
 from stagewise.model.definition import ModelDefinition
 from stagewise.model.layer_list import LayerList
@@ -19,14 +19,26 @@ from stagewise.model.parameter_index import Key, ParameterIndex, TensorInfo, Ten
 from stagewise.model.sharding import replacement
 from stagewise.plan.balance import Bounds
 from stagewise.plan.layout import Layout
+from stagewise.utils.strides import host_copy
+
+_LASTING = frozenset({"optimizer", "weights"})
 
 
 class PipelineStage:
     """One rank's part of the model. All ranks build theirs together. `module` is the user's `PipelineModule`."""
 
     def __init__(
-        self, definition: ModelDefinition, layer_list: LayerList, layout: Layout, bounds: Bounds, module: nn.Module
+        self,
+        definition: ModelDefinition,
+        layer_list: LayerList,
+        layout: Layout,
+        bounds: Bounds,
+        module: nn.Module,
+        offload: Collection[str] = (),
     ) -> None:
+        """`offload` is that of the plan, since weights that it keeps on the host may not fit the device."""
+        self.offloaded = frozenset(offload) & _LASTING if "weights" in offload else frozenset()
+        self._on_host: dict[nn.Parameter, None] = {}
         self.definition, self.layout, self.bounds, self.module = definition, layout, list(bounds), module
         self.grid, self.id, self.fqn = definition.grid, definition.grid.stage_id, definition.fqn
         comm = self.grid.comm
@@ -54,6 +66,7 @@ class PipelineStage:
             for layer in self.layers.values():
                 cast_layer(layer, self.definition.precision)
                 move_layer(layer, comm.device)
+                self._move_to_host(layer)
             uses = list(describe_uses(list(self.layers.values()), layer_list, self.id, self.grid.slice_parallel_size))
             held = {id(parameter) for layer in self.layers.values() for parameter in layer.parameters()}
             given = (tensor for tensor in layer_list.given.values() if isinstance(tensor, nn.Parameter))
@@ -63,6 +76,25 @@ class PipelineStage:
         with comm.propagate_errors("PipelineModule"):
             _check_replica(gathered[comm.rank], gathered[self.grid.dp_group[0]])
             self.parameter_index = ParameterIndex([use for rank in self.grid.pp_group for use in gathered[rank]])
+
+    def offload(self, kinds: Collection[str]) -> None:
+        """Apply a plan's `offload`. Weights and optimizer state never move back, so later plans offload them too."""
+        self.offloaded |= _LASTING.intersection(kinds)
+        for layer in self.layers.values():
+            self._move_to_host(layer)
+
+    def _move_to_host(self, layer: Layer) -> None:
+        """A weight that trains is kept where its optimizer runs."""
+        for weight in layer.parameters() if "weights" in self.offloaded else ():
+            if can_offload(weight) and (not weight.requires_grad or "optimizer" in self.offloaded):
+                self._on_host[weight] = None
+                _pin(weight)
+
+    def host_weights(self) -> Iterable[nn.Parameter]:
+        """Return the parameters that live in pinned host memory. Any that the script has moved is put back."""
+        for weight in self._on_host:
+            _pin(weight)
+        return self._on_host.keys()
 
     def owner_of(self, layer: int) -> int:
         """Return the stage that holds a layer."""
@@ -79,6 +111,11 @@ class PipelineStage:
         """Return this stage's copy of a parameter or buffer."""
         use = next(use for use in entry.uses if use.stage == self.id)
         return operator.attrgetter(use.name)(self.layers[use.layer].module)
+
+
+def _pin(weight: nn.Parameter) -> None:
+    if not (weight.is_cpu and (weight.data.is_pinned() or not weight.numel())):
+        weight.grad, weight.data = None, host_copy(weight.data)
 
 
 def _check_replica(own: list[Any], first: list[Any]) -> None:

@@ -49,7 +49,7 @@ class PendingSum:
         if is_alone and only is not None and not only.is_sparse and only.is_contiguous() and is_sole_owner(only):
             flat, sums = only.view(-1), dict.fromkeys(terms, only)
         else:
-            flat, sums = torch.zeros(sum(sizes), dtype=dtype, device=comm.device), {}
+            flat, sums = torch.zeros(sum(sizes), dtype=dtype, device=weight.device), {}
             present: dict[Key, Tensor] = {}
             for key, offset in zip(list(terms), itertools.accumulate(sizes, initial=0), strict=False):
                 weight, gradient = terms.pop(key)
@@ -67,7 +67,12 @@ class PendingSum:
 
 
 def broadcast(
-    comm: DistributedContext, tensors: Sequence[Tensor], source: int, group: dist.ProcessGroup, limit: int
+    comm: DistributedContext,
+    tensors: Sequence[Tensor],
+    source: int,
+    group: dist.ProcessGroup,
+    device: torch.device,
+    limit: int,
 ) -> None:
     pending: deque[tuple[list[Tensor], Tensor, Any]] = deque()
 
@@ -82,7 +87,7 @@ def broadcast(
     for indices in bucketed([tensor.dtype for tensor in tensors], [tensor.nbytes for tensor in tensors], limit):
         members = [tensors[index] for index in indices]
         parts = [member.reshape(-1) for member in members]
-        flat = (parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)).to(comm.device)
+        flat = (parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)).to(device)
         if flat.numel():
             # Sent as bytes, since NCCL does not support every dtype.
             pending.append((members, flat, dist.broadcast(flat.view(torch.uint8), source, group, async_op=True)))

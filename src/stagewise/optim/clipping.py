@@ -17,7 +17,7 @@ from stagewise.utils.strides import to_device
 
 def each_norm(gradients: Mapping[Key, Tensor]) -> dict[Key, float]:
     values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients.values()]
-    return dict(zip(gradients, torch.stack(multi_tensor.norms(values)).tolist(), strict=True)) if values else {}
+    return dict(zip(gradients, multi_tensor.values(multi_tensor.norms(values)), strict=True))
 
 
 def norm_table(norms: Mapping[Key, float], positions: Mapping[Key, int]) -> list[float]:

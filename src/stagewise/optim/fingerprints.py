@@ -18,31 +18,40 @@ from stagewise.utils.strides import span, to_device
 _ROW_WORDS = 512
 _ROW_BYTES = 8 * _ROW_WORDS
 _HOST_BUCKET_BYTES = 2**18  # stays in the cache
+_LEAST_BUCKET_BYTES = 2**20
 
 
 class Fingerprints:
     """Checksums of the tensors' current values. They stay on the device until `read` is called."""
 
     def __init__(self, tensors: Mapping[Hashable, Tensor], device: torch.device, bucket_bytes: int) -> None:
-        limit = max((_HOST_BUCKET_BYTES if device.type == "cpu" else bucket_bytes) // _ROW_BYTES, 1) * _ROW_BYTES
+        """The tensors may be on `device` or on the host."""
         by_dtype = sorted(tensors.items(), key=lambda item: str(item[1].dtype))  # so that buckets keep this order
-        memory = {name: span(tensor) for name, tensor in by_dtype if tensor.numel()}
-        self._starts = dict(zip(memory, itertools.accumulate(map(_rows, memory.values()), initial=0), strict=False))
-        self.sums = _running_sums(list(memory.values()), device, limit) if memory else None
+        self._starts: list[dict[Hashable, int]] = []
+        self.sums: list[Tensor] = []
+        for place in {tensor.device for tensor in tensors.values() if tensor.numel()}:
+            memory = {name: span(tensor) for name, tensor in by_dtype if tensor.numel() and tensor.device == place}
+            starts = list(itertools.accumulate(map(_rows, memory.values()), initial=0))
+            # A bucket and its temporary take at most half as much as the tensors, and so less than their gradients.
+            limit = min(bucket_bytes, max(starts[-1] * _ROW_BYTES // 4, _LEAST_BUCKET_BYTES))
+            limit = max((_HOST_BUCKET_BYTES if place.type == "cpu" else limit) // _ROW_BYTES, 1) * _ROW_BYTES
+            self._starts.append(dict(zip(memory, starts, strict=False)))
+            self.sums.append(to_device(_running_sums(list(memory.values()), place, limit), device))
 
     def values(self, rows: Iterator[list[int]]) -> dict[Hashable, int]:
         """Consume the rows of `sums`. Positions count from each tensor's start, so other tensors have no effect."""
-        sums = itertools.islice(rows, len(self._starts))
-        pairs = zip(self._starts.items(), itertools.pairwise([[0, 0], *sums]), strict=True)
         return {
             name: (2 * (after[1] - before[1]) + (1 - 2 * start) * (after[0] - before[0])) % 2**64
-            for (name, start), (before, after) in pairs
+            for starts in self._starts
+            for (name, start), (before, after) in zip(
+                starts.items(), itertools.pairwise([[0, 0], *itertools.islice(rows, len(starts))]), strict=True
+            )
         }
 
 
 def read(*taken: Fingerprints) -> list[dict[Hashable, int]]:
     """Return the values of several sets of fingerprints, with one device synchronization."""
-    sums = [each.sums for each in taken if each.sums is not None]
+    sums = [part for each in taken for part in each.sums]
     rows = iter(torch.cat(sums).tolist() if sums else ())
     return [each.values(rows) for each in taken]
 

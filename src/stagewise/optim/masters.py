@@ -1,10 +1,11 @@
 """Master weights: give the optimizer only this rank's parameters, as plain local shards in fp32.
 
 The user's optimizer is modified in place, as in DeepSpeed, so that LR schedulers and parameter groups keep working.
+An offloaded optimizer gets its master weights in host memory, and so creates its state and takes its steps there.
 """
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,10 @@ from stagewise.model.parameter_index import Key
 from stagewise.model.sharding import replacement
 from stagewise.optim import multi_tensor
 from stagewise.optim.buckets import bucketed
+from stagewise.optim.fingerprints import Fingerprints, read
+from stagewise.utils.strides import host_copy
 from stagewise.utils.torch_private import local_tensor
+from stagewise.utils.tree import map_tensors
 
 
 class DeferredState(NamedTuple):
@@ -34,6 +38,27 @@ class Masters:
         self.left_out: dict[Key, int] = {}  # the group of each parameter that another rank steps
         self.deferred: dict[Key, DeferredState] = {}
         self._memory: dict[Key, Tensor] = {}  # storage that a master shares with a weight of the same dtype
+        self.is_on_host = False
+        self._checksums: dict[Hashable, int] = {}  # of weights on the device, when they last got their host masters
+
+    def offload(self, optimizer: Any, parameters: Mapping[Key, Tensor]) -> None:
+        """Move what exists of the master weights and their state to the host. `adopt` creates the rest there."""
+        self.is_on_host, self._memory = True, {}
+        for key, master in self.master_weights.items():
+            master.data = host_copy(master.data, pinned=not parameters[key].is_cpu)
+        for tensor in (*parameters.values(), *self.master_weights.values()):
+            if tensor in optimizer.state:
+                optimizer.state[tensor] = map_tensors(lambda value: local(value).cpu(), optimizer.state[tensor])
+
+    def forget_checksums(self) -> None:
+        self._checksums = {}
+
+    def _checksums_of(self, parameters: Mapping[Key, Tensor]) -> dict[Hashable, int]:
+        """Return the checksums of those weights whose master is on another device."""
+        apart: dict[Hashable, Tensor] = {
+            key: local(weight) for key, weight in parameters.items() if weight.device != self.master_weights[key].device
+        }
+        return read(Fingerprints(apart, next(iter(apart.values())).device, self._bucket_bytes))[0] if apart else {}
 
     def adopt(self, optimizer: Any, parameters: Mapping[Key, Tensor], steps: Callable[[Key], bool]) -> None:
         """Put master weights in the optimizer. Called before each step, as groups may be added or weights unfrozen."""
@@ -56,8 +81,8 @@ class Masters:
             local_tensor(parameter).data = master.data
         master.data = self._memory[key] = local(parameter)
 
-    def wider_than(self, parameters: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
-        """Return the master weights of these parameters that have their own storage in a wider dtype."""
+    def separate(self, parameters: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+        """Return the master weights of these parameters that have their own storage: wider, or on the host."""
         masters = self.master_weights
         return {key: masters[key] for key in parameters if key in masters and key not in self._memory}
 
@@ -68,8 +93,9 @@ class Masters:
 
     def to_save(self, parameters: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
         """Return the master weights as the next step would see them, without modifying them."""
-        masters = self.wider_than(parameters)
-        masters |= {key: _merged(masters[key], parameters[key]).cpu() for key in self.differing(parameters)}
+        masters = {key: each for key, each in self.separate(parameters).items() if each.dtype != parameters[key].dtype}
+        differing = self.differing({key: parameters[key] for key in masters})
+        masters |= {key: _merged(masters[key], parameters[key]).cpu() for key in differing}
         for key, (master, _) in self.deferred.items():
             if master is not None and key in parameters:
                 masters[key] = _merged(master, local(parameters[key]).cpu())
@@ -77,7 +103,12 @@ class Masters:
 
     def differing(self, parameters: Mapping[Key, Tensor]) -> list[Key]:
         """Return the masters that do not round to their weights. Compares values, to catch writes through `.data`."""
-        wide = {key: master for key, master in self.wider_than(parameters).items() if master.numel()}
+        wide = {key: master for key, master in self.separate(parameters).items() if master.numel()}
+        checksums = self._checksums_of({key: parameters[key] for key in wide})
+        # A weight is copied to the host for the comparison only if it has changed.
+        changed = [key for key in wide if key in checksums and checksums[key] != self._checksums.get(key)]
+        found = [key for key in changed if not _rounds_to(wide[key], parameters[key])]
+        wide = {key: master for key, master in wide.items() if key not in checksums}
         pairs = [(master.data, local(parameters[key])) for key, master in wide.items()]
         gaps: list[Tensor] = []
         for indices in bucketed([None] * len(pairs), [weight.nbytes for _, weight in pairs], self._bucket_bytes):
@@ -87,7 +118,7 @@ class Masters:
             multi_tensor.sub_(rounded, weights)
             gaps += multi_tensor.norms(rounded, 1)
             del rounded
-        return list(itertools.compress(wide, torch.stack(gaps).tolist())) if pairs else []
+        return found + list(itertools.compress(wide, multi_tensor.values(gaps)))
 
     def _stepped(
         self, optimizer: Any, group: Mapping[str, Any], key: Key | None, parameter: Tensor, steps: Callable[[Key], bool]
@@ -101,15 +132,17 @@ class Masters:
         if not (parameter.requires_grad or (deferred and deferred.state)):
             return parameter
         stepped = parameter
-        if is_distributed(parameter) or dtype is not parameter.dtype:
-            self.master_weights[key] = stepped = nn.Parameter(local(parameter).to(dtype))
-            if dtype is parameter.dtype:
+        is_apart = self.is_on_host and not parameter.is_cpu
+        if is_distributed(parameter) or dtype is not parameter.dtype or is_apart:
+            value = host_copy(local(parameter), dtype) if is_apart else local(parameter).to(dtype)
+            self.master_weights[key] = stepped = nn.Parameter(value)
+            if dtype is parameter.dtype and not is_apart:
                 self._memory[key] = stepped.data
             elif deferred and deferred.master is not None:
                 stepped.data.copy_(_merged(deferred.master.to(stepped.device), parameter))
             if parameter in optimizer.state:  # some optimizers create state in their constructor
                 optimizer.state[stepped] = {
-                    name: local(value).to(dtype) if isinstance(value, Tensor) and value.dim() else value
+                    name: local(value).to(stepped.device, dtype) if isinstance(value, Tensor) and value.dim() else value
                     for name, value in optimizer.state.pop(parameter).items()
                 }
         self.deferred.pop(key, None)
@@ -118,12 +151,17 @@ class Masters:
         return stepped
 
     def write_back(self, parameters: Mapping[Key, Tensor]) -> None:
-        masters = self.wider_than(parameters)
+        masters = self.separate(parameters)
         multi_tensor.copy_([local(parameters[key]) for key in masters], [each.detach() for each in masters.values()])
+        self._checksums |= self._checksums_of({key: parameters[key] for key in masters})
+
+
+def _rounds_to(master: Tensor, parameter: Tensor) -> bool:
+    return torch.equal(master.detach().to(parameter.dtype), local(parameter).cpu())
 
 
 def _merged(master: Tensor, parameter: Tensor) -> Tensor:
-    wide, weight = master.detach(), local(parameter)
+    wide, weight = master.detach(), local(parameter).to(master.device)
     return torch.where(wide.to(weight.dtype) == weight, wide, weight)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from stagewise.utils.torch_private import foreach
@@ -38,3 +39,12 @@ def norms(tensors: Sequence[Tensor], order: float = 2) -> list[Tensor]:
     for indices, lists in _compatible_groups(tensors):
         found |= zip(indices, foreach("norm")(*lists, order), strict=True)
     return [found[index] for index in range(len(tensors))]
+
+
+def values(scalars: Sequence[Tensor]) -> list[float]:
+    """Read tensors of one element, with one synchronization for each device."""
+    found: dict[int, float] = {}
+    for device in {scalar.device for scalar in scalars}:
+        indices = [index for index, scalar in enumerate(scalars) if scalar.device == device]
+        found |= zip(indices, torch.stack([scalars[index] for index in indices]).tolist(), strict=True)
+    return [found[index] for index in range(len(scalars))]

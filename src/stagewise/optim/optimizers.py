@@ -4,8 +4,9 @@ The two differ on Adam: DeepSpeed's Adam decouples weight decay, as torch's Adam
 weight decay by default, whereas torch's uses 0.01.
 """
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -86,3 +87,19 @@ def _adam(kind: type[Optimizer], params: Section) -> tuple[type[Optimizer], dict
     if decoupled is False and kind is torch.optim.AdamW:
         raise ConfigError("'optimizer.params.decoupled_weight_decay' is false, but AdamW always decouples. Use Adam.")
     return (torch.optim.AdamW if mode else kind), arguments
+
+
+@contextlib.contextmanager
+def fused_on_host(optimizer: Any) -> Iterator[None]:
+    """Step Adam's groups on the host with torch's fused kernel. The settings are restored, since they are saved."""
+    groups = optimizer.param_groups if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else ()
+    groups = [group for group in groups if all(each.is_cpu and each.is_floating_point() for each in group["params"])]
+    changes = {"fused": True, "foreach": None, "capturable": False}
+    before = [{key: group[key] for key in changes} for group in groups]
+    for group in groups:
+        group.update(changes)
+    try:
+        yield
+    finally:
+        for group, settings in zip(groups, before, strict=True):
+            group.update(settings)

@@ -37,7 +37,7 @@ class ReplicaGroup:
     def __init__(self, comm: DistributedContext, groups: Sequence[Sequence[int]], bucket_bytes: int) -> None:
         self._comm, self._bucket_bytes = comm, bucket_bytes
         self._group: Any = comm.groups.get_or_create(groups, comm.backend)
-        self._agreements = comm.groups.get_or_create(groups, "gloo", "agreements")
+        self._agreements: Any = comm.groups.get_or_create(groups, "gloo", "agreements")
         self.ranks = next((sorted(ranks) for ranks in groups if comm.rank in ranks), [])
         self.size = len(self.ranks)
 
@@ -62,7 +62,7 @@ class ReplicaGroup:
     def buckets(self, parameters: Mapping[Key, Tensor], receiver: Callable[[Key], int | None]) -> list[list[Key]]:
         """Return buckets in the order they fill. ``receiver(key)`` is the rank that needs the sum, or None for all."""
         keys, dtypes = list(parameters), [gradient_dtype(parameter) for parameter in parameters.values()]
-        kinds = [(dtype, receiver(key)) for key, dtype in zip(keys, dtypes, strict=True)]
+        kinds = [(dtype, receiver(key), parameters[key].is_cpu) for key, dtype in zip(keys, dtypes, strict=True)]
         sizes = [local(parameters[key]).numel() * dtype.itemsize for key, dtype in zip(keys, dtypes, strict=True)]
         found = sorted(bucketed(kinds, sizes, self._bucket_bytes), key=lambda indices: indices[-1])
         return [[keys[index] for index in indices] for indices in found]
@@ -71,10 +71,11 @@ class ReplicaGroup:
         self, keys: list[Key], weights: Mapping[Key, Tensor], gradients: Gradients, only_on: int | None
     ) -> PendingSum:
         """Start reducing one bucket, removing its terms from ``gradients``."""
+        group = self._agreements if self._is_offloaded(weights[keys[0]]) else self._group
         if only_on is None:
-            collective = functools.partial(dist.all_reduce, group=self._group, async_op=True)
+            collective = functools.partial(dist.all_reduce, group=group, async_op=True)
         else:
-            collective = functools.partial(dist.reduce, dst=only_on, group=self._group, async_op=True)
+            collective = functools.partial(dist.reduce, dst=only_on, group=group, async_op=True)
         terms = {key: (local(weights[key]), gradients.pop(key, None)) for key in keys}
         is_kept = only_on in (None, self._comm.rank)
         return PendingSum(self._comm, terms, gradient_dtype(weights[keys[0]]), collective, is_kept)
@@ -83,12 +84,20 @@ class ReplicaGroup:
         return self._comm.all_gather_json(value, self._agreements)
 
     def copy_from(self, source: int, tensors: Sequence[Tensor]) -> None:
-        broadcast(self._comm, [local(tensor) for tensor in tensors], source, self._group, self._bucket_bytes)
+        routes = (False, self._group, self._comm.device), (True, self._agreements, torch.device("cpu"))
+        for is_offloaded, group, device in routes:
+            own = [local(tensor) for tensor in tensors if self._is_offloaded(tensor) == is_offloaded]
+            broadcast(self._comm, own, source, group, device, self._bucket_bytes)
+
+    def _is_offloaded(self, tensor: Tensor) -> bool:
+        """Such a tensor goes through gloo, since the device may have no room for it."""
+        return tensor.is_cpu and self._comm.device.type != "cpu"
 
     def copy_alike_from(self, source: int, tensors: dict[str, Tensor]) -> None:
         """Broadcast the tensors that have one shape on all members. The rest are caches that grow with local data."""
         if self._group.size() > 1:
-            views = self.all_gather_json({name: f"{list(each.shape)} {each.dtype}" for name, each in tensors.items()})
+            forms = {name: f"{list(each.shape)} {each.dtype} {each.device.type}" for name, each in tensors.items()}
+            views = self.all_gather_json(forms)
             alike = [name for name, form in views[0].items() if all(view.get(name) == form for view in views)]
             self.copy_from(source, [tensors[name] for name in alike])
 

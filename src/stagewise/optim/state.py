@@ -50,8 +50,8 @@ class OptimizerState:
         return self._masters.to_save(weights)
 
     def load_master(self, key: Key, weight: Tensor, read_into: Callable[[Tensor], Any]) -> None:
-        """Fill the master weight with ``read_into``, if the parameter has one in a wider dtype."""
-        if (master := self._masters.master_weights.get(key, weight)).dtype is not weight.dtype:
+        """Fill the master weight with ``read_into``, if the parameter has one with its own storage."""
+        for master in self._masters.separate({key: weight}).values():
             read_into(master.detach())
 
     def state_dict(self) -> dict[str, Any]:

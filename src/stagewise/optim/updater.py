@@ -20,6 +20,7 @@ from stagewise.optim import multi_tensor
 from stagewise.optim.accumulation import fused_accumulation
 from stagewise.optim.clipping import clip_factor, each_norm, norm_table, total_norm
 from stagewise.optim.masters import Masters
+from stagewise.optim.optimizers import fused_on_host
 from stagewise.optim.owners import assign_owners
 from stagewise.optim.probing import dependence_on_split
 from stagewise.optim.replica_group import Gradients, ReplicaGroup
@@ -28,7 +29,7 @@ from stagewise.optim.scaling import LossScaler
 from stagewise.optim.shards import ModelAxis
 from stagewise.optim.state import OptimizerState
 from stagewise.optim.writes import Copies, Writes
-from stagewise.utils.strides import is_ordinary, unexpanded
+from stagewise.utils.strides import host_copy, is_ordinary, unexpanded
 from stagewise.utils.tree import map_tensors
 
 _logger = logging.getLogger(__name__)
@@ -61,6 +62,7 @@ class Updater:
         self._uses_zero = bool(settings.zero_stage) and grid.data_parallel_size > 1
         self._zero_owners = self.owners if self._uses_zero else {}
         self._gradients: Gradients = {}
+        self._offloaded = frozenset[str]()
         trained = [entry for entry in parameter_index.parameters if entry.first.trains] or parameter_index.parameters
         dtypes = {entry.gradient_dtype.to_real() for entry in trained}
         self._norm_dtype = functools.reduce(torch.promote_types, dtypes or {torch.float32})
@@ -130,12 +132,24 @@ class Updater:
     def accept_weights(self, optimizer: Any) -> None:
         """Treat the current weights as equal on all their copies, as they are after initialization or loading."""
         self._adopt_groups(optimizer)
+        self._masters.forget_checksums()
         self._writes.record()
+
+    def follow_offloading(self, optimizer: Any) -> None:
+        """Account for what a new plan has offloaded."""
+        if self._offloaded != self._stage.offloaded:
+            self.accept_weights(optimizer)
 
     def _adopt_groups(self, optimizer: Any) -> None:
         """Account for parameter groups that were added, and weights that were unfrozen, since the last call."""
         if optimizer is None:
             return
+        if self._offloaded != self._stage.offloaded:
+            self._offloaded = self._stage.offloaded
+            self._expect_sums(set())
+            if "optimizer" in self._offloaded:
+                self._has_masters = True
+                self._masters.offload(optimizer, self._tensors(self._held))
         for group in optimizer.param_groups[len(self.initial_settings) :]:
             plain = {key: value for key, value in group.items() if key not in ("params", "param_names")}
             self.initial_settings.append(map_tensors(Tensor.clone, plain))
@@ -156,10 +170,11 @@ class Updater:
         return functools.partial(fused_accumulation, untied.values())
 
     def _expect_sums(self, trained: set[Key]) -> None:
-        """Choose the gradients to reduce early. Those that are first summed over stages or shards cannot be."""
+        """Choose the gradients to reduce early. Not those that are offloaded, or summed over stages or shards."""
         if self._grid.data_parallel_size == 1:
             return
         parameters = self._tensors([entry for entry in self._own if entry.key in trained and len(entry.stages) == 1])
+        parameters = {key: p for key, p in parameters.items() if p.device.type == self._grid.comm.device.type}
         sharded = self._model_axis.sharded
         self.replica_sums.expect(
             {key: p for key, p in parameters.items() if key in sharded or not (is_distributed(p) or sees_one_shard(p))}
@@ -180,8 +195,9 @@ class Updater:
             self._expect_sums({key for key, p in own.items() if p.requires_grad})  # the replicas just agreed on these
         self._gradients = gradients
         for key, gradient in gradients.items():
-            if key in self._masters.master_weights or not is_distributed(parameters[key]):
-                self._masters.master_weights.get(key, parameters[key]).grad = gradient
+            stepped = self._masters.master_weights.get(key, parameters[key])
+            if not is_distributed(stepped) and stepped.device == gradient.device:
+                stepped.grad = gradient
         contributes = bool(self._zero_owners) or self._grid.data_parallel_id == 0
         return norm_table(self._model_axis.counted_once(each_norm(gradients)) if contributes else {}, self._positions)
 
@@ -198,11 +214,25 @@ class Updater:
             multi_tensor.mul_(list(self._gradients.values()), float(factor))
         self._stage.definition.rng.start("update", number)  # a stochastic optimizer must match on all replicas
         own = self._tensors(self._own) if self._has_masters else {}
-        self._masters.follow_weights(own)
-        optimizer.step()
+        if self._masters.is_on_host:
+            self._step_on_host(optimizer, own)
+        else:
+            self._masters.follow_weights(own)
+            optimizer.step()
         self._broadcast_weights(own)
         self._writes.record()
         return True
+
+    def _step_on_host(self, optimizer: Any, own: dict[Key, Tensor]) -> None:
+        begin, masters = self._grid.comm.begin, self._masters.master_weights
+        begin("the copy of the gradients to the host")
+        for key in [key for key, gradient in self._gradients.items() if key in masters and not gradient.is_cpu]:
+            masters[key].grad = host_copy(self._gradients.pop(key))
+        self._masters.follow_weights(own)
+        begin("the optimizer step on the host")
+        with fused_on_host(optimizer):
+            optimizer.step()
+        begin("the copy of the new weights")
 
     def _check_norm(self, norm: Tensor | None, number: int) -> bool:
         overflowed, before = not math.isfinite(self.norm or 0.0), self.scaler.state.scale

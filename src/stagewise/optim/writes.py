@@ -79,7 +79,7 @@ class Writes:
         else:
             found, self._seen = read(now, self._unread)
             self._baseline, self._unread = dict(self._seen), None
-        masters = self._masters.wider_than(weights)
+        masters = self._masters.separate(weights)
         to_weights = {key for key in weights if key in found and found[key] != self._seen.get(key)}
         names = {key: _master(key) for key in masters if _master(key) in found}
         to_masters = {key for key, name in names.items() if found[name] != self._seen.get(name, found[name])}
@@ -102,11 +102,11 @@ class Writes:
 
     def _weights(self) -> dict[Key, Tensor]:
         """Return the weights that have a master weight or a copy on another rank."""
-        keys = self._shared | self._masters.wider_than(self._masters.master_weights).keys()
+        keys = self._shared | self._masters.separate(self._masters.master_weights).keys()
         return {entry.key: self._stage.tensor(entry) for entry in self._held if entry.key in keys}
 
     def _fingerprints(self, weights: Mapping[Key, Tensor], is_baseline: bool = False) -> Fingerprints:
-        masters, device = self._masters.wider_than(weights), self._comm.device
+        masters, device = self._masters.separate(weights), self._comm.device
         self._by_value |= {key for key, weight in weights.items() if weight.requires_grad or key in masters}
         versions = {key: version(w) for key, w in weights.items() if not (key in self._by_value or w.is_inference())}
         if is_baseline:
@@ -114,7 +114,8 @@ class Writes:
         keys = self._by_value | {key for key, count in versions.items() if count != self._versions.get(key)}
         tensors: dict[Hashable, Tensor] = {key: local(weight) for key, weight in weights.items() if key in keys}
         tensors |= {_master(key): master.detach() for key, master in masters.items()}
-        plain = {name: each for name, each in tensors.items() if is_ordinary(each) and each.device.type == device.type}
+        places = device.type, "cpu"
+        plain = {name: each for name, each in tensors.items() if is_ordinary(each) and each.device.type in places}
         return Fingerprints(plain, device, self._bucket_bytes)
 
     def _round(self, weights: Mapping[Key, Tensor], to_masters: set[Key], to_weights: set[Key]) -> set[Key]:

@@ -14,10 +14,23 @@ class Kind(StrEnum):
     RECEIVE_INPUT = "receive input"
     SEND_GRADIENT = "send gradient"
     RECEIVE_GRADIENT = "receive gradient"
+    # An offload starts a copy to the host, and a fetch one to the device. Freeing device memory waits for its copy.
+    OFFLOAD_ACTIVATIONS = "offload activations"
+    FREE_ACTIVATIONS = "free activations"
+    FETCH_ACTIVATIONS = "fetch activations"
+    OFFLOAD_GRADIENTS = "offload gradients"
+    FREE_GRADIENTS = "free gradients"
+    FETCH_GRADIENTS = "fetch gradients"
+    FREE_WEIGHTS = "free weights"
+    FETCH_WEIGHTS = "fetch weights"
 
 
 SENDS = frozenset({Kind.SEND_OUTPUT, Kind.SEND_GRADIENT})
 RECEIVES = frozenset({Kind.RECEIVE_INPUT, Kind.RECEIVE_GRADIENT})
+COMPUTATIONS = frozenset({Kind.FORWARD, Kind.RECOMPUTE, Kind.BACKWARD, Kind.WEIGHTS})
+# The kinds that move tensors between the device and the host, each as a verb and its object.
+TRANSFERS = {kind: tuple(kind.split()) for kind in Kind if kind not in SENDS | RECEIVES | COMPUTATIONS}
+OFFLOADABLE = "activations", "optimizer", "weights"
 
 
 class Method(StrEnum):
@@ -48,6 +61,8 @@ class Action(NamedTuple):
     blocks: Blocks = ()  # of a forward pass: the blocks that it checkpoints
 
     def __str__(self) -> str:
+        if self.kind in TRANSFERS and TRANSFERS[self.kind][1] != "activations":
+            return f"{self.kind} of chunk {self.chunk}"
         return f"{self.kind} of micro-batch {self.micro_batch}, chunk {self.chunk}"
 
 
@@ -95,6 +110,26 @@ def makes(action: Action, chunks: int) -> Message | None:
     if kind is Kind.BACKWARD and chunk > 0:
         return Message(chunk - 1, micro_batch, True)
     return None
+
+
+class Moved(NamedTuple):
+    """The tensors that a transfer moves. Only activations belong to a micro-batch."""
+
+    what: str
+    chunk: int
+    micro_batch: int = -1
+
+    @classmethod
+    def by(cls, action: Action) -> "Moved":
+        what = TRANSFERS[action.kind][1]
+        return cls(what, action.chunk, action.micro_batch if what == "activations" else -1)
+
+    @classmethod
+    def used_by(cls, action: Action) -> tuple["Moved", ...]:
+        """Return what must be on the device for a computation."""
+        kind, chunk, micro_batch, _ = action
+        later = () if kind is Kind.FORWARD else (cls("gradients", chunk), cls("activations", chunk, micro_batch))
+        return cls("weights", chunk), *later
 
 
 def with_kind(program: Program, kind: Kind) -> set[tuple[int, int]]:

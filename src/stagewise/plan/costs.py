@@ -1,10 +1,12 @@
 """The time and memory costs that the simulator takes as input."""
 
+from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
 from stagewise.plan.actions import Blocks
 
 HEADERS_AHEAD = 32  # the maximum number of header receives posted for one peer at a time
+BACKLOG = 2  # the messages that a sender may hold for one peer, where no reply would free them soon
 
 
 class PassCost(NamedTuple):
@@ -21,6 +23,7 @@ class PassCost(NamedTuple):
     backward_peak: int = 0
     deferred: int = 0  # held from the backward pass until the weight gradients
     weights_peak: int = 0
+    offloadable: int = 0  # the part of `kept` that offloading frees
 
 
 class Link(NamedTuple):
@@ -57,6 +60,18 @@ class Costs(Protocol):
 
     def update_seconds(self, stage: int) -> float: ...
 
+    def offloaded_bytes(self, what: str, chunk: int) -> int:
+        """Return the size of a chunk's `"weights"` or `"gradients"` that are on the device only for its passes."""
+
+    def host_bytes(self, stage: int) -> int:
+        """Return the bytes that a stage offloads, other than activations."""
+
+    def host_seconds_per_byte(self) -> float:
+        """Return the time of a copy between the device and the host. The two directions run in parallel."""
+
+    def backlog(self) -> int | None:
+        """Return the limit on a sender's unacknowledged messages, if there is one."""
+
 
 class UnitCosts:
     """Costs for an unprofiled model. Forward, input gradient and weight gradient take one second in every chunk.
@@ -87,3 +102,20 @@ class UnitCosts:
 
     def update_seconds(self, stage: int) -> float:
         return 0.0
+
+    def offloaded_bytes(self, what: str, chunk: int) -> int:
+        return 0
+
+    def host_bytes(self, stage: int) -> int:
+        return 0
+
+    def host_seconds_per_byte(self) -> float:
+        return 0.0
+
+    def backlog(self) -> int | None:
+        return None
+
+
+def backlog_for(offload: Collection[str]) -> int | None:
+    """Plans that offload run many forward passes ahead, whose messages would take the memory that they save."""
+    return BACKLOG if "activations" in offload or "weights" in offload else None

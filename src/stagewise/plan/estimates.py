@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stagewise.plan.actions import Blocks, Method
-from stagewise.plan.costs import HEADERS_AHEAD, Link, PassCost
+from stagewise.plan.costs import HEADERS_AHEAD, Link, PassCost, backlog_for
 from stagewise.plan.layout import Layout
-from stagewise.plan.profile import LayerCost, Profile, RecomputeCost
+from stagewise.plan.profile import LayerBytes, LayerCost, OptimizerCost, Profile, RecomputeCost, SharedWeight
 
 _FREE = Link()
 _COLLECTIVE_HOPS = 3  # hops of a step's small collectives, for the data, the loss and the gradient norm
@@ -143,6 +143,8 @@ class Estimator:
         layers = self.layers_in(0, len(profile.layers))
         self._plain = [not_checkpointed(layer) for layer in layers]
         self._copied = [0, *itertools.accumulate(layer.bytes.copied for layer in layers)]
+        self._unmovable = [0, *itertools.accumulate(layer.bytes.unmovable for layer in layers)]
+        self.offloaded = functools.cache(self._offloaded)
         alike = functools.cache(recomputed)
         self._block = functools.cache(lambda block: alike(profile.layers[block.start : block.stop], *block[2:]))
 
@@ -195,7 +197,27 @@ class Estimator:
             backward_peak=max(backward_peak, recomputed_bytes + gradient) + 2 * copied,
             deferred=deferred + copied * deferring,
             weights_peak=deferred + total.weights_temporaries + 2 * copied * deferring,
+            offloadable=max(kept - (self._unmovable[end] - self._unmovable[start]), 0),
         )
+
+    def _offloaded(self, ranges: tuple[tuple[int, int], ...]) -> tuple[int, int]:
+        """Return the bytes of these layers' weights, and of their gradients, that are kept in host memory."""
+        if "weights" not in self.profile.offload:
+            return 0, 0
+        trained = "optimizer" in self.profile.offload  # a weight is kept where its optimizer runs
+        sizes = [layer.bytes for part in ranges for layer in self.layers_in(*part)]
+        tied = [each for each in self._tied(ranges) if each.can_offload and (trained or not each.gradient_bytes)]
+        weights = sum(size.frozen_weights + size.trained_weights * trained for size in sizes)
+        gradients = sum(size.trainable for size in sizes) + sum(each.gradient_bytes for each in tied)
+        return weights + sum(each.bytes for each in tied), gradients * trained
+
+    def _holds(self, ranges: Sequence[tuple[int, int]], layer: int) -> bool:
+        return any(start <= min(layer, len(self.profile.layers) - 1) < stop for start, stop in ranges)
+
+    def _tied(self, ranges: Sequence[tuple[int, int]]) -> list[SharedWeight]:
+        """Return the weights that these layers use, but that are counted in another layer."""
+        holds = functools.partial(self._holds, ranges)
+        return [each for each in self.profile.shared if any(map(holds, each.layers)) and not holds(each.layers[0])]
 
     def _early_backward_peak(self, start: int, end: int, blocks: Blocks, deferring: bool) -> int:
         """A selective block that was recomputed early holds all its saved tensors at once, unlike one that waits."""
@@ -219,40 +241,50 @@ class Estimator:
         return (*self.profile.layers[start:stop], *([loss] if loss and stop == len(self.profile.layers) else []))
 
     def static_memory(self, ranges: Sequence[tuple[int, int]]) -> StaticMemory:
-        profile, end = self.profile, len(self.profile.layers)
+        """Return the device's part. It leaves out the weights and gradients that are there only for their passes."""
+        profile, end, tied = self.profile, len(self.profile.layers), self._tied(ranges)
         sizes = [layer.bytes for start, stop in ranges for layer in self.layers_in(start, stop)]
-        trainable = sum(size.trainable for size in sizes)
-        largest = max(size.largest_trainable for size in sizes)
-
-        def is_here(layer: int) -> bool:
-            return any(start <= min(layer, end - 1) < stop for start, stop in ranges)
-
-        shared = [weight for weight in profile.shared if any(map(is_here, weight.layers))]
-        tied = [weight for weight in shared if not is_here(weight.layers[0])]
-        gradients = trainable + sum(weight.gradient_bytes for weight in tied)
+        offloaded_weights, offloaded_gradients = self.offloaded(tuple(ranges))
+        gradients = sum(size.trainable for size in sizes) + sum(weight.gradient_bytes for weight in tied)
+        gradients -= offloaded_gradients
         links = sum((start > 0) + (stop < end) for start, stop in ranges)
-        optimizer = profile.optimizer
-        # The most that ZeRO's partitioning assigns to one rank.
-        stepped = (trainable + largest * (optimizer.sharers - 1)) / optimizer.sharers
-        stepping = optimizer.temporaries * stepped + optimizer.temporaries_of_largest * largest
-        stepping = max(stepping, min(optimizer.master_bucket, stepped / 2))
+        state, stepping, _ = (0, 0, 0) if "optimizer" in profile.offload else _optimizer(profile.optimizer, sizes)
         return StaticMemory(
-            weights=sum(size.weights for size in sizes) + sum(weight.bytes for weight in tied),
-            optimizer=int(optimizer.state * stepped),
+            weights=sum(size.weights for size in sizes) + sum(weight.bytes for weight in tied) - offloaded_weights,
+            optimizer=state,
             gradients=gradients,
-            in_transit=self._count * profile.batch_bytes * (is_here(0) or is_here(end))
+            in_transit=self._count * profile.batch_bytes * (self._holds(ranges, 0) or self._holds(ranges, end))
             + min(profile.bucket_bytes, gradients)
             + sum(size.copied for size in sizes)
             + links * (min(self._count, HEADERS_AHEAD) + _HEADERS_IN_USE) * profile.header_bytes
             + profile.cached_bytes,
-            update=max(int(stepping), min(profile.bucket_bytes, gradients) * (optimizer.sharers > 1)),
+            update=max(stepping, min(profile.bucket_bytes, gradients) * (profile.optimizer.sharers > 1)),
         )
+
+    def host_bytes(self, ranges: Sequence[tuple[int, int]]) -> int:
+        """Return the bytes that a stage with these layers offloads, other than activations."""
+        profile, (weights, gradients) = self.profile, self.offloaded(tuple(ranges))
+        if "optimizer" not in profile.offload:
+            return weights
+        sizes = [layer.bytes for part in ranges for layer in self.layers_in(*part)]
+        state, stepping, stepped = _optimizer(profile.host_optimizer, sizes)
+        is_wide = all(size.trained_weights >= size.trainable for size in sizes)  # otherwise `state` has the masters
+        masters = stepped * (is_wide and "weights" not in profile.offload)
+        return weights + state + masters + (gradients or stepped) + max(stepping, min(profile.bucket_bytes, gradients))
+
+
+def _optimizer(cost: OptimizerCost, sizes: Sequence[LayerBytes]) -> tuple[int, int, int]:
+    """Return the bytes of the state, of the step's temporaries, and of the gradients that one rank steps."""
+    trainable, largest = sum(size.trainable for size in sizes), max(size.largest_trainable for size in sizes)
+    stepped = (trainable + largest * (cost.sharers - 1)) / cost.sharers  # the most that ZeRO assigns to one rank
+    stepping = cost.temporaries * stepped + cost.temporaries_of_largest * largest
+    return int(cost.state * stepped), int(max(stepping, min(cost.master_bucket, stepped / 2))), int(stepped)
 
 
 class ProfiledCosts:
     """The simulator's costs for one placement of a profiled model. Every micro-batch has the same sizes.
 
-    `speeds` gives each stage's compute speed relative to the profiled device. The default is 1 for all.
+    `speeds` gives each stage's compute speed relative to the profiled device. The default is the profile's.
     """
 
     def __init__(
@@ -263,7 +295,7 @@ class ProfiledCosts:
             for pair, link in estimator.profile.links.items()
         }
         self._estimator, self._layout, self._bounds = estimator, layout, bounds
-        self._speeds = speeds or (1.0,) * layout.stages
+        self._speeds = speeds or estimator.profile.speeds or (1.0,) * layout.stages
         self.static_memory = [estimator.static_memory(layout.ranges_of(i, bounds)) for i in range(layout.stages)]
         self._messages = [estimator.messages(boundary) for boundary in bounds[1:-1]]
 
@@ -287,6 +319,8 @@ class ProfiledCosts:
 
     def gradient_bytes(self, chunk: int) -> int:
         stage = self._layout.stage_of[chunk]
+        if {"optimizer", "weights"} <= set(self._estimator.profile.offload):
+            return self.offloaded_bytes("gradients", chunk)
         if self._estimator.profile.shared:  # any chunk may use another's weights, and the last runs backward first
             return self.static_memory[stage].gradients * (chunk == self._layout.chunks_of(stage)[-1])
         layers = self._estimator.layers_in(self._bounds[chunk], self._bounds[chunk + 1])
@@ -296,10 +330,26 @@ class ProfiledCosts:
         return self.static_memory[stage].update
 
     def update_seconds(self, stage: int) -> float:
-        profile = self._estimator.profile
-        layers = (self._estimator.layers_in(*part) for part in self._layout.ranges_of(stage, self._bounds))
-        trainable = sum(layer.bytes.trainable for part in layers for layer in part)
+        profile, ranges = self._estimator.profile, self._layout.ranges_of(stage, self._bounds)
+        sizes = [layer.bytes for part in ranges for layer in self._estimator.layers_in(*part)]
+        trainable = sum(size.trainable for size in sizes)
+        gradients = self.static_memory[stage].gradients + self._estimator.offloaded(ranges)[1]
         slowest = max(profile.links.values(), default=_FREE, key=lambda link: link.seconds_per_byte)
-        tied = 2 * (self.static_memory[stage].gradients - trainable) * slowest.seconds_per_byte
-        step = trainable * profile.optimizer.seconds / profile.optimizer.sharers / self._speeds[stage]
-        return step + tied + _COLLECTIVE_HOPS * (slowest.latency + 2 * slowest.overhead)
+        tied = 2 * (gradients - trainable) * slowest.seconds_per_byte
+        step = trainable * profile.optimizer.seconds / self._speeds[stage]
+        if "optimizer" in profile.offload:
+            copied = 2 * trainable * ("weights" not in profile.offload)  # the gradients, and the master weights
+            step = trainable * profile.host_optimizer.seconds + copied * profile.host_seconds_per_byte
+        return step / profile.optimizer.sharers + tied + _COLLECTIVE_HOPS * (slowest.latency + 2 * slowest.overhead)
+
+    def offloaded_bytes(self, what: str, chunk: int) -> int:
+        return self._estimator.offloaded(((self._bounds[chunk], self._bounds[chunk + 1]),))[what == "gradients"]
+
+    def host_bytes(self, stage: int) -> int:
+        return self._estimator.host_bytes(self._layout.ranges_of(stage, self._bounds))
+
+    def host_seconds_per_byte(self) -> float:
+        return self._estimator.profile.host_seconds_per_byte
+
+    def backlog(self) -> int | None:
+        return backlog_for(self._estimator.profile.offload)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stagewise.errors import ConfigError
-from stagewise.plan.actions import Action, Block, Kind, Method
+from stagewise.plan.actions import OFFLOADABLE, Action, Block, Kind, Method
 from stagewise.plan.checks import check
 from stagewise.plan.layout import PLACEMENTS, Layout
 from stagewise.plan.plan import FORMAT, Plan, Prediction
@@ -33,14 +33,17 @@ def plan_from_data(data: dict[str, Any]) -> Plan:
     prediction = None
     if found := data["prediction"]:
         busy, peaks = tuple(map(float, found["busy_seconds"])), tuple(map(_count, found["peak_bytes"]))
-        if len(busy) == len(peaks) == layout.stages:
-            prediction = Prediction(float(found["seconds"]), busy, peaks)
+        on_host = tuple(map(_count, found.get("host_bytes", ())))
+        if len(busy) == len(peaks) == len(on_host or peaks) == layout.stages:
+            prediction = Prediction(float(found["seconds"]), busy, peaks, on_host)
     bounds = tuple(map(_count, data["bounds"]))
     count, bundle, slices = (_count(data[key]) for key in ("micro_batches", "bundle", "slices"))
     # Files from earlier releases do not have these keys.
     shapes = tuple(tuple(tuple(map(_count, shape)) for shape in each) for each in data.get("shapes", ()))
     measured = shapes, _count(data.get("batch_bytes", 0)), bool(data.get("is_data_dependent"))
-    return Plan(layout, bounds, str(data["schedule"]), count, programs, prediction, bundle, slices, *measured)
+    if not set(offload := tuple(data.get("offload", ()))) <= set(OFFLOADABLE):
+        raise ValueError(f"{list(offload)!r} is not a list of things to offload")
+    return Plan(layout, bounds, str(data["schedule"]), count, programs, prediction, bundle, slices, *measured, offload)
 
 
 def _count(value: Any) -> int:
@@ -60,7 +63,7 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
         if data["stagewise_plan"] not in range(1, FORMAT + 1):
             raise ValueError(f"it has format {data['stagewise_plan']!r}, and this release reads formats 1 to {FORMAT}")
         plan = plan_from_data(data)
-        check(plan.programs, plan.layout, plan.bounds, plan.micro_batches, plan.bundle)
+        check(plan.programs, plan.layout, plan.bounds, plan.micro_batches, plan.bundle, plan.offload)
     except OSError as error:
         raise ConfigError(f"'pipeline.plan' is {os.fspath(path)!r}, which cannot be read: {error.strerror}.") from None
     except (ValueError, TypeError, LookupError, RecursionError) as error:

@@ -1,5 +1,7 @@
 """A plan: where the layers are placed, and what each stage does in a step."""
 
+import functools
+import itertools
 import json
 import os
 import tempfile
@@ -12,14 +14,16 @@ from typing import Any, NamedTuple
 from stagewise.plan.actions import Blocks, Kind, Method, Program, with_blocks
 from stagewise.plan.costs import Costs, UnitCosts
 from stagewise.plan.layout import Layout
-from stagewise.plan.memory import memory_levels
+from stagewise.plan.memory import host_peak, memory_levels
 from stagewise.plan.schedules import SCHEDULES, computations, forward_only
 from stagewise.plan.simulator import simulate
 from stagewise.plan.traffic import add_traffic
+from stagewise.plan.transfers import with_activation_transfers, with_weight_transfers
 from stagewise.utils.text import counted, format_bytes, format_range, format_seconds, format_table
 
 FORMAT = 2  # of a saved plan
 _MAX_RANGES = 3  # with more ranges than this, a stage's recomputation is shown as percentages
+_MAX_CHUNKS = 4  # that are listed
 
 Shapes = tuple[tuple[int, ...], ...]  # of a micro-batch's tensors
 
@@ -30,6 +34,7 @@ class Prediction(NamedTuple):
     seconds: float  # of a step
     busy_seconds: tuple[float, ...]  # by stage
     peak_bytes: tuple[int, ...]
+    host_bytes: tuple[int, ...] = ()  # what each stage offloads; empty if none does
 
     @classmethod
     def of(cls, programs: Sequence[Program], layout: Layout, costs: Costs) -> "Prediction":
@@ -39,7 +44,8 @@ class Prediction(NamedTuple):
             for stage, spans in enumerate(timeline.spans)
         )
         peaks = (max(memory_levels(program, stage, layout, costs)) for stage, program in enumerate(programs))
-        return cls(timeline.seconds, tuple(busy), tuple(peaks))
+        on_host = tuple(host_peak(program, stage, costs) for stage, program in enumerate(programs))
+        return cls(timeline.seconds, tuple(busy), tuple(peaks), on_host if any(on_host) else ())
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,9 +64,10 @@ class Plan:
     shapes: tuple[Shapes, ...] = ()
     batch_bytes: int = 0  # of one micro-batch, if the device is the CPU
     is_data_dependent: bool = False  # a layer's memory may depend on its input's values
+    offload: tuple[str, ...] = ()  # what it keeps in host memory
 
     def __repr__(self) -> str:
-        rows = [["stage", "layers", "recomputed", *(["memory", "busy"] if self.prediction else [])]]
+        rows = [["stage", "layers", "recomputed", *self.predicted_columns()]]
         for stage in range(self.layout.stages):
             rows.append([str(stage), self.layers_of(stage), self.recomputed_by(stage), *self.predicted_for(stage)])
         return f"{self.headline()}\n{format_table(rows)}"
@@ -88,17 +95,24 @@ class Plan:
 
     def headline(self) -> str:
         time = f", predicted {format_seconds(self.prediction.seconds)} a step" if self.prediction else ""
-        rest = f", the loss in {self.slices} slices" * (self.slices > 1) + time
+        offloaded = f", offloading {' + '.join(self.offload)}" * bool(self.offload)
+        rest = f", the loss in {self.slices} slices" * (self.slices > 1) + offloaded + time
         return f"{self.schedule} on a {self.layout.placement}, {counted(self.micro_batches, 'micro-batch')}{rest}"
+
+    def predicted_columns(self) -> list[str]:
+        return ["memory", *["host"] * bool(self.prediction.host_bytes), "busy"] if self.prediction else []
 
     def predicted_for(self, stage: int) -> list[str]:
         if self.prediction is None:
             return []
-        return [format_bytes(self.prediction.peak_bytes[stage]), format_seconds(self.prediction.busy_seconds[stage])]
+        sizes = self.prediction.peak_bytes[stage], *self.prediction.host_bytes[stage : stage + 1]
+        return [*map(format_bytes, sizes), format_seconds(self.prediction.busy_seconds[stage])]
 
     def layers_of(self, stage: int) -> str:
-        chunks = self.layout.chunks_of(stage)
-        return ", ".join(format_range(self.bounds[chunk], self.bounds[chunk + 1]) for chunk in chunks)
+        parts = [format_range(*part) for part in self.layout.ranges_of(stage, self.bounds)]
+        return ", ".join(
+            parts if len(parts) <= _MAX_CHUNKS else [*parts[:2], "…", f"{parts[-1]} ({len(parts)} chunks)"]
+        )
 
     def recomputed_by(self, stage: int) -> str:
         """Describe the stage's recomputed layers, with the number of micro-batches unless it is all of them."""
@@ -128,9 +142,18 @@ class Plan:
 
 
 def unmeasured_plan(
-    layout: Layout, bounds: Sequence[int], schedule: str, count: int, blocks: list[Blocks], ends_in_loss: bool = False
+    layout: Layout,
+    bounds: Sequence[int],
+    schedule: str,
+    count: int,
+    blocks: list[Blocks],
+    ends_in_loss: bool = False,
+    offload: tuple[str, ...] = (),
 ) -> Plan:
-    """Return a plan for an unprofiled model, in which every micro-batch checkpoints its chunk's `blocks`."""
+    """Return a plan for an unprofiled model, in which every micro-batch checkpoints its chunk's `blocks`.
+
+    `offload` may name the optimizer, and the activations of the passes that checkpoint.
+    """
     # Deferred weight gradients keep alive the activations that checkpointing is meant to free.
     defer = schedule != "auto" or not any(blocks)
     if schedule == "auto":
@@ -141,7 +164,9 @@ def unmeasured_plan(
     order = [with_blocks(program, dict(enumerate(blocks)), early) for program in programs]
     if ends_in_loss:
         order = [_without_loss_block(program, bounds[-1]) for program in order]
-    return Plan(layout, tuple(bounds), schedule, count, add_traffic(order, layout, UnitCosts()))
+    if "activations" in offload:
+        order = [with_activation_transfers(program, only_checkpointed=True) for program in order]
+    return Plan(layout, tuple(bounds), schedule, count, add_traffic(order, layout, UnitCosts()), offload=offload)
 
 
 def _without_loss_block(program: Program, end: int) -> Program:
@@ -154,6 +179,13 @@ def _without_loss_block(program: Program, end: int) -> Program:
     )
 
 
-def evaluation(layout: Layout, count: int) -> tuple[Program, ...]:
-    """Return forward-only programs for `count` micro-batches."""
-    return add_traffic(computations(forward_only, layout, count), layout, UnitCosts())
+def evaluation(layout: Layout, count: int, training: Plan | None = None) -> tuple[Program, ...]:
+    """Return forward-only programs for `count` micro-batches, which fetch weights as `training` does."""
+    if training is None or "weights" not in training.offload:
+        return add_traffic(computations(forward_only, layout, count), layout, UnitCosts())
+    first = [action for action in training.programs[0] if action.kind in (Kind.FETCH_WEIGHTS, Kind.FORWARD)]
+    passes = (action for action in first if action.kind is Kind.FORWARD)
+    group = len(list(itertools.takewhile(lambda action: action.chunk == 0, passes)))
+    overlaps = first[1].kind is Kind.FETCH_WEIGHTS if first[1:] else False
+    order = computations(functools.partial(forward_only, group=group), layout, count)
+    return add_traffic([with_weight_transfers(each, overlaps, False) for each in order], layout, UnitCosts())

@@ -39,6 +39,10 @@ class LayerBytes(NamedTuple):
     trainable: int = 0  # the gradients' size; their dtype may be wider than the weights'
     largest_trainable: int = 0
     copied: int = 0  # buffers that each snapshot copies, because the forward pass writes them
+    # For offloading:
+    unmovable: int = 0  # the part of `saved` that stays on the device
+    frozen_weights: int = 0  # the parts of `weights` that can be kept on the host
+    trained_weights: int = 0
 
 
 class RecomputeCost(NamedTuple):
@@ -85,6 +89,7 @@ class SharedWeight(NamedTuple):
     layers: tuple[int, ...]  # that use it
     bytes: int
     gradient_bytes: int
+    can_offload: bool = False
 
 
 class OptimizerCost(NamedTuple):
@@ -112,6 +117,10 @@ class Profile:
     header_bytes: int = 0  # of one message header, if the device is the CPU
     cached_bytes: int = 0  # what layers keep between calls outside their buffers, such as attention masks
     bucket_bytes: int = 0  # the maximum extra memory for reducing gradients across ranks
+    speeds: tuple[float, ...] = ()  # of each stage's device, relative to the layers' times; all 1 by default
+    host_optimizer: OptimizerCost = field(default_factory=OptimizerCost)  # if its state and step are on the host
+    host_seconds_per_byte: float = 0.0  # of a copy between the device and the host
+    offload: tuple[str, ...] = ()  # what the costs assume to be in host memory
 
     def timed_by_size(self) -> "Profile":
         """Return a copy whose times are derived from the sizes, and so are the same in every run."""

@@ -47,8 +47,18 @@ def interleaved(layout: Layout, stage: int, count: int) -> Iterator[Action]:
         yield backward
 
 
-def forward_only(layout: Layout, stage: int, count: int) -> Iterator[Action]:
-    return _rounds(F, layout.chunks_of(stage), layout.stages, count)
+def breadth_first(layout: Layout, stage: int, count: int, group: int) -> Iterator[Action]:
+    """A group of micro-batches goes through one chunk at a time, so that one fetch of its weights serves them all."""
+    chunks, last = layout.chunks_of(stage), layout.chunks - 1
+    for first in range(0, count, group):
+        numbers = range(first, first + group)
+        for chunk in chunks:
+            yield from (Action(kind, chunk, number) for number in numbers for kind in (F, B)[: 1 + (chunk == last)])
+        yield from (Action(B, chunk, number) for chunk in reversed(chunks) if chunk != last for number in numbers)
+
+
+def forward_only(layout: Layout, stage: int, count: int, group: int = 0) -> Iterator[Action]:
+    return _rounds(F, layout.chunks_of(stage), group or layout.stages, count)
 
 
 def _rounds(kind: Kind, chunks: tuple[int, ...], size: int, count: int) -> Iterator[Action]:

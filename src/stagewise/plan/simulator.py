@@ -2,14 +2,27 @@
 
 This models `distributed/p2p.py`. A message is a header, which is transferred at once, and a payload,
 which moves only once its receive is posted. A pair of stages shares one link for both directions,
-and matches payloads by order alone, as NCCL does.
+and matches payloads by order alone, as NCCL does. Each stage also has a link to its host in each direction.
 """
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stagewise.plan.actions import RECEIVES, SENDS, Kind, Message, Program, makes, message_of, needs, with_kind
+from stagewise.plan.actions import (
+    RECEIVES,
+    SENDS,
+    TRANSFERS,
+    Action,
+    Kind,
+    Message,
+    Moved,
+    Program,
+    makes,
+    message_of,
+    needs,
+    with_kind,
+)
 from stagewise.plan.costs import Costs, PassCost
 from stagewise.plan.layout import Layout
 
@@ -24,6 +37,7 @@ class UnsoundPlan(ValueError):
 class Timeline:
     spans: tuple[tuple[tuple[float, float], ...], ...]  # (start, end) by stage and action
     seconds: float  # the whole step, including the optimizer step
+    copies: tuple[tuple[tuple[Action, float, float], ...], ...]  # by stage: each offload and fetch, with its times
 
 
 def pass_costs(program: Program, costs: Costs) -> Passes:
@@ -33,6 +47,11 @@ def pass_costs(program: Program, costs: Costs) -> Passes:
         for kind, chunk, i, blocks in program
         if kind is Kind.FORWARD
     }
+
+
+def moved_bytes(moved: Moved, passes: Passes, costs: Costs) -> int:
+    what, chunk, micro_batch = moved
+    return passes[chunk, micro_batch].offloadable if what == "activations" else costs.offloaded_bytes(what, chunk)
 
 
 def simulate(programs: Sequence[Program], layout: Layout, costs: Costs, *, blocking: bool = False) -> Timeline:
@@ -59,6 +78,9 @@ class _Simulation:
         self.arrived: dict[Message, float] = {}
         self.in_transit: defaultdict[tuple[int, int], deque[Message]] = defaultdict(deque)
         self.link_free: defaultdict[tuple[int, int], float] = defaultdict(float)
+        self.copies: list[list[tuple[Action, float, float]]] = [[] for _ in programs]
+        self.copied: dict[Moved, float] = {}  # the end of the latest copy
+        self.host_link_free: defaultdict[tuple[int, str], float] = defaultdict(float)
         self.runnable = deque(range(len(programs)))
 
     def run(self) -> Timeline:
@@ -72,7 +94,7 @@ class _Simulation:
         if stuck:
             raise UnsoundPlan(f"The plan hangs: {'; '.join(stuck)}.")
         update = max(self.costs.update_seconds(stage) for stage in range(self.layout.stages))
-        return Timeline(tuple(map(tuple, self.spans)), max(self.now) + update)
+        return Timeline(tuple(map(tuple, self.spans)), max(self.now) + update, tuple(map(tuple, self.copies)))
 
     def _advance(self, stage: int) -> None:
         program, spans, passes, chunks = self.programs[stage], self.spans[stage], self.passes[stage], self.layout.chunks
@@ -85,17 +107,32 @@ class _Simulation:
                     if needed not in self.arrived:
                         return
                     start = max(start, self.arrived[needed])
+                if self.copied:
+                    start = max(start, *(self.copied.get(each, 0.0) for each in Moved.used_by(action)))
                 span = start, start + max(passes[action.chunk, action.micro_batch][field], _MIN_SECONDS)
                 if made := makes(action, chunks):
                     self._make(stage, made, span[1])
             elif action.kind in RECEIVES:
                 span = self._receive(stage, message_of(action))
-            else:
+            elif action.kind in SENDS:
                 span = self._send(stage, message_of(action))
+            else:
+                span = self._transfer(stage, action)
             if span is None:
                 return
             spans.append(span)
             self.now[stage] = span[1]
+
+    def _transfer(self, stage: int, action: Action) -> tuple[float, float]:
+        verb, moved, now = TRANSFERS[action.kind][0], Moved.by(action), self.now[stage]
+        if verb == "free":
+            now = max(now, self.copied.get(moved, 0.0))
+        else:
+            start = max(now, self.host_link_free[stage, verb])
+            end = start + moved_bytes(moved, self.passes[stage], self.costs) * self.costs.host_seconds_per_byte()
+            self.copied[moved] = self.host_link_free[stage, verb] = end
+            self.copies[stage].append((action, start, end))
+        return now, now
 
     def _make(self, stage: int, message: Message, time: float) -> None:
         self.made.add(message)

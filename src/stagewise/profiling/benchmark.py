@@ -23,6 +23,7 @@ from stagewise.runtime.activations.tape import Tape
 from stagewise.runtime.boundary import GraphInputs, GraphOutputs
 from stagewise.runtime.buffers import record
 from stagewise.runtime.context import ChunkContext
+from stagewise.runtime.offloading.activations import SavedActivations
 from stagewise.runtime.runner import PassState, Runner
 from stagewise.utils.strides import is_ordinary, strided_copy
 from stagewise.utils.torch_private import storage_address
@@ -41,6 +42,7 @@ class Mode(NamedTuple):
     method: Method | None = None
     deferring: bool = False
     keep: Keep = ()
+    offloading: bool = False
 
 
 _Rounds = dict[Mode, list[dict[str, float]]]  # the seconds of each phase, for each timed run
@@ -86,7 +88,9 @@ class LayerBenchmark:
         copied = sum(buffer.nbytes for buffer in after if storage_address(buffer) not in before)
         return output, max(memory.usage["call"].end - _Storages(output.tensors).all - copied, 0)
 
-    def measure(self, recomputing: bool, calibration: Calibration, known: Sequence[Keep] | None = None) -> LayerCost:
+    def measure(
+        self, recomputing: bool, calibration: Calibration, known: Sequence[Keep] | None = None, offloading: bool = False
+    ) -> LayerCost:
         """Return the layer's cost, with times in units of the calibration workload.
 
         `known` has the selections of an earlier profile, which this one will be combined with.
@@ -105,12 +109,14 @@ class LayerBenchmark:
             modes += [FULL, *(Mode(Method.CHEAP, keep=keep) for keep in selections)]
 
         memory = MemoryMeter(device)
+        offloaded = [mode._replace(offloading=True) for mode in modes if offloading and not mode.deferring]
         with memory.running():
-            for mode in reversed(modes):
+            for mode in (*reversed(modes), *offloaded):
                 memory.end_phase(f"{mode} start")
                 self._run(mode, lambda name, mode=mode: memory.end_phase(f"{mode} {name}"))  # type: ignore[misc]
-        usage = functools.partial(_usage, memory, modes)
-        sizes = self._bytes(usage, copied)
+        usage = functools.partial(_usage, memory, modes + offloaded)
+        unmovable = max((usage(mode, "offloaded").end for mode in offloaded), default=0)
+        sizes = self._bytes(usage, copied)._replace(unmovable=unmovable)
         if not can_defer:
             sizes = sizes._replace(deferring_peak=_TOO_LARGE, weights_peak=_TOO_LARGE)
         selective = [mode for mode in modes if mode.method is Method.CHEAP and mode.keep]
@@ -200,10 +206,12 @@ class LayerBenchmark:
         (args, kwargs), copies = as_inputs(self._arguments, strided_copy, graph_inputs)
         inputs = _Storages(copies)
         blocks = [Block(layer.index, layer.index + 1, mode.method, mode.keep)] if mode.method else []
-        context = ChunkContext(self._runner, PassState(0, self._options), None, blocks, mode.deferring)
+        saved = SavedActivations(self._runner.device) if mode.offloading else None
+        context = ChunkContext(self._runner, PassState(0, self._options), None, blocks, mode.deferring, saved)
         context.on_start = functools.partial(end_phase, "ready")  # a chunk replays once, and not once for each layer
         end_phase("ready")
-        value = context.run([layer], *args, **kwargs)
+        with saved.saving() if saved else contextlib.nullcontext():
+            value = context.run([layer], *args, **kwargs)
         end_phase("forward")
         results = flatten(value).tensors
         outputs = _Storages(results)
@@ -213,6 +221,9 @@ class LayerBenchmark:
         context.end_forward()
         del args, kwargs, copies, value, results, roots
         end_phase("kept")
+        if saved is not None:
+            saved.discard()
+            return end_phase("offloaded")
         self._sizes[mode] = {"input": inputs.all, "output": outputs.all}
         self._sizes[mode] |= {"saved_input": inputs.alive(), "saved_output": outputs.alive()}
         if mode.method is Method.FULL or (mode.method and is_timed):

@@ -16,6 +16,7 @@ from torch import nn
 
 from stagewise.distributed.grid import PipelineParallelGrid
 from stagewise.distributed.p2p import P2P
+from stagewise.optim.optimizers import fused_on_host
 from stagewise.plan.costs import Link
 from stagewise.plan.profile import OptimizerCost
 from stagewise.profiling.meters import MemoryMeter, Stopwatch
@@ -23,6 +24,7 @@ from stagewise.utils.tree import flatten
 
 _PROBE_BYTES = 1 << 16, 1 << 22  # a link is probed with the largest message size, clamped to this range
 _TRIPS = 7, 3  # round trips of an empty message and of a large one
+_HOST_PROBE_BYTES = 1 << 25
 _PROBE_PARAMETERS = 8
 # Below the upper limit, an optimizer step measures kernel launches on a GPU, and the cache on a CPU.
 _OPTIMIZER_PROBE_BYTES = {"cpu": (1 << 17, 1 << 25), "cuda": (1 << 17, 1 << 28)}
@@ -72,7 +74,23 @@ def _round_trips(p2p: P2P, peer: int, leads: bool, device: torch.device, size: i
     return [statistics.median(seconds[1:]) for seconds in (whole, both, sending)]
 
 
-def measure_optimizer(make: Callable[[list[Any]], Any], device: torch.device, stepped_bytes: float) -> OptimizerCost:
+def measure_host_link(device: torch.device, most_bytes: int) -> float:
+    """Return the seconds that a byte takes between pinned memory and the device, in the slower direction."""
+    size = max(min(_HOST_PROBE_BYTES, most_bytes), 1)
+    ends = [torch.zeros(size, dtype=torch.uint8, device=place, pin_memory=place == "cpu") for place in ("cpu", device)]
+    seconds = []
+    for target, source in (ends, ends[::-1]):
+        watch = Stopwatch(device)
+        for trip in range(_TRIPS[1]):
+            target.copy_(source, non_blocking=True)
+            watch.end_phase(str(trip))
+        seconds.append(min(watch.seconds.values()))
+    return max(seconds) / size
+
+
+def measure_optimizer(
+    make: Callable[[list[Any]], Any], device: torch.device, stepped_bytes: float, is_offloaded: bool = False
+) -> OptimizerCost:
     """Measure an optimizer from `make` on dummy parameters. If that fails, assume Adam's costs.
 
     The parameters are half the size of those that a rank updates, so they fit beside its weights under any plan.
@@ -80,21 +98,26 @@ def measure_optimizer(make: Callable[[list[Any]], Any], device: torch.device, st
     least, most = _OPTIMIZER_PROBE_BYTES[device.type]
     side = 16 * math.isqrt(int(min(max(stepped_bytes / 2, least), most)) // (4 * _PROBE_PARAMETERS * 16**2))
     memory, size = MemoryMeter(device), 4 * side**2
+
+    def step(optimizer: Any) -> None:
+        with fused_on_host(optimizer) if is_offloaded else contextlib.nullcontext():
+            optimizer.step()
+
     try:
         parameters = [nn.Parameter(torch.ones(side, side, device=device).float()) for _ in range(_PROBE_PARAMETERS)]
         for parameter in parameters:
             parameter.grad = torch.ones_like(parameter)
         with memory.running():
             optimizer = make(parameters)
-            optimizer.step()
+            step(optimizer)
             memory.end_phase("first")
-            optimizer.step()
+            step(optimizer)
             memory.end_phase("second")
             optimizer = None
         optimizer = make(parameters)
-        optimizer.step()
+        step(optimizer)
         watch = Stopwatch(device)
-        optimizer.step()
+        step(optimizer)
         watch.end_phase("step")
     except Exception:
         return OptimizerCost()

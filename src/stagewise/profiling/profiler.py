@@ -11,6 +11,7 @@ import gc
 import itertools
 import math
 import statistics
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -33,9 +34,14 @@ from stagewise.profiling.isolation import preserve_layer
 from stagewise.profiling.meters import Calibration
 from stagewise.profiling.selection import Keep
 from stagewise.profiling.signatures import signature
+from stagewise.profiling.speeds import scaled, stage_speeds
 from stagewise.runtime.boundary import GraphInputs
+from stagewise.runtime.offloading.link import HostLink
+from stagewise.runtime.offloading.weights import HostWeights
 from stagewise.runtime.runner import Runner
 from stagewise.utils.tree import Flat, flatten, map_tensors
+
+_TIMED_BY_ALL = 3  # the first signatures, by which the stages' speeds are compared
 
 
 class Example(NamedTuple):
@@ -108,9 +114,13 @@ class Profiler:
         recomputing: bool,
         calibration: Calibration | None = None,
         earlier: Profile | None = None,
+        offloading: bool = False,
     ) -> None:
-        """`earlier` is a profile that this one will be combined with."""
-        self._earlier = earlier
+        """`earlier` is a profile that this one will be combined with. `offloading` measures what that would free."""
+        self._earlier, self._offloading = earlier, offloading
+        self._host_weights: HostWeights | None = None
+        if stage is not None and "weights" in stage.offloaded:
+            self._host_weights = HostWeights(stage, HostLink(definition.grid.comm.device))
         self._definition, self._stage, self._options, self._recomputing = definition, stage, options, recomputing
         self._grid, self._comm = definition.grid, definition.grid.comm
         self._p2p, self._runner = P2P(definition.grid), Runner(definition)
@@ -133,7 +143,8 @@ class Profiler:
             with self._definition.rng.fork_rng(), torch.enable_grad(), self._definition.trial():
                 if self._stage is not None:
                     parameter_index = self._current_index(self._stage)
-                    self._run_stage(self._stage, example)
+                    with self._host_weights.running() if self._host_weights else contextlib.nullcontext():
+                        self._run_stage(self._stage, example)
                 elif layer_list is not None and example is not None:
                     parameter_index = self._run_unplaced(layer_list, example)
                 else:
@@ -144,10 +155,12 @@ class Profiler:
         if problem := next(filter(None, self._comm.all_gather_json(problem)), None):
             gc.collect()  # the traceback held the layer's tensors
             raise self._comm.mark_collective(LossDoesNotFit(problem))
-        costs = _with_weights(self._gather_costs(), parameter_index)
+        costs, speeds = self._gather_costs()
+        costs = _with_weights(costs, parameter_index)
         profile = Profile(
             layers=tuple(costs[: self._count]),
             loss=costs[self._count] if costs[self._count :] else None,
+            speeds=speeds,
             shared=tuple(parameter_index.shared_weights()),
             # Doubled, because a layer builds its next cached tensor while a pass still holds the previous one.
             cached_bytes=2 * max(self._comm.all_gather_json(self._cached_bytes)),
@@ -190,7 +203,7 @@ class Profiler:
                     value = detached(self._definition.build_chunk([layer], wrapped=False)(value.build(), context))
                 else:
                     context.run([layer], value.build(), labels)
-                if (len(self._signatures) - self._grid.stage_id) % groups:
+                if len(self._signatures) > _TIMED_BY_ALL and (len(self._signatures) - self._grid.stage_id) % groups:
                     self._pending.clear()
                 self._benchmark_pending()
             if key:
@@ -247,7 +260,7 @@ class Profiler:
         """Run a layer once, record its message sizes, and queue it for a benchmark if its signature is new."""
         key = "" if isinstance(layer, Segment) else signature(layer.function, arguments)
         benchmark = LayerBenchmark(self._runner, layer, arguments, self._options, self._is_lockstep)
-        with self._reporting_errors(layer), preserve_layer(layer):
+        with self._isolated(layer):
             # On a GPU, a first call also allocates cuBLAS's workspace, which the budget leaves out.
             is_metered = key not in self._signatures and self._comm.device.type == "cpu"
             output, cached = benchmark.first_output() if is_metered else (benchmark.output(), 0)
@@ -269,8 +282,15 @@ class Profiler:
         while self._pending:
             layer, arguments, key = self._pending.pop(0)
             benchmark = LayerBenchmark(self._runner, layer, arguments, self._options, self._is_lockstep)
-            with self._reporting_errors(layer), preserve_layer(layer):
-                self._costs[key] = benchmark.measure(self._recomputing, self._calibration, self._known(layer))
+            with self._isolated(layer):
+                known = self._known(layer)
+                self._costs[key] = benchmark.measure(self._recomputing, self._calibration, known, self._offloading)
+
+    @contextlib.contextmanager
+    def _isolated(self, layer: Layer) -> Iterator[None]:
+        fetched = self._host_weights.holding(layer) if self._host_weights else contextlib.nullcontext()
+        with self._reporting_errors(layer), fetched, preserve_layer(layer):
+            yield
 
     def _known(self, layer: Layer) -> list[Keep] | None:
         if layer.index >= self._count:
@@ -297,15 +317,24 @@ class Profiler:
             cause = f"{type(error).__name__}: {error}"
             raise PipelineError(f"{subject} failed on the example micro-batch: {cause}") from error
 
-    def _gather_costs(self) -> list[LayerCost]:
-        """Combine all ranks' results for each layer."""
+    def _gather_costs(self) -> tuple[list[LayerCost], tuple[float, ...]]:
+        """Combine all ranks' results for each layer, as on a device of the mean speed. Also return the speeds."""
         reports, samples = self._comm.all_gather_json([self._calls, self._costs]), self._calibration.samples
         units = self._comm.all_gather_json(statistics.median(samples) if samples else None)
         unit = statistics.fmean(each for each in units if each is not None)
         by_layer: dict[int, list[_LayerCall]] = {}
         for call in (_LayerCall(*call) for calls, _ in reports for call in calls):
             by_layer.setdefault(call.layer, []).append(call)
-        return [_combine(calls, [costs for _, costs in reports], unit) for _, calls in sorted(by_layer.items())]
+        device, stages = self._comm.device, self._grid.rank_groups("data", "model")
+        models = self._comm.all_gather_json(torch.cuda.get_device_name(device) if device.type == "cuda" else "")
+        seconds = [{key: unit * sum(cost[0][:2]) for key, cost in costs.items()} for _, costs in reports]
+        uses = Counter(calls[0].signature for calls in by_layer.values())
+        speeds = stage_speeds(seconds, uses, stages, is_mixed=len(set(models)) > 1)
+        by_rank = [costs for _, costs in reports]
+        for speed, ranks in zip(speeds, stages, strict=False):
+            for rank in ranks:
+                by_rank[rank] = {key: scaled(cost, speed) for key, cost in by_rank[rank].items()}
+        return [_combine(calls, by_rank, unit) for _, calls in sorted(by_layer.items())], speeds
 
 
 def _combine(calls: list[_LayerCall], costs_by_rank: list[dict[str, Any]], unit: float) -> LayerCost:
@@ -333,8 +362,11 @@ def _with_weights(costs: Sequence[LayerCost], parameter_index: ParameterIndex) -
     sizes = [cost.bytes for cost in costs]
     for entry in (*parameter_index.parameters, *parameter_index.buffers):
         own = sizes[entry.first.layer]
+        movable = entry.bytes * entry.first.can_offload
         sizes[entry.first.layer] = own._replace(
-            weights=own.weights + entry.bytes,
+            weights=own.weights + entry.bytes + entry.first.scale_bytes,
+            frozen_weights=own.frozen_weights + movable * (not entry.first.trains),
+            trained_weights=own.trained_weights + movable * entry.first.trains,
             trainable=own.trainable + entry.gradient_bytes,
             largest_trainable=max(own.largest_trainable, entry.gradient_bytes),
         )

@@ -1,6 +1,7 @@
 """The summary that rank 0 logs at start-up: every choice that affects the result or the memory use."""
 
 import math
+from collections.abc import Sequence
 from typing import cast
 
 import torch
@@ -14,15 +15,14 @@ from stagewise.plan.plan import Plan
 from stagewise.utils.text import counted, format_bytes, format_table
 
 
-def summarize(stage: PipelineStage, settings: Settings, plan: Plan, budget: int | None) -> str:
+def summarize(stage: PipelineStage, settings: Settings, plan: Plan, budgets: Sequence[int]) -> str:
     """Return the summary. All ranks must call this."""
     grid, batch = stage.grid, settings.batch
     comm, replicas = grid.comm, grid.data_parallel_size
     local = [index for index, layer in stage.layers.items() if layer.module is not None and not layer.module.training]
     in_eval = sorted({index for indices in comm.all_gather_json(local * stage.module.training) for index in indices})
 
-    predicted = ["memory", "busy"] if plan.prediction else []
-    stages = [["stage", "layers", "parameters", "trainable", "recomputed", *predicted]]
+    stages = [["stage", "layers", "parameters", "trainable", "recomputed", *plan.predicted_columns()]]
     for index in range(stage.layout.stages):
         held = [entry.first for entry in stage.parameter_index.parameters if index in entry.stages]
         total, trainable = (sum(math.prod(use.shape) for use in held if use.trains or every) for every in (True, False))
@@ -34,10 +34,12 @@ def summarize(stage: PipelineStage, settings: Settings, plan: Plan, budget: int 
     facts = [
         ["batch", f"{batch.train_batch_size} {'rows, in micro-batches of equal cost' if batch.is_auto else size}"],
         ["schedule", plan.headline()],
-        ["checkpointing", _checkpointing(cast(PipelineModule, stage.module), settings, plan, budget)],
+        ["checkpointing", _checkpointing(cast(PipelineModule, stage.module), settings, plan, budgets)],
         ["clipping", _clipping(settings)],
         ["labels", _labels(stage, settings)],
     ]
+    if settings.pipeline.offload or settings.required_offload:
+        facts.append(["offloading", _offloading(plan, comm.device)])
     if precision := _precision(settings.precision):
         facts.append(["precision", precision])
     if any(entry.first.trains and entry.gradient_dtype.itemsize == 2 for entry in stage.parameter_index.parameters):
@@ -55,14 +57,16 @@ def summarize(stage: PipelineStage, settings: Settings, plan: Plan, budget: int 
     return "\n".join([title, format_table(stages), format_table(facts)])
 
 
-def _checkpointing(module: PipelineModule, settings: Settings, plan: Plan, budget: int | None) -> str:
+def _checkpointing(module: PipelineModule, settings: Settings, plan: Plan, budgets: Sequence[int]) -> str:
     interval = interval_of(module, settings.pipeline)
     ignored = "; activation_checkpoint_interval is ignored" * bool(interval)
     if settings.pipeline.plan is not None:
         return f"from the saved plan{ignored}"
-    if budget is not None:
+    if budgets:
+        sizes = list(map(format_bytes, budgets))
+        budget = f"a memory budget of {sizes[0]}" if len(set(sizes)) == 1 else f"memory budgets of {', '.join(sizes)}"
         when = "" if plan.prediction else ", at the first step, since there is no example"
-        return f"non-reentrant, planned for a memory budget of {format_bytes(budget)}{when}{ignored}"
+        return f"non-reentrant, planned for {budget}{when}{ignored}"
     if not interval:
         return "off"
     if not module.pipeline_definition.checkpoints_by_interval:
@@ -74,6 +78,14 @@ def _checkpointing(module: PipelineModule, settings: Settings, plan: Plan, budge
     }[method_of(module, settings.pipeline)]
     is_used = any(action.blocks for program in plan.programs for action in program)
     return f"{method}, in blocks of {counted(interval, 'layer')}" + ("" if is_used else ", but no block qualifies")
+
+
+def _offloading(plan: Plan, device: torch.device) -> str:
+    if device.type == "cpu":
+        return "its settings do nothing, since the job has no GPU"
+    if plan.offload:
+        return f"{' and '.join(plan.offload)} in host memory"
+    return "none, since the plan fits without it" if plan.prediction else "chosen at the first step"
 
 
 def _precision(precision: Precision) -> str:

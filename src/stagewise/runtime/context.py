@@ -11,6 +11,7 @@ from stagewise.model.chunk import BlockCall, Layer, Segment
 from stagewise.plan.actions import Block, Method
 from stagewise.runtime.activations.policies import ActivationState, checkpoint_block
 from stagewise.runtime.activations.tape import Tape
+from stagewise.runtime.offloading.activations import SavedActivations
 from stagewise.runtime.runner import Call, Layers, PassState, Runner
 from stagewise.runtime.weight_grad import WeightGradQueue
 from stagewise.utils.strides import to_device
@@ -21,12 +22,19 @@ class ChunkContext:
     """The `Context` and `SegmentContext` through which a chunk calls its layers, for one micro-batch."""
 
     def __init__(
-        self, runner: Runner, state: PassState, labels: Any, blocks: Sequence[Block] = (), deferring: bool = False
+        self,
+        runner: Runner,
+        state: PassState,
+        labels: Any,
+        blocks: Sequence[Block] = (),
+        deferring: bool = False,
+        saved: SavedActivations | None = None,
     ) -> None:
+        """`saved` collects what checkpointed blocks keep, if that is to be offloaded."""
         self.deferred = WeightGradQueue() if deferring else None
         self._runner, self.state, self._labels, self.options = runner, state, labels, state.options
         self._blocks = {block.start: block for block in blocks}
-        self._activations = ActivationState(runner, state, self.deferred, {})
+        self._activations = ActivationState(runner, state, self.deferred, {}, saved)
         self._unnamed: list[Layer] = []
         self.on_start: Callable[[], None] | None = None  # called when a segment has replayed the earlier chunks
 

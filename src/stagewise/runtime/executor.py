@@ -16,19 +16,20 @@ from stagewise.distributed.serialization import CannotSend
 from stagewise.errors import PipelineError
 from stagewise.model.chunk import Segment, StepOptions, title_of
 from stagewise.model.stage import PipelineStage
-from stagewise.plan.actions import RECEIVES, SENDS, Action, Kind, Message, Program, message_of, with_kind
+from stagewise.plan.actions import RECEIVES, SENDS, TRANSFERS, Action, Kind, Message, Program, message_of, with_kind
+from stagewise.plan.costs import BACKLOG
 from stagewise.plan.layout import Layout
 from stagewise.runtime.boundary import GraphInputs, GraphOutputs, propagate
 from stagewise.runtime.buffers import BufferHistory, BufferValues, BufferWatch
 from stagewise.runtime.context import ChunkContext
+from stagewise.runtime.offloading.activations import SavedActivations
+from stagewise.runtime.offloading.offloader import Offloader
 from stagewise.runtime.runner import PassState, Runner
 from stagewise.runtime.side_effects import SideOutputs, WeightWrites
 from stagewise.utils.averages import MeanAccumulator, reporting_to
 from stagewise.utils.strides import strided_copy, to_device
 from stagewise.utils.torch_private import awaited, is_profiling, version
 from stagewise.utils.tree import flatten
-
-_EVALUATION_BACKLOG = 2  # in evaluation no gradient acknowledges a message, so the sender limits how many are pending
 
 
 @dataclass
@@ -75,6 +76,8 @@ class _PreparedProgram(NamedTuple):
     deferring: set[tuple[int, int]]
     final: set[tuple[Any, ...]]  # the kind, chunk and micro-batch of each chunk's last backward action
     overlapping: set[int]  # chunks that run or recompute a forward pass while a backward pass is pending
+    offloading: set[tuple[int, int]]  # the passes whose activations are offloaded
+    has_transfers: bool
 
     @classmethod
     def of(cls, program: Program, layout: Layout) -> "_PreparedProgram":
@@ -92,7 +95,9 @@ class _PreparedProgram(NamedTuple):
             in_flight[chunk] += (kind is Kind.FORWARD) - (kind is Kind.BACKWARD)
             if blocks or in_flight[chunk] > 1:
                 overlapping.add(chunk)
-        return cls(program, actions, sources, deferring, final, overlapping)
+        offloading = with_kind(program, Kind.OFFLOAD_ACTIVATIONS)
+        has_transfers = any(action.kind in TRANSFERS for action in program)
+        return cls(program, actions, sources, deferring, final, overlapping, offloading, has_transfers)
 
 
 def _dense(gradient: Tensor | None) -> Tensor | None:
@@ -118,7 +123,11 @@ class Executor:
         self._is_profiled = False
         self._stage = stage
         self._generators: list[Any] | None = None
-        self._weight_writes: list[WeightWrites] = []
+        self._weight_writes: dict[int, WeightWrites] = {}
+
+    @functools.cached_property
+    def _offloader(self) -> Offloader:
+        return Offloader(self._stage, self._layers)
 
     def watch_buffers(self) -> BufferWatch:
         """Snapshot the buffers before a training step. Generators are searched for after each checking step."""
@@ -126,9 +135,9 @@ class Executor:
         self._generators = watch.generators
         return watch
 
-    def run(self, program: Program, step: Step, bundle: int = 1) -> None:
-        """Run `program` for one step."""
-        begin, p2p, is_training = self._grid.comm.begin, self.p2p, step.training
+    def run(self, program: Program, step: Step, bundle: int = 1, backlog: int | None = BACKLOG) -> None:
+        """Run `program` for one step. `backlog` limits the messages that no reply has acknowledged yet."""
+        is_training = step.training
         if self._prepared[is_training].program is not program:
             self._prepared[is_training] = _PreparedProgram.of(program, self._layout)
         prepared = self._prepared[is_training]
@@ -136,28 +145,47 @@ class Executor:
         self._is_profiled = is_profiling()
         if is_training:
             self._histories = {chunk: BufferHistory(layers) for chunk, layers in self._layers.items()}
-        p2p.expect(prepared.sources, bundle)
+        self.p2p.expect(prepared.sources, bundle)
         try:
-            for action, message, peer in prepared.actions:
-                begin(action)
-                if message is None:
-                    p2p.post_receives()
-                    if step.completing and action[:3] in prepared.final:
-                        with step.completing(action.chunk):
-                            self._compute(action, step)
-                    else:
-                        self._compute(action, step)
-                elif action.kind in RECEIVES:
-                    p2p.receive(message, peer)
-                else:
-                    p2p.send(message, peer, None if is_training else _EVALUATION_BACKLOG)
-            p2p.finish()
-            for writes in self._weight_writes:
-                self._runner.expect(writes.unchanged(), writes.problem)
+            with self._offloader.running() if prepared.has_transfers else contextlib.nullcontext():
+                self._run_actions(prepared, step, backlog)
+                self.p2p.finish()
+            for chunk in list(self._weight_writes):
+                self._check_weights(chunk)
             self._runner.end_step()
         finally:
             self._in_flight.clear()
-            self._histories, self._weight_writes = {}, []
+            self._histories, self._weight_writes = {}, {}
+
+    def _run_actions(self, prepared: _PreparedProgram, step: Step, backlog: int | None) -> None:
+        begin, p2p = self._grid.comm.begin, self.p2p
+        for action, message, peer in prepared.actions:
+            begin(action)
+            if message is None:
+                p2p.post_receives()
+                if prepared.has_transfers:
+                    if action.kind in TRANSFERS:
+                        self._transfer(action)
+                        continue
+                    self._offloader.make_ready(action)
+                if step.completing and action[:3] in prepared.final:
+                    with step.completing(action.chunk):
+                        self._compute(action, step)
+                else:
+                    self._compute(action, step)
+            elif action.kind in RECEIVES:
+                p2p.receive(message, peer)
+            else:
+                p2p.send(message, peer, backlog)
+
+    def _transfer(self, action: Action) -> None:
+        if action.kind is Kind.FREE_WEIGHTS:
+            self._check_weights(action.chunk)
+        self._offloader.transfer(action)
+
+    def _check_weights(self, chunk: int) -> None:
+        if (writes := self._weight_writes.pop(chunk, None)) is not None:
+            self._runner.expect(writes.unchanged(), writes.problem)
 
     def _compute(self, action: Action, step: Step) -> None:
         pending = self._in_flight.get((action.chunk, action.micro_batch))
@@ -187,13 +215,17 @@ class Executor:
         may_lose = layers and chunk != self._last and not isinstance(layers[0], Segment)
         side_outputs = SideOutputs(layers, runner.loss_fn) if may_lose else None
         with reporting_to(step.metrics):
-            self._forward(action, step)
+            if action[1:3] in self._prepared[step.training].offloading:
+                with (saved := self._offloader.collect(action)).saving():
+                    self._forward(action, step, saved)
+            else:
+                self._forward(action, step)
         if side_outputs is not None and (problem := side_outputs.problem()):
             runner.warn_once(problem)
         if layers and chunk in self._prepared[True].overlapping:
-            self._weight_writes.append(WeightWrites(layers, runner.device))
+            self._weight_writes[chunk] = WeightWrites(layers, runner.device)
 
-    def _forward(self, action: Action, step: Step) -> None:
+    def _forward(self, action: Action, step: Step, saved: SavedActivations | None = None) -> None:
         _, chunk, index, blocks = action
         graph_inputs, deferring = GraphInputs(), self._prepared[step.training].deferring
         aliased: list[tuple[Tensor, int]] = []
@@ -214,7 +246,7 @@ class Executor:
 
         position = index * self._grid.data_parallel_size + self._grid.data_parallel_id
         self._state = state = PassState(self._runner.rng.number(*step.key, position), step.options)
-        context = ChunkContext(self._runner, state, labels, blocks, (chunk, index) in deferring)
+        context = ChunkContext(self._runner, state, labels, blocks, (chunk, index) in deferring, saved)
         pending, history = _MicroBatchState(context, graph_inputs), self._histories.get(chunk)
         if history:
             history.before_forward()

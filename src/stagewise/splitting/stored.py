@@ -4,7 +4,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +14,21 @@ from stagewise.splitting.stubs import placeholder
 from stagewise.utils.torch_private import own_buffers, own_parameters
 
 
+class Quantized(Protocol):
+    """A weight that has scales besides its data. Each method that returns data also gives the weight its scales."""
+
+    def encode(self, values: Tensor) -> Tensor: ...
+    def decode(self, data: Tensor) -> Tensor: ...
+    def made_up(self, device: torch.device) -> Tensor: ...
+    def clear(self) -> None: ...
+
+
 class StoredWeights:
     """Loads weights on demand. An unloaded weight is NaN, so training on it cannot go unnoticed."""
 
     def __init__(self) -> None:
         self._getters: dict[Tensor, tuple[str, Callable[[], Tensor]]] = {}
+        self.quantized: dict[Tensor, Quantized] = {}
         self._filled: set[Tensor] = set()
         self.on_progress: Callable[[str], None] = lambda _activity: None  # called while a download advances
 
@@ -38,6 +48,22 @@ class StoredWeights:
             raise ConfigError(f"{name!r} has shape {[*found.shape]}, but the config needs {[*tensor.shape]}.")
         return found.to(tensor.dtype).contiguous()
 
+    def getter(self, tensor: Tensor) -> Callable[[], Tensor]:
+        return self._getters[tensor][1]
+
+    def made_up(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """Return harmless values for a trial run, without reading any."""
+        if tensor in self.quantized:
+            return self.quantized[tensor].made_up(device)
+        value = 1 / max(math.prod(tensor.shape[1:]), 1) if tensor.is_floating_point() else 0
+        return torch.full(tensor.shape, value, dtype=tensor.dtype, device=device)
+
+    def unload(self, tensor: Tensor, device: Any = "cpu") -> None:
+        make_empty(tensor, device)
+        self._filled.discard(tensor)
+        if tensor in self.quantized:
+            self.quantized[tensor].clear()
+
     def fill(self, module: nn.Module) -> None:
         # Load the largest first, so that the temporary copy of a cast is made while little else is in memory.
         for tensor in sorted(self._own(module), key=Tensor.numel, reverse=True):
@@ -47,8 +73,7 @@ class StoredWeights:
 
     def empty(self, module: nn.Module) -> None:
         for tensor in self._own(module):
-            make_empty(tensor)
-            self._filled.discard(tensor)
+            self.unload(tensor)
 
     def _own(self, module: nn.Module) -> list[Tensor]:
         return [tensor for tensor in itertools.chain(module.parameters(), module.buffers()) if tensor in self._getters]

@@ -2,8 +2,11 @@
 
 from importlib.util import find_spec
 
+_EXTRAS = {"bitsandbytes": "quantization", "accelerate": "quantization"}
+
 
 def require_extra(*packages: str) -> None:
     for package in packages:
         if find_spec(package) is None:
-            raise ImportError(f"{package} is not installed. Install the extra: pip install 'stagewise[huggingface]'")
+            extra = _EXTRAS.get(package, "huggingface")
+            raise ImportError(f"{package} is not installed. Install the extra: pip install 'stagewise[{extra}]'")

@@ -69,6 +69,13 @@ def pinned_copy(tensor: Tensor) -> Tensor:
     return copy
 
 
+def host_copy(tensor: Tensor, dtype: torch.dtype | None = None, pinned: bool = True) -> Tensor:
+    """Return a complete copy in host memory, with no gaps."""
+    if not is_ordinary(tensor):
+        return tensor.to("cpu", dtype, copy=True)
+    return torch.empty_like(tensor, dtype=dtype, device="cpu", pin_memory=pinned).copy_(tensor)
+
+
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Move a tensor without blocking the host, which a copy from pageable memory may do."""
     if device.type != "cpu" and tensor.is_cpu and is_ordinary(tensor) and not tensor.is_pinned():

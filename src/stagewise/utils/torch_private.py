@@ -177,8 +177,7 @@ def awaited(tensor: Tensor) -> Tensor:
 
 def is_sole_owner(tensor: Tensor) -> bool:
     """Return whether no other tensor uses this one's storage."""
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) <= 2
+    return tensors_using(tensor.untyped_storage()) <= 1
 
 
 def keep_sharded_draws_local(mesh: Any) -> None:
@@ -349,3 +348,16 @@ def never_compiled(function: _Function) -> _Function:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def can_swap_memory() -> bool:
+    return hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def swap_memory(one: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
+    """Exchange the memory of two storages, one of which is empty. Their tensors and views follow."""
+    one._swap_data_ptr_(other)  # type: ignore[attr-defined]
+
+
+def tensors_using(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # the Python object counts too

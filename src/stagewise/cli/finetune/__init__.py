@@ -32,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     duration.add_argument("--epochs", type=kinds.positive_number, metavar="X", help="passes over the data (1)")
     add("--lora", type=positive_integer, metavar="RANK", help="train adapters on all linear layers, and nothing else")
     add("--memory", type=kinds.size, metavar="SIZE", help="the budget of each rank (90%% of what is free)")
+    add("--quantize", choices=kinds.QUANTIZATIONS, help="the frozen weights, with bitsandbytes; needs --lora")
+    add("--offload", action="store_true", help="use host memory where that is faster (only if nothing else fits)")
     add("--lr", "--learning-rate", type=kinds.positive_number, metavar="X", help="peak LR (5e-5; with --lora 3e-4)")
     add("--warmup", type=kinds.whole_number, metavar="STEPS", help="(5%% of the steps, at most 100)")
     add("--weight-decay", type=kinds.number, default=0.0, metavar="X", help="(0)")
@@ -46,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    kinds.require_extra("transformers", *["peft"] * bool(options.lora))
+    kinds.require_extra("transformers", *["peft"] * bool(options.lora), *["bitsandbytes"] * bool(options.quantize))
     if options.batch and options.batch % (rows := (options.micro_batch or 1) * options.replicas):
         raise UsageError(f"--batch must be a multiple of --micro-batch × --replicas, which is {rows}.")
     if not first_format.holds_run(options.out):  # such a run read its data by older rules

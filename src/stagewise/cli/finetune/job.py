@@ -25,7 +25,7 @@ from stagewise.cli.finetune.suitability import require_suitable
 from stagewise.cli.finetune.templates import Template
 from stagewise.cli.finetune.tokens import tokenized
 from stagewise.errors import ConfigError
-from stagewise.huggingface.loading import build_empty, find_adapter, wrap_load_errors
+from stagewise.huggingface.loading import build_empty, find_adapter, stored_quantization, wrap_load_errors
 from stagewise.huggingface.preparing import row_format_of
 from stagewise.utils.text import counted, listed
 
@@ -47,6 +47,8 @@ class Job:
     lora: int | None  # the rank of a new adapter
     is_adapter: bool
     memory: int | None
+    quantize: str | None
+    offload: bool
     lr: float
     warmup: int
     weight_decay: float
@@ -80,6 +82,11 @@ def prepare(options: Any) -> Job:
     lora = None if adapter else options.lora
     model = build_empty(base, "float32", {})
     config, pack = model.config.get_text_config(), options.pack and is_records
+    is_quantized = stored_quantization(model) is not None
+    if options.quantize and is_quantized:
+        raise ConfigError(f"{base!r} is quantized already. Leave --quantize out.")
+    if (options.quantize or is_quantized) and not (lora or adapter):
+        raise ConfigError("Quantized weights cannot be trained. Add --lora RANK, to train adapters beside them.")
     require_suitable(model, options.stages, pack, lora)
     longest = getattr(config, "max_position_embeddings", None) or math.inf
     if (length := int(options.length or min(_LENGTHS[is_records], longest))) > longest or length < 2:
@@ -136,6 +143,8 @@ def prepare(options: Any) -> Job:
     }
     job = Job(**dict[str, Any](given | derived))
     _require_same_run(out, before, vars(job))
+    if before and before.get("quantize") != job.quantize:
+        raise _another_run(out, "--quantize")
     example = describe(Rows(out / TOKENS, [0])[0], tokenizer)
     encoding = sys.stdout.encoding or "utf-8"
     print(f"The first row:\n{example.encode(encoding, 'backslashreplace').decode(encoding)}", flush=True)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from tqdm import tqdm
 
 from stagewise.api import from_pretrained
@@ -22,8 +23,9 @@ from stagewise.cli.finetune.rows import Rows, collate, hardest_row
 from stagewise.engine.engine import PipelineEngine
 from stagewise.engine.independence import DependentRows
 from stagewise.engine.initialize import initialize
+from stagewise.engine.planning import OFFLOADING_FITS
 from stagewise.errors import CheckpointError, ConfigError
-from stagewise.huggingface.loading import default_lora
+from stagewise.huggingface.loading import default_lora, default_quantization
 
 _FINAL_LR = 0.1  # as a fraction of the peak
 _MAX_SKIPPED_STEPS = 50  # steps in a row with no update. float16 may skip half as many to find its loss scale.
@@ -56,6 +58,18 @@ class Training:
         self._engine = self._start(rows, job.micro_batch or 1) if engine is None else engine
 
     def _start(self, rows: Rows, micro_batch: int | None) -> PipelineEngine:
+        if not self._job.offload:
+            try:
+                return self._initialize(rows, micro_batch, offload=False)
+            except ConfigError as error:
+                if OFFLOADING_FITS not in str(error):
+                    raise
+            gc.collect()
+            if dist.get_rank() == 0:
+                tqdm.write("No plan fits the devices alone, so host memory is used too, as with --offload.")
+        return self._initialize(rows, micro_batch, offload=True)
+
+    def _initialize(self, rows: Rows, micro_batch: int | None, offload: bool) -> PipelineEngine:
         job = self._job
         has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
         dtype = job.dtype or ("bfloat16" if has_bf16 else "float32")
@@ -65,6 +79,7 @@ class Training:
             job.stages,
             default_lora(job.lora) if job.lora else None,
             dtype=dtype,
+            quantization_config=default_quantization(job.quantize, dtype) if job.quantize else None,
             partition_method="auto",
             example=collate([hardest_row(rows.longest())] * (micro_batch or 1), job.pack, job.mask),
         )
@@ -75,7 +90,7 @@ class Training:
             "bf16": {"enabled": dtype == "bfloat16"},
             "fp16": {"enabled": dtype == "float16"},
             "zero_optimization": {"stage": int(model.mpu().data_parallel_size > 1)},
-            "pipeline": {"memory_budget": job.memory or "auto", "shuffle": True},
+            "pipeline": {"memory_budget": job.memory or "auto", "shuffle": True, "offload": "auto" if offload else []},
         }
         if micro_batch is None:
             return initialize(model=model, training_data=_Dicts(rows, self._collate), config=config)[0]

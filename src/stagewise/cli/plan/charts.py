@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stagewise.cli.plan import svg
 from stagewise.cli.plan.preview import Preview, describe_point
 from stagewise.cli.plan.svg import Scale, element
-from stagewise.plan.actions import Kind, with_kind
+from stagewise.plan.actions import TRANSFERS, Kind, with_kind
 from stagewise.plan.memory import memory_levels
 from stagewise.plan.simulator import simulate
 from stagewise.utils.text import format_bytes
@@ -22,6 +22,8 @@ _STYLES = {
     "backward": (_BLUE, 0.0, 1.0),
     "weight gradient": ("#009e73", 0.45, 1.0),
     "optimizer step": ("#777777", 0.3, 0.7),
+    "fetch": ("#cc79a7", 0.0, 0.16),
+    "offload": ("#000000", 0.84, 1.0),
 }
 _LEGIBLE = 14  # pixels that a bar needs for its micro-batch's number
 
@@ -36,7 +38,8 @@ class _Bar(NamedTuple):
 class Charts:
     def __init__(self, shown: Preview) -> None:
         plan, self._shown, self._costs = shown.plan, shown, shown.costs()
-        self._spans = simulate(plan.programs, plan.layout, self._costs).spans
+        timeline = simulate(plan.programs, plan.layout, self._costs)
+        self._spans, self._copies = timeline.spans, timeline.copies
         self._seconds, self._stages = shown.prediction.seconds, range(plan.layout.stages)
         self._bars = [list(self._bars_of(stage)) for stage in self._stages]
 
@@ -51,6 +54,7 @@ class Charts:
                     yield _Bar(Kind.RECOMPUTE, start, start := max(end - plain, start))
             if kind in _STYLES:
                 yield _Bar(kind, start, end, str(number))
+        yield from (_Bar(TRANSFERS[action.kind][0], start, end) for action, start, end in self._copies[stage])
         last = max(spans[-1][1] for spans in self._spans)
         yield _Bar("optimizer step", last, last + costs.update_seconds(stage))
 
@@ -84,15 +88,15 @@ class Charts:
                 x += 46 + 6.4 * len(kind)
 
     def memory(self) -> str:
-        budget, peaks = self._shown.budget, self._shown.prediction.peak_bytes
+        budgets, peaks = self._shown.request.budgets, self._shown.prediction.peak_bytes
         columns = min(len(peaks), 4)
         width, height = (_WIDTH - _LEFT) / columns, 190 if len(peaks) <= 4 else 130
-        limit = budget if budget and budget <= 3 * max(peaks) else None  # a far budget would flatten the curves
+        limits = [budget * (budget <= 3 * max(peaks)) for budget in budgets]  # a far one would flatten the curves
         parts: list[str] = []
         for stage in self._stages:
             left, top = _LEFT + stage % columns * width, stage // columns * height
             time = Scale(0, self._seconds, left, left + width - _RIGHT)
-            size = Scale(0, 1.08 * max(*peaks, limit or 0), top + height - 30, top + 22)
+            size = Scale(0, 1.08 * max(*peaks, *limits, 0), top + height - 30, top + 22)
             ticks = [(y, label * (stage % columns == 0)) for y, label in svg.in_bytes(size, 4)]
             outline = [(time(seconds), size(level)) for seconds, level in self._levels(stage)]
             parts += svg.axis_beside(ticks, time)
@@ -100,7 +104,7 @@ class Charts:
             parts.append(svg.text(f"stage {stage}: peak {format_bytes(peaks[stage])}", left, top + 15, font_weight=600))
             moments = svg.in_seconds(time, 12 // columns + 1)
             parts += svg.axis_below([tick for tick in moments if tick[0] < time.end - 12], size.start)
-            if limit:
+            for limit in filter(None, limits[stage : stage + 1]):
                 parts.append(svg.line([(time.start, size(limit)), (time.end, size(limit))], stroke_dasharray="6 4"))
         return svg.picture("Each stage's memory over one step", _WIDTH, -(-len(peaks) // columns) * height, parts)
 

@@ -5,7 +5,6 @@ import html
 from stagewise.cli.plan.charts import Charts
 from stagewise.cli.plan.preview import Preview, curve
 from stagewise.cli.plan.svg import element
-from stagewise.utils.text import format_bytes
 
 _HEAD = """<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -30,21 +29,24 @@ def _section(title: str, note: str, markup: str) -> str:
     return _words("h2", title) + _words("p", note) + element("div", markup)
 
 
+def _table(header: list[str], *rows: list[str]) -> str:
+    first = element("tr", *(_words("th", cell) for cell in header))
+    return element("table", first, *(element("tr", *(_words("td", cell) for cell in row)) for row in rows))
+
+
 def render_page(shown: Preview) -> str:
-    charts, (header, *rows) = Charts(shown), shown.rows()
-    table = [element("tr", *(_words("th", cell) for cell in header))]
-    table += [element("tr", *(_words("td", cell) for cell in row)) for row in rows]
-    budget = f" The budget, dashed where it is in range, is {format_bytes(shown.budget)}." if shown.budget else ""
-    body = [_words("h1", shown.title), _words("p", f"{shown.headline()}."), _words("p", shown.method)]
+    charts, budget = Charts(shown), " The budget is dashed, where it is in range." * bool(shown.request.budgets)
+    body = [_words("h1", shown.title), _words("p", f"{shown.headline()}. {shown.totals()}"), _words("p", shown.method)]
     body.append(_section("Timeline", "One simulated step. Numbers are micro-batches.", charts.timeline()))
     if share := charts.magnified_share():
         note = f"The middle {share:.0%} of the step."
         body.append(_section("Timeline, magnified", note, charts.timeline(0.5 - share / 2, 0.5 + share / 2)))
     note = f"Weights, gradients, optimizer state, activations and messages.{budget}"
     body.append(_section("Memory", note, charts.memory()))
-    note = "The fastest plan found within each budget. The first point is the least that fits."
+    note = "The fastest plan that a quick search finds within each budget. The first point is the least that fits."
     body.append(_section("Step time against budget", note, charts.trade_off(curve(shown))))
     note = "The bubble is the share of a step in which a stage waits. (3 of 8) counts micro-batches."
-    body.append(_section("Stages", note, element("table", *table)))
+    body.append(_section("Stages", note, _table(*shown.rows())))
+    body.append(_section("Memory by kind", "At each stage's peak.", _table(*shown.memory_rows())))
     head = element("head", _HEAD, _words("title", shown.title))
     return f"<!doctype html>\n{element('html', head, element('body', *body), lang='en')}\n"

@@ -1,5 +1,6 @@
-"""Choose split points, placement, schedule and recomputation together, by simulation."""
+"""Choose split points, placement, schedule, recomputation and offloading together, by simulation."""
 
-from stagewise.plan.planner.search import NothingFits, Request, choose_plan
+from stagewise.plan.planner.choosing import choose_plan
+from stagewise.plan.planner.request import NothingFits, Request
 
 __all__ = ["NothingFits", "Request", "choose_plan"]

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from stagewise.plan.actions import RECEIVES, SENDS, Action, Blocks, Kind, Program
+from stagewise.plan.actions import COMPUTATIONS, Action, Blocks, Kind, Program, with_kind
 from stagewise.plan.costs import Costs, PassCost
 from stagewise.plan.memory import peak_and_rest
 
@@ -26,14 +26,14 @@ def spend_spare_memory(
     """
     passes: dict[tuple[int, int], list[int]] = {}
     for index, action in enumerate(program):
-        if action.kind not in SENDS and action.kind not in RECEIVES:
+        if action.kind in COMPUTATIONS:
             passes.setdefault((action.chunk, action.micro_batch), []).append(index)
     result: list[Action | None] = list(program)
-    spare = budget - np.array(levels, dtype=float)
+    spare, offloaded = budget - np.array(levels, dtype=float), with_kind(program, Kind.OFFLOAD_ACTIVATIONS)
     for indices in sorted(passes.values(), key=lambda indices: -indices[-1]):
         forward, kinds = program[indices[0]], [program[index].kind for index in indices]
         blocks, early = forward.blocks, False
-        if blocks:
+        if blocks and (forward.chunk, forward.micro_batch) not in offloaded:
             blocks, early = _fastest_option(forward, kinds, indices, spare, costs, options[forward.chunk])
         result[indices[0]] = forward._replace(blocks=blocks)
         if Kind.RECOMPUTE in kinds and not early:

@@ -11,12 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stagewise.plan.actions import Block, Kind, Program, with_kind
+from stagewise.plan.actions import TRANSFERS, Block, Kind, Program, with_kind
 from stagewise.plan.estimates import Estimator
 
 Range = tuple[int, int]
 OptionsOf = Callable[[int, int], list[tuple[Block, ...]]]
-_KEPT, _DEFERRED, _FORWARD, _BACKWARD, _DEFERRING, _WEIGHTS = _COLUMNS = range(6)
+_Table = tuple[np.ndarray, np.ndarray]  # the seconds of each option, and its sizes by column
+# What a stage holds for a chunk, and then the peak of the computation that is running.
+_HELD = _UNMOVABLE, _OFFLOADABLE, _DEFERRED, _FETCHED_WEIGHTS, _FETCHED_GRADIENTS = range(5)
+_PEAKS = _FORWARD, _BACKWARD, _DEFERRING, _WEIGHTS = range(5, 9)
+_TRANSFERRED = {"activations": _OFFLOADABLE, "weights": _FETCHED_WEIGHTS, "gradients": _FETCHED_GRADIENTS}
+_IN_TRANSFER = 2  # passes whose activations are on both the host and the device
 
 
 class Estimate(NamedTuple):
@@ -28,24 +33,33 @@ class Estimate(NamedTuple):
 def moments_of(program: Program, chunks: Sequence[int]) -> np.ndarray:
     """Return how many times each of a pass's sizes counts, indexed by chunk, column and moment."""
     deferring, slot_of = with_kind(program, Kind.WEIGHTS), {chunk: slot for slot, chunk in enumerate(chunks)}
-    in_flight = [0] * (2 * len(chunks))
+    held = [0] * (len(_HELD) * len(chunks))
     seen: dict[tuple[int, int], set[tuple[int, ...]]] = {}
     for kind, chunk, number, _ in program:
         slot, defers = slot_of[chunk], (chunk, number) in deferring
+        first = len(_HELD) * slot
+        if kind in TRANSFERS:
+            verb, what = TRANSFERS[kind]
+            held[first + _TRANSFERRED[what]] += (verb == "fetch") - (verb == "free")
+            continue
         column = _FORWARD if kind is Kind.FORWARD else _WEIGHTS if kind is Kind.WEIGHTS else _BACKWARD + defers
-        if kind is not Kind.FORWARD:
-            in_flight[2 * slot + (kind is Kind.WEIGHTS)] -= 1
-        seen.setdefault((slot, column), set()).add(tuple(in_flight))
-        if kind is Kind.FORWARD or column == _DEFERRING:
-            in_flight[2 * slot + (kind is Kind.BACKWARD)] += 1
+        if kind is Kind.BACKWARD:
+            held[first + _UNMOVABLE] -= 1
+            held[first + _OFFLOADABLE] -= 1
+            held[first + _FETCHED_GRADIENTS] = held[first + _FETCHED_WEIGHTS]
+        held[first + _DEFERRED] -= kind is Kind.WEIGHTS
+        seen.setdefault((slot, column), set()).add(tuple(held))
+        held[first + _UNMOVABLE] += kind is Kind.FORWARD
+        held[first + _OFFLOADABLE] += kind is Kind.FORWARD
+        held[first + _DEFERRED] += column == _DEFERRING
     moments = []
     for (slot, column), states in seen.items():
         highest: list[tuple[int, ...]] = []
         for state in sorted(states, reverse=True):
             if not any(all(map(int.__ge__, other, state)) for other in highest):
                 highest.append(state)
-                moments.append(np.zeros((len(chunks), len(_COLUMNS))))
-                moments[-1][:, :2] = np.reshape(state, (-1, 2))
+                moments.append(np.zeros((len(chunks), len(_HELD) + len(_PEAKS))))
+                moments[-1][:, : len(_HELD)] = np.reshape(state, (-1, len(_HELD)))
                 moments[-1][slot, column] = 1
     return np.stack(moments, axis=-1)
 
@@ -53,13 +67,15 @@ def moments_of(program: Program, chunks: Sequence[int]) -> np.ndarray:
 class Screen:
     """Estimates stages. Ranges whose layers have equal costs share cached results, wherever they start."""
 
-    def __init__(self, estimator: Estimator, options_of: OptionsOf, is_positional: bool) -> None:
+    def __init__(
+        self, estimator: Estimator, options_of: OptionsOf, is_positional: bool, host_budget: float = math.inf
+    ) -> None:
         """With `is_positional`, a range's options depend on more than its layers' costs."""
-        self._estimator, self._is_positional = estimator, is_positional
+        self._estimator, self._is_positional, self._host_budget = estimator, is_positional, host_budget
         self.options = functools.cache(options_of)
         self._kind = functools.cache(self._kind_of)
         self._kinds: dict[Hashable, int] = {}
-        self._tables: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._tables: dict[int, _Table] = {}
         self._results: dict[Hashable, tuple[float, int, list[int]]] = {}
 
     def _kind_of(self, part: Range) -> int:
@@ -68,14 +84,15 @@ class Screen:
         is_special |= any(start <= layer < stop for weight in profile.shared for layer in weight.layers)
         return self._kinds.setdefault(part if is_special else profile.layers[start - 1 : stop], len(self._kinds))
 
-    def _table(self, part: Range) -> tuple[np.ndarray, np.ndarray]:
+    def _table(self, part: Range) -> _Table:
         if (kind := self._kind(part)) not in self._tables:
             seconds, sizes = [], []
             for blocks in self.options(*part):
                 plain, split = (self._estimator.of_range(*part, blocks, False, defers) for defers in (False, True))
                 seconds.append(plain.forward + plain.backward)
                 peaks = plain.forward_peak, plain.backward_peak, split.backward_peak, split.weights_peak
-                sizes.append((plain.kept, split.deferred, *peaks))
+                kept = plain.kept - plain.offloadable, plain.offloadable, split.deferred
+                sizes.append((*kept, *self._estimator.offloaded((part,)), *peaks))
             self._tables[kind] = np.array(seconds), np.array(sizes, dtype=float)
         return self._tables[kind]
 
@@ -93,15 +110,18 @@ class Screen:
     def _shrink(self, parts: tuple[Range, ...], moments: np.ndarray, budget: float) -> tuple[float, int, list[int]]:
         """Trade time for memory, best ratio first, until the stage fits or can shrink no more."""
         tables = [self._table(part) for part in parts]
+        ranks, chosen = [seconds for seconds, _ in tables], [0] * len(parts)
+        if "activations" in self._estimator.profile.offload:
+            tables, ranks = self._with_copies(parts, tables, moments)
+            chosen = [int(each.argmin()) for each in ranks]
         own, end = self._estimator.static_memory(parts), len(self._estimator.profile.layers)
         edges = (edge for part in parts for edge in part if 0 < edge < end)
         static = sum(own) - own.update + max((self._estimator.messages(edge)[0] for edge in edges), default=0)
         shares = [sizes @ counts for (_, sizes), counts in zip(tables, moments, strict=True)]
-        chosen = [0] * len(parts)
-        total = sum((share[0] for share in shares), np.array(static))
+        total = sum((share[option] for share, option in zip(shares, chosen, strict=True)), np.array(static))
         while (need := total.max()) > budget:
             best = math.inf, 0, 0
-            for slot, (share, (seconds, _)) in enumerate(zip(shares, tables, strict=True)):
+            for slot, (share, seconds) in enumerate(zip(shares, ranks, strict=True)):
                 gain = need - np.maximum((total - share[chosen[slot]] + share).max(axis=1), budget)
                 ratios = np.where(gain > 0, (seconds - seconds[chosen[slot]]) / np.maximum(gain, 1), math.inf)
                 option = int(ratios.argmin())
@@ -113,3 +133,19 @@ class Screen:
             chosen[slot] = option
         spent = sum(seconds[option] for (seconds, _), option in zip(tables, chosen, strict=True))
         return float(spent), max(int(need), sum(own)), chosen
+
+    def _with_copies(
+        self, parts: tuple[Range, ...], tables: list[_Table], moments: np.ndarray
+    ) -> tuple[list[_Table], list[np.ndarray]]:
+        """Return the tables for a stage that may offload activations, and the cost by which to choose their options."""
+        profile, on_host = self._estimator.profile, (moments[:, _UNMOVABLE] - moments[:, _OFFLOADABLE]).sum(0).max()
+        if not on_host:
+            return tables, [seconds for seconds, _ in tables]
+        most = (self._host_budget - self._estimator.host_bytes(parts)) / (on_host + _IN_TRANSFER)
+        timed, ranks = [], []
+        for seconds, sizes in tables:
+            moved = sizes[:, _OFFLOADABLE]
+            timed.append((np.maximum(seconds, moved * profile.host_seconds_per_byte), sizes))
+            # The link is the bottleneck if weights use it too. An option that passes the host's budget comes last.
+            ranks.append(moved if "weights" in profile.offload else timed[-1][0] + 1e9 * np.maximum(moved - most, 0))
+        return timed, ranks

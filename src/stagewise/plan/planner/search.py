@@ -6,30 +6,30 @@ The effort is counted in simulated actions, not seconds, so the same profile alw
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from stagewise.errors import ConfigError
-from stagewise.plan.actions import Block, Kind, Method, Program, bundled, with_blocks
+from stagewise.plan.actions import TRANSFERS, Blocks, Kind, Method, Program, bundled, with_blocks
 from stagewise.plan.balance import Bounds
 from stagewise.plan.costs import UnitCosts
-from stagewise.plan.estimates import Estimator, ProfiledCosts, StaticMemory
+from stagewise.plan.estimates import Estimator, ProfiledCosts
 from stagewise.plan.layout import Layout
 from stagewise.plan.memory import memory_levels
 from stagewise.plan.plan import Plan, Prediction
 from stagewise.plan.planner.fitting import spend_spare_memory
 from stagewise.plan.planner.options import Options
-from stagewise.plan.planner.partitioning import Partitioner, repeated_splits
+from stagewise.plan.planner.partitioning import Partitioner
+from stagewise.plan.planner.request import NothingFits, Request
 from stagewise.plan.planner.screening import Estimate, Screen, moments_of
 from stagewise.plan.planner.variants import Variant, variants_of
 from stagewise.plan.profile import Profile
-from stagewise.plan.simulator import simulate
+from stagewise.plan.simulator import moved_bytes, pass_costs, simulate
 from stagewise.plan.traffic import add_traffic
-from stagewise.utils.garbage import collection_paused
-from stagewise.utils.text import format_bytes
+from stagewise.plan.transfers import without_needless_transfers
 
 _EFFORT = 40_000  # computations simulated in full
 _MAX_JOINS = 400_000  # block costs joined while refining, since a new split takes time in proportion to its chunks
@@ -40,71 +40,23 @@ _BUNDLES = 2, 3, 4, 5, 8
 _PENALTY = 0.01
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """The choices and limits that the planner is given. All layouts have the same number of stages."""
-
-    layouts: Sequence[Layout]  # to choose from
-    micro_batches: int
-    budgets: tuple[float, ...] = ()  # bytes, by stage; unlimited by default
-    speeds: tuple[float, ...] = ()  # by stage, relative to the profiled device; 1 by default
-    bounds: Bounds | None = None  # if the split points are fixed
-    rounds: int = 1  # the layers are this many copies of one sequence, which must all be split in the same way
-    schedule: str = "auto"
-    # Maps a chunk's (start, stop) to its checkpointed blocks, if the planner is not to choose them.
-    blocks: Callable[[int, int], tuple[Block, ...]] | None = None
-
-
-class NothingFits(Exception):
-    """No plan fits. In `leanest`, the plan with the lowest peak, `stage` is furthest over budget, at `least` bytes."""
-
-    def __init__(self, leanest: Plan, stage: int, least: int, static_memory: StaticMemory) -> None:
-        super().__init__(least)
-        self.leanest, self.stage, self.least, self.static_memory = leanest, stage, least, static_memory
-
-    def explain(self, setting: str, budget: int) -> str:
-        own = self.static_memory
-        parts = {"weights": own.weights, "gradients": own.gradients, "optimizer state": own.optimizer}
-        listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
-        return (
-            f"No plan fits {setting}, which is {format_bytes(budget)}. The least that would fit is {self.least} bytes "
-            f"({format_bytes(self.least)}). Stage {self.stage}, with layers {self.leanest.layers_of(self.stage)}, then "
-            f"holds {listed}, and activations, messages and temporaries "
-            f"{format_bytes(max(self.least - sum(parts.values()), 0))}. Raise the budget, use more stages, or make the "
-            "micro-batches smaller."
-        )
-
-
 class _Candidate(NamedTuple):
     variant: Variant
     bounds: Bounds
 
 
-def choose_plan(profile: Profile, request: Request) -> Plan:
-    """Return the fastest plan found within the budgets, or raise `NothingFits`."""
-    with collection_paused():  # the search makes millions of tuples, and each collection traverses all objects
-        if request.rounds == 1 or request.bounds:
-            return _Search(profile, request).run()
-        plans, refusals = [], []
-        for bounds in repeated_splits(profile, request.rounds, request.layouts[0].stages):
-            try:
-                plans.append(_Search(profile, replace(request, bounds=bounds)).run())
-            except NothingFits as refusal:
-                refusals.append(refusal)
-        if not plans:
-            raise min(refusals, key=lambda refusal: refusal.least)
-        return min(plans, key=lambda plan: plan.prediction.seconds if plan.prediction else 0.0)
+class Search:
+    """Plans for what `profile.offload` names. By default, it tries every variant that the request allows."""
 
-
-class _Search:
-    def __init__(self, profile: Profile, request: Request) -> None:
-        self.request, self.count, self.effort = request, request.micro_batches, _EFFORT
+    def __init__(self, profile: Profile, request: Request, variants: list[Variant] | None = None) -> None:
+        self.request, self.count, self.offload = request, request.micro_batches, profile.offload
+        self.effort = 0 if request.is_quick else _EFFORT
         self.budgets = request.budgets or (math.inf,) * request.layouts[0].stages
-        self.speeds = request.speeds or (1.0,) * request.layouts[0].stages
+        self.speeds = request.speeds or profile.speeds or (1.0,) * request.layouts[0].stages
         self.estimator = Estimator(profile, self.count)
         fixed = request.blocks
         options = (lambda *part: [fixed(*part)]) if fixed else Options(profile.layers)
-        self.screen = Screen(self.estimator, options, is_positional=fixed is not None)
+        self.screen = Screen(self.estimator, options, fixed is not None, request.host_budget)
         self.partitioner = Partitioner([layer.can_split_after for layer in profile.layers])
         saves_memory = fixed is not None and bool(fixed(0, len(profile.layers)))
         max_chunks = self.partitioner.max_chunks()
@@ -118,9 +70,13 @@ class _Search:
         # Bundling helps only messages that are small enough to be sent inside their headers.
         can_bundle = profile.header_bytes and any(not layer.bytes.message for layer in profile.layers[:-1])
         bundles = [size for size in _BUNDLES if can_bundle and self.count % size == 0 and self.count >= 2 * size]
-        self.variants = [v for layout in layouts for v in variants_of(layout, request.schedule, saves_memory, bundles)]
+        if variants is None:
+            variants = [v for layout in layouts for v in variants_of(layout, request.schedule, saves_memory, bundles)]
+        self.variants = [each for each in variants if each.is_usual() or not request.is_quick] or variants
         self.sample = functools.cache(self._sample)
-        self.computations = functools.cache(lambda variant: variant.computations(self.count // variant.bundle))
+        self.computations = functools.cache(
+            lambda variant: variant.computations(self.count // variant.bundle, self.offload)
+        )
         self.tried: dict[_Candidate, tuple[float, Plan | None]] = {}
 
     def run(self) -> Plan:
@@ -135,12 +91,18 @@ class _Search:
             self._refine(candidate, self.estimator.joins + _MAX_JOINS // _REFINED)
         return min((pair for pair in self.tried.values() if pair[1]), key=lambda pair: pair[0])[1]  # type: ignore[return-value]
 
+    def only(self, variant: Variant) -> Plan | None:
+        """Return this variant's plan for the request's split points, if it fits."""
+        self._try(candidate := _Candidate(variant, self.request.bounds or ()))
+        return self.tried[candidate][1]
+
     def _sample(self, variant: Variant) -> tuple[int, tuple[Program, ...], list[np.ndarray]]:
         """Schedule enough micro-batches for a steady state. Return the count, programs and peak moments."""
         layout = variant.layout
-        enough = ((2 + variant.depth // 2) * layout.stages + 8) * variant.bundle
+        enough = 2 * variant.group or ((2 + variant.depth // 2) * layout.stages + 8) * variant.bundle
         count = self.count if variant.schedule == "gpipe" else min(self.count, enough)
-        programs = tuple(bundled(program, variant.bundle) for program in variant.computations(count // variant.bundle))
+        in_bundles = variant.computations(count // variant.bundle, self.offload)
+        programs = tuple(bundled(program, variant.bundle) for program in in_bundles)
         return count, programs, [moments_of(program, layout.chunks_of(stage)) for stage, program in enumerate(programs)]
 
     def _estimates(self, candidate: _Candidate, budgets: Sequence[float]) -> Iterator[Estimate]:
@@ -192,10 +154,14 @@ class _Search:
         return self.tried[candidate][0]
 
     def _record(self, candidate: _Candidate, plan: Plan | None) -> None:
-        if plan is None or plan.prediction is None or any(map(operator.gt, plan.prediction.peak_bytes, self.budgets)):
+        if plan is None or plan.prediction is None or not self._fits(plan.prediction):
             self.tried[candidate] = math.inf, None
         else:
             self.tried[candidate] = plan.prediction.seconds * self._penalty(candidate.variant, plan.programs), plan
+
+    def _fits(self, prediction: Prediction) -> bool:
+        fits_host = max(prediction.host_bytes, default=0) <= self.request.host_budget
+        return fits_host and all(map(operator.le, prediction.peak_bytes, self.budgets))
 
     def _build(self, candidate: _Candidate, estimates: list[Estimate], timed: bool) -> Plan | None:
         """Simulate in full. Unless `timed`, neither the messages' order nor the peak depends on measured times."""
@@ -222,9 +188,10 @@ class _Search:
             if timed and max(levels) > budget:
                 return None
             options = {chunk: self.screen.options(*part) for chunk, part in zip(chunks, parts, strict=True)}
-            programs.append(spend_spare_memory(program, levels, costs, options, max(budget, *levels)))
+            programs.append(_using_spare_memory(program, stage, layout, levels, costs, options, max(budget, *levels)))
         prediction = Prediction.of(programs, layout, costs)
-        return Plan(layout, bounds, variant.title(), self.count, tuple(programs), prediction, variant.bundle)
+        plan = Plan(layout, bounds, variant.title(), self.count, tuple(programs), prediction, variant.bundle)
+        return replace(plan, offload=self.offload)
 
     def _refine(self, candidate: _Candidate, max_joins: int) -> None:
         """Try nearby splits. The quick estimate balances the work, but warmup and cooldown bubbles matter too."""
@@ -241,7 +208,7 @@ class _Search:
 
     def _fall_back(self) -> None:
         """Search without the measured times, so that the minimum budget reported by one run also fits the next."""
-        candidate, plan = _Search(self.estimator.profile.timed_by_size(), self.request).leanest_plan()
+        candidate, plan = Search(self.estimator.profile.timed_by_size(), self.request, self.variants).leanest_plan()
         costs = ProfiledCosts(self.estimator, plan.layout, plan.bounds, speeds=self.speeds)
         prediction = Prediction.of(plan.programs, plan.layout, costs)
         plan = replace(plan, prediction=prediction)
@@ -249,6 +216,9 @@ class _Search:
         if max(excess) > 0:
             stage = excess.index(max(excess))
             raise NothingFits(plan, stage, prediction.peak_bytes[stage], costs.static_memory[stage])
+        if not self._fits(prediction):
+            stage = prediction.host_bytes.index(least := max(prediction.host_bytes))
+            raise NothingFits(plan, stage, least, costs.static_memory[stage], is_host=True)
         self._record(candidate, plan)
 
     def leanest_plan(self) -> tuple[_Candidate, Plan]:
@@ -259,14 +229,33 @@ class _Search:
     def _leanest(self, variant: Variant) -> tuple[int, _Candidate, list[Estimate]]:
         layout, moments = variant.layout, self.sample(variant)[2]
         sizes = [4 * layer.bytes.weights + layer.bytes.saved for layer in self.estimator.profile.layers]
-        scale = sum(sizes) or 1
+        scale, largest = sum(sizes) or 1, max(self.budgets)
+        shares = [1.0 if budget == largest else max(budget / largest, 1e-3) for budget in self.budgets]
 
         def load(stage: int, parts: tuple[tuple[int, int], ...]) -> float:
-            return (self.screen.evaluate(parts, moments[stage], 0)[1] / scale) ** 12
+            return (self.screen.evaluate(parts, moments[stage], 0)[1] / scale / shares[stage]) ** 12
 
         bounds = self.request.bounds or self.partitioner.improve(sizes, layout, load)
         estimates = list(self._estimates(_Candidate(variant, bounds), (0,) * layout.stages))
         # More chunks mean more messages in flight, which the estimate leaves out.
         messages = max((self.estimator.messages(edge)[0] for edge in bounds[1:-1]), default=0)
-        need = max(estimate.bytes for estimate in estimates) + 2 * messages * layout.chunks_per_stage
+        need = max(int(each.bytes / share) for each, share in zip(estimates, shares, strict=True))
+        need += 2 * messages * layout.chunks_per_stage
         return need, _Candidate(variant, bounds), estimates
+
+
+def _using_spare_memory(
+    program: Program,
+    stage: int,
+    layout: Layout,
+    levels: list[int],
+    costs: ProfiledCosts,
+    options: Mapping[int, Sequence[Blocks]],
+    budget: float,
+) -> Program:
+    """Recompute less, and copy less. Passes whose activations are offloaded keep their blocks."""
+    program = spend_spare_memory(program, levels, costs, options, budget)
+    if not any(action.kind in TRANSFERS for action in program):
+        return program
+    size_of = functools.partial(moved_bytes, passes=pass_costs(program, costs), costs=costs)
+    return without_needless_transfers(program, memory_levels(program, stage, layout, costs), size_of, budget)

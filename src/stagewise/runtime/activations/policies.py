@@ -19,6 +19,7 @@ from stagewise.runtime.activations.reentrant import reenter, through_user_functi
 from stagewise.runtime.activations.replay import ForwardState, Replay, SavedInputs, SharedCopies
 from stagewise.runtime.activations.tape import Tape
 from stagewise.runtime.boundary import aliases
+from stagewise.runtime.offloading.activations import SavedActivations
 from stagewise.runtime.runner import Around, Layers, PassState, Runner
 from stagewise.runtime.weight_grad import WeightGradQueue
 from stagewise.utils.strides import overlapping
@@ -33,6 +34,7 @@ class ActivationState:
     pass_state: PassState
     weight_grads: WeightGradQueue | None  # None unless weight gradients are deferred
     shared_copies: SharedCopies
+    saved: SavedActivations | None = None  # if the pass will be offloaded
     # The last non-reentrant block, which a plan may recompute early.
     last_frame: weakref.ref[Frame] | weakref.ref[Tape] | None = None
     on_tape: Callable[[Tape], None] | None = None  # lets the profiler study a tape
@@ -73,6 +75,8 @@ class FullRecompute:
             frame.keep_tensors()
             return value
         frame.release_tensors(replay)
+        if state.saved is not None:
+            saved_inputs.replace_tensors(state.saved.alias)
         if self._replaces_graph(outputs):
             return reenter(inputs, outputs, replay, state.pass_state.check_not_in_forward)
         state.last_frame = reference
@@ -100,7 +104,7 @@ class SelectiveRecompute:
             state.on_tape(tape)
         with tape.recording(), tape:
             value = state.call(layers, value)
-        tape.finish(flatten(value).tensors)
+        tape.finish(flatten(value).tensors, state.saved)
         state.last_frame = weakref.ref(tape)
         return value
 

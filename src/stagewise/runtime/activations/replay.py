@@ -89,6 +89,9 @@ class SavedInputs:
         self._versions = list(map(torch_private.version, kept))
         return not self._written or overlapping(inputs.tensors).isdisjoint(self._written)
 
+    def replace_tensors(self, alias: Callable[[Tensor], Tensor]) -> None:
+        self._tensors = [alias(tensor) if is_ordinary(tensor) else tensor for tensor in self._tensors]
+
     def restore(self, graph_inputs: GraphInputs | None) -> Any:
         """Return the inputs in new containers. Their gradients, if they are needed, go to `graph_inputs`."""
         tensors = self._tensors

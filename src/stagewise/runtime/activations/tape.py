@@ -17,6 +17,7 @@ from torch import Tensor
 
 from stagewise.distributed.shards import local
 from stagewise.errors import PipelineError
+from stagewise.runtime.offloading.activations import SavedActivations
 from stagewise.utils import torch_private
 from stagewise.utils.strides import is_ordinary
 
@@ -207,7 +208,7 @@ class Tape(torch_private.TorchDispatchMode):
             if (saved := reference()) is not None:
                 saved.unpack()
 
-    def finish(self, outputs: Iterable[Tensor]) -> None:
+    def finish(self, outputs: Iterable[Tensor], offloaded: SavedActivations | None = None) -> None:
         """Later layers hold the outputs, so keeping those is free. But they may modify them."""
         for tensor in filter(_is_plain, map(local, outputs)):
             if (value := self._values.get(storage := tensor.untyped_storage())) is None:
@@ -218,11 +219,14 @@ class Tape(torch_private.TorchDispatchMode):
                 value.storage = None
             elif value.is_used and (value.guard is None or value.guard[0].requires_grad):
                 value.storage, value.guard = storage.clone(), None
+        alias = Tensor.detach if offloaded is None else offloaded.alias
         for value in self._values.values():
             if value.storage is not None:
                 value.operation = None
+                if offloaded is not None:
+                    offloaded.add_storage(value.storage)
             if value.guard is not None:  # a tensor that its own graph has saved would never be freed
-                value.guard = value.guard[0].detach(), value.guard[1]
+                value.guard = alias(value.guard[0]), value.guard[1]
         self._values.clear()
         self._parameters.clear()
 
@@ -295,8 +299,8 @@ class Tape(torch_private.TorchDispatchMode):
         outputs: list[weakref.ref[Value] | None] = []
         for storage in (*fresh, *(written if operation is not None else ())):
             if storage is not None:
-                self._values[storage] = value = Value(storage, operation, keeps)
-            outputs.append(None if storage is None else weakref.ref(value))
+                self._values[storage] = made = Value(storage, operation, keeps)
+            outputs.append(None if storage is None else weakref.ref(made))
         if operation is not None:
             operation.outputs, operation.written = outputs, before  # type: ignore[assignment]
             operation.work = self.work(func, args, kwargs, result) if self.work else 0.0

@@ -82,7 +82,7 @@ class SegmentList(LayerList):
         program = self._program
         self._check_writes(bounds)
         self._is_placed = True
-        program.weights.load(number for index in indices for number in self._weights[index])
+        program.weights.load((number for index in indices for number in self._weights[index]), moves=False)
         program.weights.release_rest(program.switch.is_idle)
         program.last_chunk_stop = indices[-1] + 1
 

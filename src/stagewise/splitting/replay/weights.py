@@ -1,7 +1,6 @@
 """A model's parameters and buffers. Each is a placeholder, except while this rank needs its value."""
 
 import functools
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
@@ -122,22 +121,21 @@ class Weights:
             if number in self._values:
                 tensor.data = self._values[number].to(self._device, tensor.dtype, copy=True)
             else:
-                value = 1 / max(math.prod(tensor.shape[1:]), 1) if tensor.is_floating_point() else 0
-                tensor.data = torch.full(tensor.shape, value, dtype=tensor.dtype, device=self._device)
+                tensor.data = self._stored.made_up(tensor, self._device)
 
     @torch.inference_mode(False)
     def give_back(self, numbers: Iterable[int]) -> None:
         for number in self._empty.intersection(numbers):
             self[number].grad = None
-            make_empty(self[number], self._device)
+            self._stored.unload(self[number], self._device)
 
-    def load(self, numbers: Iterable[int]) -> None:
-        """Give tensors their real values for good."""
+    def load(self, numbers: Iterable[int], moves: bool = True) -> None:
+        """Give tensors their real values for good. Unless it `moves` them, they stay where the values are."""
         # The largest first, so that the temporary copy of a cast is made while little else is in memory.
         for number in sorted(self._empty.intersection(numbers), key=lambda number: -self[number].numel()):
             tensor = self[number]
             value = self._values.pop(number) if number in self._values else self._stored.read(tensor)
-            tensor.data = value.to(self._device, tensor.dtype)
+            tensor.data = value.to(self._device if moves else value.device, tensor.dtype)
             self._empty.remove(number)
             del value
 

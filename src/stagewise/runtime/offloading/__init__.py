@@ -1,0 +1,1 @@
+"""Run a plan's copies between the device and the host."""
