@@ -1,18 +1,24 @@
 """Whatever the profile, the planner's plan is valid and within the budget, or the error names a budget that fits."""
 
+import json
 import math
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stagewise.plan.actions import Method
+from stagewise.plan.actions import OFFLOADABLE, TRANSFERS, Method
 from stagewise.plan.checks import check
-from stagewise.plan.costs import Link
-from stagewise.plan.files import load_plan
+from stagewise.plan.costs import Link, UnitCosts
+from stagewise.plan.files import load_plan, plan_from_data
 from stagewise.plan.layout import Layout
+from stagewise.plan.plan import evaluation
 from stagewise.plan.planner import NothingFits, Request, choose_plan
-from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, Profile, RecomputeCost
+from stagewise.plan.planner.variants import Variant
+from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, Profile, RecomputeCost, SharedWeight
+from stagewise.plan.schedules import layouts_for
+from stagewise.plan.simulator import UnsoundPlan, simulate
 
 
 def layer(seconds, saved, weights=100):
@@ -93,3 +99,68 @@ def test_a_plan_comes_back_from_its_file(tmp_path, encoding):
     plan.save(path)
     path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
     assert load_plan(path) == plan
+
+
+def offloadable(seconds, saved, weights, trains):
+    cost = layer(seconds, saved, weights)
+    own = (
+        {"trained_weights": weights} if trains else {"frozen_weights": weights, "trainable": 0, "largest_trainable": 0}
+    )
+    return cost._replace(bytes=cost.bytes._replace(unmovable=2, **own))
+
+
+OFFLOADABLE_LAYERS = st.builds(offloadable, st.floats(0.1, 5), st.integers(10, 500), st.integers(0, 900), st.booleans())
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=40)
+@given(
+    layers=st.lists(OFFLOADABLE_LAYERS, min_size=4, max_size=10),
+    shares=st.lists(st.floats(1, 2.5), min_size=1, max_size=3),
+    count=st.integers(1, 7),
+    kinds=st.sets(st.sampled_from(OFFLOADABLE), min_size=1),
+    host_budget=st.sampled_from([math.inf, 4000, 500]),
+    is_tied=st.booleans(),
+)
+def test_a_plan_that_offloads_finishes_within_its_budgets(layers, shares, count, kinds, host_budget, is_tied):
+    first, stages = layers[0].bytes, len(shares)
+    shared = (SharedWeight((0, len(layers) - 1), first.weights, first.trainable, True),) * is_tied
+    profile = Profile(tuple(layers), shared=shared, host_seconds_per_byte=0.004)
+    request = Request(layouts=layouts_for(stages, None, None, "auto"), micro_batches=count, may_add_chunks=True)
+    request = replace(request, may_offload=tuple(kinds), budgets=(1,) * stages)
+    with pytest.raises(NothingFits) as refusal:
+        choose_plan(profile, request)
+    least = refusal.value.least
+    choose_plan(profile, replace(request, budgets=(least,) * stages))
+    request = replace(request, budgets=tuple(int(share * least) for share in shares), host_budget=host_budget)
+    try:
+        plan = choose_plan(profile, request)
+    except NothingFits as other:
+        assert host_budget < math.inf or len(set(request.budgets)) > 1, other
+        return
+    assert set(plan.offload) <= kinds
+    assert plan_from_data(json.loads(json.dumps(plan.as_data()))) == plan
+    check(plan.programs, plan.layout, plan.bounds, count, plan.bundle, plan.offload)  # also with blocking sends
+    assert all(peak <= budget for peak, budget in zip(plan.prediction.peak_bytes, request.budgets, strict=True))
+    assert max(plan.prediction.host_bytes, default=0) <= host_budget
+    simulate(evaluation(plan.layout, count + 2, plan), plan.layout, UnitCosts(), blocking=True)
+
+
+def test_the_host_link_decides_between_recomputing_and_offloading():
+    def plan_with(seconds_per_byte):
+        profile = Profile((offloadable(1, 1000, 0, True),) * 4, host_seconds_per_byte=seconds_per_byte)
+        fixed = {"layouts": [Layout(2)], "micro_batches": 12, "schedule": "gpipe"}
+        return choose_plan(profile, Request(budgets=(7000,) * 2, may_offload=("activations",), **fixed))
+
+    fast, slow = plan_with(1e-5), plan_with(1.0)
+    assert (fast.offload, slow.offload) == (("activations",), ())
+    assert fast.prediction.seconds < slow.prediction.seconds
+
+
+@pytest.mark.parametrize("kind", TRANSFERS)
+def test_a_plan_without_one_of_its_transfers_is_refused(kind):
+    variant, offload = Variant(Layout(1, "loop", 3), "", group=4), ("activations", "optimizer", "weights")
+    (program,) = variant.computations(8, offload)
+    check([program], variant.layout, range(4), 8, offload=offload)
+    at = [action.kind for action in program].index(kind)
+    with pytest.raises(UnsoundPlan):
+        check([program[:at] + program[at + 1 :]], variant.layout, range(4), 8, offload=offload)

@@ -102,7 +102,7 @@ class Measurements:
         calibration = Calibration(comm.device)
         if number < len(self._examples):  # a later example gives the times
             calibration.rounds = 1, 1
-        options, offloading = StepOptions(slices), "activations" in self._offloads
+        options, offloading = StepOptions(slices), bool({"activations", "weights"} & {*self._offloads})
         profiler = Profiler(self._definition, stage, options, self._recomputing, calibration, earlier, offloading)
         found, self.parameter_index = profiler.run(example)
         if slices != self.slices:

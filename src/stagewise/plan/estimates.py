@@ -144,6 +144,7 @@ class Estimator:
         self._plain = [not_checkpointed(layer) for layer in layers]
         self._copied = [0, *itertools.accumulate(layer.bytes.copied for layer in layers)]
         self._unmovable = [0, *itertools.accumulate(layer.bytes.unmovable for layer in layers)]
+        self._cached = [(at, layer.bytes.cached) for at, layer in enumerate(layers) if layer.bytes.cached]
         self.offloaded = functools.cache(self._offloaded)
         alike = functools.cache(recomputed)
         self._block = functools.cache(lambda block: alike(profile.layers[block.start : block.stop], *block[2:]))
@@ -168,6 +169,9 @@ class Estimator:
         # A message is one allocation, so any tensor in it, including the labels, keeps all of it alive.
         rest_of_input = max(max(received, total.input) - total.saved_input, 0)
         pinned = rest_of_input if start and (total.saved_input or is_last) else 0
+        # Chunks take turns, so a cache of the latest micro-batch's masks leaves each pass with a copy of its own.
+        cached = self._cached_bytes(start, end, blocks) if self._cached else 0
+        pinned, rest_of_input = pinned + cached, rest_of_input + cached
         kept = total.saved + pinned
         packing = total.saved + total.output - total.saved_output + sent
         deferred = total.deferred + pinned if deferring else 0
@@ -197,8 +201,12 @@ class Estimator:
             backward_peak=max(backward_peak, recomputed_bytes + gradient) + 2 * copied,
             deferred=deferred + copied * deferring,
             weights_peak=deferred + total.weights_temporaries + 2 * copied * deferring,
-            offloadable=max(kept - (self._unmovable[end] - self._unmovable[start]), 0),
+            offloadable=max(kept - cached - (self._unmovable[end] - self._unmovable[start]), 0),
         )
+
+    def _cached_bytes(self, start: int, end: int, blocks: Blocks) -> int:
+        whole = {at for block in blocks if block.method is not Method.CHEAP for at in range(*block[:2])}
+        return max((size for at, size in self._cached if start <= at < end and at not in whole), default=0)
 
     def _offloaded(self, ranges: tuple[tuple[int, int], ...]) -> tuple[int, int]:
         """Return the bytes of these layers' weights, and of their gradients, that are kept in host memory."""

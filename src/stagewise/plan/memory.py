@@ -48,7 +48,7 @@ def host_peak(program: Program, stage: int, costs: Costs) -> int:
         passes = pass_costs(program, costs)
         for kind, chunk, micro_batch, _ in program:
             if (chunk, micro_batch) in offloaded:
-                sign = (kind is Kind.OFFLOAD_ACTIVATIONS) - (kind is Kind.FETCH_ACTIVATIONS)
+                sign = (kind is Kind.OFFLOAD_ACTIVATIONS) - (kind is Kind.BACKWARD)
                 peak = max(peak, level := level + sign * passes[chunk, micro_batch].offloadable)
     return costs.host_bytes(stage) + peak
 

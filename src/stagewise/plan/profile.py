@@ -41,6 +41,7 @@ class LayerBytes(NamedTuple):
     copied: int = 0  # buffers that each snapshot copies, because the forward pass writes them
     # For offloading:
     unmovable: int = 0  # the part of `saved` that stays on the device
+    cached: int = 0  # saved tensors that the call did not create, such as masks that a chunk's layers share
     frozen_weights: int = 0  # the parts of `weights` that can be kept on the host
     trained_weights: int = 0
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stagewise.distributed.shards import is_distributed
+from stagewise.distributed.shards import is_distributed, local
 from stagewise.model.chunk import Layer, Segment, StepOptions
 from stagewise.plan.actions import Block, Method
 from stagewise.plan.profile import LayerBytes, LayerCost, LayerTimes, RecomputeCost, RecomputeCosts
@@ -68,6 +68,7 @@ class LayerBenchmark:
     def __init__(self, runner: Runner, layer: Layer, arguments: Flat, options: StepOptions, is_lockstep: bool) -> None:
         self._runner, self._layer, self._arguments = runner, layer, arguments
         self._options, self._is_lockstep = options, is_lockstep
+        self._cached = 0
         self._sizes: dict[Mode, dict[str, int]] = {}
         self._has_deferred_work, self._has_shards = False, any(map(is_distributed, layer.parameters()))
 
@@ -116,7 +117,7 @@ class LayerBenchmark:
                 self._run(mode, lambda name, mode=mode: memory.end_phase(f"{mode} {name}"))  # type: ignore[misc]
         usage = functools.partial(_usage, memory, modes + offloaded)
         unmovable = max((usage(mode, "offloaded").end for mode in offloaded), default=0)
-        sizes = self._bytes(usage, copied)._replace(unmovable=unmovable)
+        sizes = self._bytes(usage, copied)._replace(unmovable=unmovable, cached=self._cached)
         if not can_defer:
             sizes = sizes._replace(deferring_peak=_TOO_LARGE, weights_peak=_TOO_LARGE)
         selective = [mode for mode in modes if mode.method is Method.CHEAP and mode.keep]
@@ -222,7 +223,10 @@ class LayerBenchmark:
         del args, kwargs, copies, value, results, roots
         end_phase("kept")
         if saved is not None:
-            saved.discard()
+            module = layer.module or torch.nn.Module()
+            state = (local(each).data for each in (*module.parameters(), *module.buffers()))
+            shared = saved.discard() - {each.untyped_storage() for each in state if is_ordinary(each)}
+            self._cached = max(self._cached, sum(each.nbytes() for each in shared))
             return end_phase("offloaded")
         self._sizes[mode] = {"input": inputs.all, "output": outputs.all}
         self._sizes[mode] |= {"saved_input": inputs.alive(), "saved_output": outputs.alive()}

@@ -42,6 +42,7 @@ from stagewise.runtime.runner import Runner
 from stagewise.utils.tree import Flat, flatten, map_tensors
 
 _TIMED_BY_ALL = 3  # the first signatures, by which the stages' speeds are compared
+_GPU_BLOCK_BYTES = 512  # to which the allocator rounds
 
 
 class Example(NamedTuple):
@@ -156,7 +157,7 @@ class Profiler:
             gc.collect()  # the traceback held the layer's tensors
             raise self._comm.mark_collective(LossDoesNotFit(problem))
         costs, speeds = self._gather_costs()
-        costs = _with_weights(costs, parameter_index)
+        costs = _with_weights(costs, parameter_index, self._allocated)
         profile = Profile(
             layers=tuple(costs[: self._count]),
             loss=costs[self._count] if costs[self._count :] else None,
@@ -167,6 +168,9 @@ class Profiler:
             call_seconds=backward_call_seconds(self._comm.device, self._calibration),
         )
         return profile, parameter_index
+
+    def _allocated(self, size: int) -> int:
+        return size if self._comm.device.type == "cpu" else -(-size // _GPU_BLOCK_BYTES) * _GPU_BLOCK_BYTES
 
     def _current_index(self, stage: PipelineStage) -> ParameterIndex:
         """Return the stage's index with the current `requires_grad` flags, which may have changed since placement."""
@@ -269,8 +273,8 @@ class Profiler:
         self._cached_bytes += cached * (key not in self._signatures)
         gradients = flatten([tensor.detach() for tensor in output.tensors if tensor.requires_grad])
         try:
-            message = self._p2p.payload_bytes(flatten((output.build(), labels), to_send=True))
-            self._calls.append(_LayerCall(layer.index, key, message, self._p2p.payload_bytes(gradients)))
+            sizes = map(self._p2p.payload_bytes, (flatten((output.build(), labels), to_send=True), gradients))
+            self._calls.append(_LayerCall(layer.index, key, *map(self._allocated, sizes)))
         except CannotSend:
             self._calls.append(_LayerCall(layer.index, key, None, 0))
         if key not in self._signatures:
@@ -358,17 +362,20 @@ def _combine(calls: list[_LayerCall], costs_by_rank: list[dict[str, Any]], unit:
     return LayerCost(mean, largest, tuple(costs), can_send, all(can_recompute), any(varies), is_segment[0])
 
 
-def _with_weights(costs: Sequence[LayerCost], parameter_index: ParameterIndex) -> list[LayerCost]:
+def _with_weights(
+    costs: Sequence[LayerCost], parameter_index: ParameterIndex, allocated: Callable[[int], int]
+) -> list[LayerCost]:
     sizes = [cost.bytes for cost in costs]
     for entry in (*parameter_index.parameters, *parameter_index.buffers):
         own = sizes[entry.first.layer]
-        movable = entry.bytes * entry.first.can_offload
+        size, gradient = allocated(entry.bytes), allocated(entry.gradient_bytes)
+        movable = size * entry.first.can_offload
         sizes[entry.first.layer] = own._replace(
-            weights=own.weights + entry.bytes + entry.first.scale_bytes,
+            weights=own.weights + size + entry.first.scale_bytes,
             frozen_weights=own.frozen_weights + movable * (not entry.first.trains),
             trained_weights=own.trained_weights + movable * entry.first.trains,
-            trainable=own.trainable + entry.gradient_bytes,
-            largest_trainable=max(own.largest_trainable, entry.gradient_bytes),
+            trainable=own.trainable + gradient,
+            largest_trainable=max(own.largest_trainable, gradient),
         )
     return [cost._replace(bytes=own) for cost, own in zip(costs, sizes, strict=True)]
 

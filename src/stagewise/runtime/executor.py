@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from stagewise.data.fetcher import MicroBatch
 from stagewise.distributed.p2p import HEADER_BYTES, P2P
@@ -58,13 +59,13 @@ class _MicroBatchState:
     context: ChunkContext
     graph_inputs: GraphInputs = field(default_factory=GraphInputs)
     graph_outputs: GraphOutputs | None = None
-    loss: tuple[Tensor, Tensor] | None = None
+    loss: tuple[GradientEdge, Tensor] | None = None  # not the loss itself, which may be a view of a large buffer
     buffers: BufferValues | None = None
 
     def roots(self) -> list[Any]:
         if self.graph_outputs is not None:
             return [edge.node for edge in self.graph_outputs.edges]
-        return [self.loss[0].grad_fn] if self.loss else []
+        return [self.loss[0].node] if self.loss else []
 
 
 class _PreparedProgram(NamedTuple):
@@ -259,7 +260,8 @@ class Executor:
             )
         if chunk == self._last:
             loss = self._loss
-            pending.loss = step.conclude(value, lambda: context.run([loss], value, context.labels) if loss else value)
+            root = step.conclude(value, lambda: context.run([loss], value, context.labels) if loss else value)
+            pending.loss = root and (get_gradient_edge(root[0]), root[1])
         else:
             pending.graph_outputs = self._send_output(Message(chunk, index, False), value, labels)
         context.end_forward()

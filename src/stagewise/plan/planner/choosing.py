@@ -17,6 +17,7 @@ from stagewise.plan.profile import Profile
 from stagewise.utils.garbage import collection_paused
 
 _PENALTY = 0.03  # for each kind of offloading. Copies compete for memory bandwidth, which the simulator leaves out.
+_FILLED = 0.98  # of a budget, with offloaded weights. Hundreds of passes are in flight, so small errors add up.
 
 
 def choose_plan(profile: Profile, request: Request) -> Plan:
@@ -108,7 +109,8 @@ def _in_largest_groups(profile: Profile, request: Request) -> Plan:
     profiles = [profile]
     if "activations" in request.may_offload:
         profiles.append(replace(profile, offload=("activations", *profile.offload)))
-    searches = [Search(each, request, []) for each in profiles]
+    roomy = replace(request, budgets=tuple(_FILLED * budget for budget in request.budgets))
+    searches = [Search(each, roomy, []) for each in profiles]
     groups = sorted({math.ceil(count / 2**power) for power in range(count.bit_length() + 1)}, reverse=True)
     for group, overlaps, search in itertools.product(groups, (True, False), searches):
         if plan := search.only(Variant(layout, "breadth-first", group=group, overlaps=overlaps)):

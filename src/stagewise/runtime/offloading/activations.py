@@ -52,10 +52,11 @@ class SavedActivations:
             storage for storage in here if storage.nbytes() and torch_private.tensors_using(storage) == owners[storage]
         ]
 
-    def discard(self) -> None:
-        """Free what offloading would, to measure the rest. The backward pass must not run afterwards."""
+    def discard(self) -> set[torch.UntypedStorage]:
+        """Free what offloading would, and return the other storages. The backward pass must not run afterwards."""
         for storage in self._movable():
             free_memory(storage)
+        return {alias.untyped_storage() for each in self._aliases if (alias := each()) is not None}
 
     def offload(self, link: HostLink) -> None:
         self._storages = self._movable()

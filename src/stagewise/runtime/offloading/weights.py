@@ -93,8 +93,11 @@ class HostWeights:
             weight.version = torch_private.version(weight.parameter)
         if with_gradients:
             self.fetch_gradients(layers)  # of a weight that is tied to another chunk's
-            for weight, fetched in _finished([(each, each.gradient_arriving) for each in weights]):
-                weight.parameter.grad, weight.gradient_arriving = fetched, None
+            self._install_gradients(weights)
+
+    def _install_gradients(self, weights: Sequence[_Weight]) -> None:
+        for weight, fetched in _finished([(each, each.gradient_arriving) for each in weights]):
+            weight.parameter.grad, weight.gradient_arriving = fetched, None
 
     def free(self, layers: tuple[Layer, ...]) -> None:
         self.make_ready(layers, with_gradients=False)

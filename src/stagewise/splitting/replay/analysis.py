@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from stagewise.distributed.context import DistributedContext
 from stagewise.errors import ConfigError, OutOfMemory
+from stagewise.model.casting import is_quantized
 from stagewise.model.chunk import DEFAULT_OPTIONS, BlockCall, Layer
 from stagewise.splitting.replay.blocks import Named, Switch, find_blocks, inner_blocks, named_blocks, release, size_of
 from stagewise.splitting.replay.forward import ForwardPass
@@ -64,7 +65,9 @@ class Analysis:
         try:
             with self._rng.fork_rng(), reporting_to(None):
                 weights.set_aside()
-                return self._analyze(blocks, find_sharded(self._model))
+                # Only the stage that has a quantized layer's scales can run its code, so it is one call too.
+                quantized = [part for part in self._model.modules() if any(map(is_quantized, part.parameters(False)))]
+                return self._analyze(blocks, [*find_sharded(self._model), *quantized])
         except BaseException:
             weights.put_back()
             self._intercept({})

@@ -18,7 +18,7 @@ from stagewise.utils.strides import is_ordinary
 _DEPTH = 6
 _CONTAINERS = dict, list, deque
 _NOT_DATA = Tensor, type, types.ModuleType, types.FunctionType, types.MethodType
-_LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "stagewise"}) - {"__main__"}
+_LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "bitsandbytes", "stagewise"}) - {"__main__"}
 _UNSET = object()
 
 Container = Any  # a dict, list, deque or `Variable`

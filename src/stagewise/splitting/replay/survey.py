@@ -189,7 +189,7 @@ class Survey(TorchFunctionMode):
             known = set(map(id, tensors)) - set(map(id, written))
             for tensor in (each for each in (*arguments_of((result,), {})[0], *written) if id(each) not in known):
                 self._activations[tensor] = call
-                if call is not None:
+                if call is not None and tensor not in self._weight_views:
                     call.created.append(weakref.ref(tensor))
         return result
 
@@ -200,7 +200,7 @@ class Survey(TorchFunctionMode):
                 continue
             if has_changed:
                 self.findings.written.append(number)
-            is_plain = type(result) is Tensor and is_ordinary(result) and is_ordinary(tensor)
+            is_plain = type(result) is Tensor and is_ordinary(result) and is_ordinary(tensor.data)
             if is_plain and result.untyped_storage() is tensor.untyped_storage():
                 self._weight_views[result] = number
 
