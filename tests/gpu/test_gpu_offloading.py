@@ -230,32 +230,32 @@ def test_the_result_is_wrong_without_any_one_wait(wait):
     assert was_skipped == (wait != "none") != is_right
 
 
-class Fails(nn.Module):
+class FailsSecond(nn.Tanh):
+    calls = 0
+
     def forward(self, x):
-        raise ValueError("on purpose")
+        FailsSecond.calls += 1
+        if FailsSecond.calls == 2:
+            raise ValueError("on purpose")
+        return super().forward(x)
 
 
-def allocate_after_a_failure(waits):
-    """The first chunk fails while the second is being fetched, into memory that is then freed."""
+def copies_after_a_failure(waits):
+    """The second pass fails while the first one's activations leave, and the next chunk's weights arrive."""
     made, batches = build(wide, PER_STEP)
-    made.layers[0] = Fails()
-    engine, later = engine_for(made, 1, EVERYTHING), []
-    original = HostLink.abandon
-
-    def abandon(link):
-        original(link) if waits else None
-        for weight in engine._parts.executor._offloader.weights._weights.values():
-            weight.arriving = None
-        later.append(torch.ones(64, 64, device="cuda"))
-
-    with mock.patch.object(HostLink, "abandon", abandon), pytest.raises(stagewise.PipelineError, match="on purpose"):
+    made.layers[0][1] = FailsSecond()
+    engine = engine_for(made, 1, EVERYTHING)
+    skipping = contextlib.nullcontext() if waits else mock.patch.object(HostLink, "abandon")
+    with skipping, pytest.raises(stagewise.PipelineError, match="on purpose"):
         engine.train_batch(iter(batches))
     assert all(parameter.is_cpu and parameter.isfinite().all() for parameter in engine.module.parameters())
-    return bool((later[0] == 1).all())
+    torch.cuda.current_stream().synchronize()
+    link = engine._parts.executor._offloader._link
+    return link._inward.query(), link._outward.query()
 
 
 @needs_simulator
 @pytest.mark.parametrize("waits", [False, True])
 def test_a_failed_step_leaves_no_copy_running(waits):
-    (ending,) = on_fresh_gpus(1, allocate_after_a_failure, waits)
-    assert ending.result == waits
+    (ending,) = on_fresh_gpus(1, copies_after_a_failure, waits)
+    assert ending.result == (waits, waits)

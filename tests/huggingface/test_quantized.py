@@ -1,5 +1,7 @@
 """Quantizing while loading, and adapters that start from the weights, against Transformers and PEFT in one process."""
 
+from unittest import mock
+
 import peft
 import pytest
 import torch
@@ -9,6 +11,7 @@ from support.plain import sgd
 from support.ranks import on_ranks
 
 import stagewise
+from stagewise.profiling.benchmark import LayerBenchmark
 
 QUANTIZATIONS = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
@@ -148,3 +151,16 @@ def refused(folder, arguments):
 )
 def test_refusals(tmp_path, arguments, text):
     assert text in on_ranks(1, refused, saved(tmp_path), arguments)[0]
+
+
+def distinct_layers(folder, name):
+    arguments = {"partition_method": "auto", "example": padded_batches(1)[0], "quantization_config": quantization(name)}
+    with mock.patch.object(LayerBenchmark, "measure", autospec=True, side_effect=LayerBenchmark.measure) as measure:
+        start(stagewise.from_pretrained(folder, 1, lora(), **arguments))
+    return measure.call_count
+
+
+@pytest.mark.parametrize("name", [None, "nf4", "int8"])
+def test_equal_blocks_with_adapters_are_profiled_once(tmp_path, name):
+    # The embedding, the first block, whose input has no gradient, the other blocks, the head and the loss.
+    assert on_ranks(1, distinct_layers, saved(tmp_path), name)[0] == 5

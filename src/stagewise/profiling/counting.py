@@ -5,6 +5,7 @@ address space but no memory, so the profiler's meter still sees what a real run 
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from torch.utils.flop_counter import flop_registry
 
 from stagewise.profiling.meters import Calibration, Stopwatch
 from stagewise.utils.strides import is_ordinary
-from stagewise.utils.torch_private import TorchDispatchMode, is_view_or_write, with_leaves
+from stagewise.utils.torch_private import TorchDispatchMode, is_view_or_write
 
+_NESTED = Tensor, tuple, list, dict
 _SMALL = 4096  # elements; operations up to this size are executed, since code may branch on its result
 
 
@@ -24,6 +26,7 @@ class Counting(TorchDispatchMode):
     def __init__(self, flops: float, bandwidth: float) -> None:
         super().__init__()
         self.seconds = self.operations = 0.0
+        self._shapes: dict[Any, Any] = {}
         self._flops, self._bandwidth = flops, bandwidth
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -31,7 +34,7 @@ class Counting(TorchDispatchMode):
         if is_view:
             return func(*args, **kwargs)
         inputs = _tensors((args, kwargs))
-        result = _skipped(func, args, kwargs, inputs, writes)
+        result = _skipped(func, args, kwargs, inputs, writes, self._shapes)
         result = func(*args, **kwargs) if result is None else result
         operations, moved = operations_of(func, args, kwargs, result), moved_bytes(func, args, kwargs, result)
         self.operations += operations
@@ -40,12 +43,23 @@ class Counting(TorchDispatchMode):
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    with_leaves(found.append, value)
-    return found
+    if isinstance(value, Tensor):
+        return [value]
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
+    return [tensor for part in parts if isinstance(part, _NESTED) for tensor in _tensors(part)]
 
 
-def _skipped(func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], writes: bool) -> Any:
+def _mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _mapped(function, part) for key, part in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(_mapped(function, part) for part in value)
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def _skipped(
+    func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], writes: bool, known: dict[Any, Any]
+) -> Any:
     """Return a placeholder result, or None if the operation must run. Indices and masks need real values."""
     if not all(tensor.is_cpu and is_ordinary(tensor) for tensor in inputs) or "out" in kwargs:
         return None
@@ -56,16 +70,18 @@ def _skipped(func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor],
         return args[0] if is_large and torch.Tag.inplace_view not in func.tags else None
     if inputs and sum(tensor.numel() for tensor in inputs) < math.isqrt(_SMALL):
         return None
-    try:
-        args, kwargs = with_leaves(lambda tensor: _like(tensor, "meta"), (args, kwargs))
-        shapes = func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs or not inputs else {}))
-    except Exception:  # the shapes depend on the values
-        return None
-    outputs = _tensors(shapes)
+    key = func, repr(_mapped(lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype), (args, kwargs)))
+    if key not in known:  # torch's rules for shapes are slow Python code
+        try:
+            args, kwargs = _mapped(lambda tensor: _like(tensor, "meta"), (args, kwargs))
+            known[key] = func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs or not inputs else {}))
+        except Exception:  # the shapes depend on the values
+            known[key] = None
+    outputs = _tensors(shapes := known[key])
     is_large = any(tensor.numel() > _SMALL for tensor in (*inputs, *outputs))
     if not (outputs and is_large and all(tensor.is_floating_point() for tensor in outputs)):
         return None
-    return with_leaves(lambda out: _like(out, "cpu") if out.numel() > _SMALL else _like(out, "cpu").zero_(), shapes)
+    return _mapped(lambda out: _like(out, "cpu") if out.numel() > _SMALL else _like(out, "cpu").zero_(), shapes)
 
 
 def _like(tensor: Tensor, device: str) -> Tensor:

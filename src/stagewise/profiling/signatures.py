@@ -13,7 +13,8 @@ from stagewise.distributed import plain
 from stagewise.utils.tree import Flat, flatten
 
 _LAYER_NUMBER = re.compile(r"(layer|block)_?(idx|index|id|number)")
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"} | {"quant_state"}
+_PATH_NUMBER = re.compile(r"(?<=\w\.)\d+(?=\.[A-Za-z_])")  # as in "layers.3.mlp", which PEFT keeps in each adapter
 _MAX_DEPTH = 24
 
 
@@ -41,6 +42,8 @@ def _describe(value: Any, depth: int) -> Iterator[str]:
         yield from _describe_flat(flatten((value.__defaults__, [c for c in cells if c is not value])), depth + 8)
     elif isinstance(value, functools.partial):
         yield from _describe_flat(flatten((value.func, value.args, value.keywords)), depth + 1)
+    elif isinstance(value, str):
+        yield repr(_PATH_NUMBER.sub("", value))
     elif plain.is_plain(value) or isinstance(value, types.BuiltinFunctionType):
         yield repr(value) if not hasattr(value, "shape") else str(value.shape)
     elif (flat := flatten(value)).structure is not None:
