@@ -5,6 +5,7 @@ INSTALLED := $(VENV)/.installed
 
 PEERS := $(VENV)-peers
 BENCHMARKS ?= planner checkpoints three_axes language_model any_model ragged race
+RACE_ROUNDS ?= 11
 
 # For everyday work: the core of each package, with no subprocesses and no simulated GPU.
 FAST_TESTS := tests/config tests/plan tests/model tests/data tests/reporting \
@@ -31,7 +32,8 @@ test-peers: $(PEERS)/.with-deepspeed
 
 bench: $(PEERS)/.with-deepspeed
 	@failed=0; for name in $(BENCHMARKS); do echo "== $$name"; \
-	PATH="$(abspath $(PEERS))/bin:$$PATH" python benchmarks/$$name.py || failed=1; done; exit $$failed
+	options=$$(test $$name != race || echo --rounds $(RACE_ROUNDS)); \
+	PATH="$(abspath $(PEERS))/bin:$$PATH" python benchmarks/$$name.py $$options || failed=1; done; exit $$failed
 
 lint: ruff
 	$(BIN)/mypy

@@ -1,5 +1,6 @@
 """A plan that offloads learns what the plain loop does, and each of its waits is needed."""
 
+import contextlib
 import inspect
 from unittest import mock
 
