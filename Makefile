@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
 PEERS := $(VENV)-peers
-BENCHMARKS ?= planner checkpoints three_axes language_model any_model ragged race
+BENCHMARKS ?= planner checkpoints three_axes language_model any_model trainer ragged race
 RACE_ROUNDS ?= 11
 
 # For everyday work: the core of each package, with no subprocesses and no simulated GPU.

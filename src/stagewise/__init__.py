@@ -5,12 +5,14 @@ from stagewise.api import from_pretrained, split
 from stagewise.data.loaders import RepeatingLoader
 from stagewise.distributed.grid import PipelineParallelGrid
 from stagewise.distributed.init import init_distributed
+from stagewise.distributed.launch import launch
 from stagewise.distributed.topology import PipeDataParallelTopology, PipeModelDataParallelTopology, ProcessTopology
 from stagewise.engine.engine import PipelineEngine
 from stagewise.engine.initialize import add_config_arguments, initialize
 from stagewise.errors import CheckpointError, ConfigError, EndOfData, PipelineError
 from stagewise.model.module import PipelineModule
 from stagewise.model.specs import LayerSpec, TiedLayerSpec
+from stagewise.trainers import pipelined
 from stagewise.utils import logs
 from stagewise.utils.averages import Mean, report
 
@@ -36,6 +38,8 @@ __all__ = [
     "from_pretrained",
     "init_distributed",
     "initialize",
+    "launch",
+    "pipelined",
     "report",
     "split",
 ]

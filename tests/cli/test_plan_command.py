@@ -1,8 +1,10 @@
 """`stagewise plan`, and its page in a real browser."""
 
+import argparse
 import base64
 import contextlib
 import io
+import itertools
 import json
 import re
 import resource
@@ -16,7 +18,9 @@ from support.families import tiny_model
 from support.ranks import on_fresh_ranks, on_ranks
 
 from stagewise.cli import main
-from stagewise.cli.plan.preview import preview
+from stagewise.cli.plan import add_arguments
+from stagewise.cli.plan.devices import Devices
+from stagewise.cli.plan.preview import Previewer
 from stagewise.cli.plan.profiler import ModelProfiler, PlanOptions
 
 NAME = "<img src=x onerror=alert(1)>"
@@ -128,8 +132,49 @@ def test_a_model_too_large_for_this_machine(tmp_path):
     assert 1 < held_bytes(out) / (70.6e9 * 18) < 1.5
 
 
+@pytest.fixture
+def llama(tmp_path):
+    """1.07 billion parameters."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 16384, "num_attention_heads": 32, "num_hidden_layers": 4}
+    transformers.LlamaConfig(vocab_size=256, dtype="bfloat16", **sizes).save_pretrained(tmp_path)
+    return tmp_path
+
+
+def column(out, name):
+    """Return each stage's size in GiB, from the table of memory by kind."""
+    header, *rows = (re.split(r"\s{2,}", line.strip()) for line in out.split("Memory by kind:\n")[1].splitlines())
+    cells = [row[header.index(name)].split() for row in itertools.takewhile(lambda row: row[0].isdecimal(), rows)]
+    return [float(size) * 1024.0 ** (["B", "KiB", "MiB", "GiB"].index(unit) - 3) for size, unit in cells]
+
+
+def test_without_stages_it_finds_the_fewest_that_fit(llama):
+    code, out = plan(llama, "--memory=12GiB", "--length=128")
+    assert (code, len(column(out, "weights"))) == (0, 2), out
+    assert "tokens/s" in out
+    assert min(column(out, "headroom")) >= 0
+    code, out = plan(llama, "--memory=12GiB", "--length=128", "--stages=1")
+    assert (code, "Add --offload" in out) == (2, True), out
+    code, out = plan(llama, "--memory=12GiB", "--length=128", "--stages=1", "--offload")
+    assert (code, column(out, "optimizer")) == (0, [0]), out
+    assert plan(llama, "--memory=12GiB", "--length=128", "--stages=1", "--offload", "--host-memory=1GiB")[0] == 2
+
+
+def test_a_smaller_device_gets_less(llama):
+    code, out = plan(llama, "--memory=6GiB,20GiB", "--length=128")
+    assert code == 0, out
+    assert column(out, "weights") == pytest.approx([0.5, 1.5], abs=0.05)
+
+
+def test_quantized_weights_take_a_quarter(llama):
+    options = llama, "--gpu=rtx4090", "--stages=1", "--lora=1", "--length=128"
+    (whole,), (quantized,) = (column(plan(*options, *more)[1], "weights") for more in ([], ["--quantize=4bit"]))
+    assert (whole, quantized / whole) == pytest.approx((2, 0.26), abs=0.02)
+
+
 def held_bytes(out):
-    return 2**30 * sum(map(float, re.findall(r"^  \d+ .* ([\d.]+) GiB", out, re.MULTILINE)))
+    return 2**30 * sum(
+        map(float, re.findall(r"^  \d+ .* ([\d.]+) GiB", out.partition("Memory by kind")[0], re.MULTILINE))
+    )
 
 
 @pytest.mark.parametrize("method", ["measure", "count"])
@@ -142,11 +187,14 @@ def test_any_module(target, tmp_path, function, method):
     assert len(re.findall(r"^  \d .* MiB .* \d+% .*Sequential", out, re.MULTILINE)) == 2
 
 
+def profiler_of(target, method):
+    add_arguments(parser := argparse.ArgumentParser())
+    options = PlanOptions(model=target, length=1, micro_batch=1, dtype=None, lora=None, quantize=None, method=method)
+    return ModelProfiler(options, Devices.of(parser.parse_args([target, "--stages=2", "--tflops=1", "--link=1"])))
+
+
 def plan_of(target, stages):
-    options = PlanOptions(
-        model=target, stages=stages, length=1, micro_batch=1, dtype=None, lora=None, method="count", tflops=1, link=1
-    )
-    return preview(ModelProfiler(options), "", stages, 8, None).plan
+    return Previewer(profiler_of(target, "count"), 8, False).plan(stages)
 
 
 def test_a_block_that_runs_twice_is_on_one_stage(target):
@@ -190,10 +238,7 @@ def test_a_language_model_that_needs_the_general_splitter(tmp_path, options):
 
 
 def sizes_by(method, target):
-    question = PlanOptions(
-        model=target, stages=2, length=1, micro_batch=1, dtype=None, lora=None, method=method, tflops=1, link=1
-    )
-    layer = ModelProfiler(question).profile(1).layers[1]
+    layer = profiler_of(target, method).profile(1, 2).layers[1]
     return (*layer.bytes, *(cost.saved for _, cost in layer.recompute)), layer.times.forward
 
 
@@ -218,4 +263,4 @@ def test_the_page_in_a_browser(target, tmp_path, stages):
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     seen = json.loads(base64.b64decode(re.search(r"<pre>(.+)</pre>", dom)[1]))
     assert seen.pop("charts") >= 3
-    assert seen == {"faults": [], "rows": stages + 1, "foreign": 0, "forwards": stages, "name": NAME}
+    assert seen == {"faults": [], "rows": 2 * (stages + 1), "foreign": 0, "forwards": stages, "name": NAME}

@@ -143,7 +143,8 @@ def test_a_mistake_is_named_with_its_fix(keys, message):
         ({"pipeline.use_reentrant": False}, "belongs in the 'pipeline' section"),
         ({"lr": 0.1}, "'optimizer.params.lr'"),
         ({"my_run_name": "a"}, "ignored.$"),
-        ({"wandb": {"enabled": True}}, "no such logs"),
+        ({"comet": {"enabled": True}}, "no such logs"),
+        ({"wandb": {"enabled": True, "projekt": "x"}}, "wandb.projekt"),
         ({"pipeline": {"shuffle_seed": 1}}, "unless 'pipeline.shuffle'"),
     ],
 )

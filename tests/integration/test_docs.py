@@ -1,5 +1,6 @@
 """The code in the manual and in the released manual runs, links resolve, and every setting is documented."""
 
+import argparse
 import dataclasses
 import json
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 from support.families import make_tokenizer, tiny_model
 
+from stagewise.cli.finetune.options import add_arguments, resolve
 from stagewise.config import Pipeline, load_settings
 
 ROOT = Path(__file__).parents[2]
@@ -32,7 +34,7 @@ def blocks(page, language):
 
 def test_python_blocks_run_on_two_ranks(tmp_path):
     scripts = {f"{page.stem}_{n}.py": code for page in PAGES for n, code in enumerate(blocks(page, "python"))}
-    scripts = {f"current/{name}": code for name, code in scripts.items()}
+    scripts = {f"current/{name}": code for name, code in scripts.items() if "stagewise.launch(" not in code}
     released = {f"released/{path.stem}.py": path.read_text(encoding="utf-8") for path in RELEASED_BLOCKS}
     assert len(released) == 10
     scripts |= {name: code for name, code in released.items() if code not in scripts.values()}
@@ -51,6 +53,20 @@ def test_python_blocks_run_on_two_ranks(tmp_path):
     losses = [float(loss) for loss in re.findall(r"^step \d+: loss (\S+)", job.stdout, re.MULTILINE)]
     assert losses[2] < losses[0]  # the README's
     assert (tmp_path / "current" / "adapter" / "adapter_model.safetensors").exists()
+
+
+def test_python_blocks_that_start_their_own_ranks(capsys):
+    (code,) = (code for page in PAGES for code in blocks(page, "python") if "stagewise.launch(" in code)
+    exec(code, {})
+    assert capsys.readouterr().out.splitlines()[-1] == code.rpartition("# ")[2].strip()
+
+
+def test_yaml_blocks_are_valid_options(tmp_path):
+    (text,) = (text for page in PAGES for text in blocks(page, "yaml"))
+    (tmp_path / "run.yaml").write_text(text)
+    add_arguments(parser := argparse.ArgumentParser())
+    resolve(options := parser.parse_args(["--config", str(tmp_path / "run.yaml")]))
+    assert (options.lr, options.merge) == (2e-4, True)
 
 
 @pytest.mark.filterwarnings("error")

@@ -52,7 +52,7 @@ _SWITCHES = (
     ("sparse_gradients", "sparse gradient reduction"),
 )
 
-_MONITORS = ("comet", "wandb")
+_MONITORS = ("comet",)
 
 FOREIGN_KEYS = (
     *_IGNORED,
@@ -71,7 +71,7 @@ FOREIGN_KEYS = (
 
 def check_unsupported_features(config: Section) -> None:
     for key, feature in _SWITCHES:
-        if _is_enabled(config, key):
+        if is_enabled(config, key):
             _unsupported(key, feature, "Switch it off or remove it.")
     _check_compression(config.section("compression_training"))
     # These have no flag: a non-empty section enables the feature.
@@ -94,10 +94,10 @@ def check_unsupported_features(config: Section) -> None:
 
 def unsupported_monitor_warnings(config: Section) -> list[str]:
     """Return a warning for each enabled monitor. Training is unaffected, but the user expects its logs."""
-    return [f"'{key}' is enabled, but stagewise writes no such logs." for key in _MONITORS if _is_enabled(config, key)]
+    return [f"'{key}' is enabled, but stagewise writes no such logs." for key in _MONITORS if is_enabled(config, key)]
 
 
-def _is_enabled(config: Section, key: str) -> bool:
+def is_enabled(config: Section, key: str) -> bool:
     if not isinstance(config.values.get(key), Mapping):
         return config.flag(key, False)
     section = config.section(key)

@@ -10,7 +10,7 @@ from typing import Any
 
 from stagewise.config.batch import BATCH_KEYS, read_batch
 from stagewise.config.files import read_file
-from stagewise.config.foreign import FOREIGN_KEYS, check_unsupported_features, unsupported_monitor_warnings
+from stagewise.config.foreign import FOREIGN_KEYS, check_unsupported_features, is_enabled, unsupported_monitor_warnings
 from stagewise.config.offload import read_offload, read_required_offload
 from stagewise.config.precision import PRECISION_KEYS, read_precision
 from stagewise.config.section import Section, as_float, nearest, wrong_value
@@ -32,6 +32,7 @@ _TOP_KEYS = (
     "zero_optimization",
     "wall_clock_breakdown",
     *_MONITORS,
+    "wandb",
     *PRECISION_KEYS,
 )
 _PIPELINE_KEYS = tuple(field.name for field in fields(Pipeline))
@@ -74,6 +75,7 @@ def load_settings(config: Mapping[str, Any] | str | os.PathLike[str], replicas: 
         steps_per_print=_read_steps_per_print(top),
         dataloader_drop_last=top.flag("dataloader_drop_last", False),
         monitors={name: folder for name in _MONITORS if (folder := _read_monitor(top.section(name)))},
+        wandb=_read_wandb(top),
         wall_clock_breakdown=top.flag("wall_clock_breakdown", False),
         batch=read_batch(top, replicas),
     )
@@ -131,6 +133,17 @@ def _read_monitor(section: Section) -> Path | None:
             raise section.wrong(key, "text")
         parts[key] = section.values[key]
     return Path(*parts.values()).expanduser() if section.flag("enabled", False) else None
+
+
+def _read_wandb(top: Section) -> dict[str, str] | None:
+    """Return the arguments of `wandb.init`. Earlier releases ignored this section, so its mistakes are warnings."""
+    if not is_enabled(top, "wandb"):
+        return None
+    given = top.values["wandb"] if isinstance(top.values["wandb"], Mapping) else {}
+    names = {"project": "project", "group": "group", "team": "entity", "name": "name", "output_path": "dir"}
+    for key in given.keys() - {"enabled", *names}:
+        warnings.warn(f"'wandb.{key}' is not known, and is ignored. The keys are {', '.join(names)}.", stacklevel=3)
+    return {name: str(given[key]) for key, name in names.items() if given.get(key) is not None}
 
 
 def _read_pipeline(section: Section) -> Pipeline:

@@ -77,6 +77,8 @@ class Settings:
     """What DeepSpeed's keys offload, whether or not that is needed."""
     monitors: Mapping[str, Path] = field(default_factory=dict)
     """The output directory of each enabled monitor, keyed by its section name."""
+    wandb: Mapping[str, str] | None = None
+    """The arguments of `wandb.init`, if that monitor is enabled."""
     wall_clock_breakdown: bool = False
     reduce_bucket_bytes: int = 25 * 2**20
 

@@ -20,6 +20,7 @@ from stagewise.checkpointer.saving import Options
 from stagewise.checkpointer.train_state import TrainState
 from stagewise.config.section import Section
 from stagewise.engine.evaluation import Evaluation, evaluation_mode
+from stagewise.engine.generation import generate
 from stagewise.engine.parts import EngineParts
 from stagewise.engine.timing import StepTimer
 from stagewise.engine.training import TrainingStep
@@ -88,15 +89,22 @@ class PipelineEngine(nn.Module):
                 self.data_iterator = data_iter
             if not self.module.training:
                 self.train()
-            step = TrainingStep(self._parts, self.optimizer, self._plan, self.micro_batches)
-            for plan in step.replan(self._plan):
-                self._plan = plan
-            with self._timer.timing(self._plan), step.running(self._plan):
-                step.forward_backward(self._plan)
-                self.metrics = (outcome := step.reduce()).metrics
-                step.optimizer_step(outcome, self.lr_scheduler, self.train_batch_size())
-        step.log(outcome, self.get_lr)
-        return outcome.loss
+            with self.stepping() as step:
+                step.clip(self.gradient_clipping())
+                step.optimizer_step(self.lr_scheduler)
+        step.log(self.get_lr)
+        return step.outcome.loss
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[TrainingStep]:
+        """Internal: run a step's forward and backward passes. The caller clips the gradients and steps."""
+        step = TrainingStep(self._parts, self.optimizer, self._plan, self.micro_batches, self.train_batch_size())
+        for plan in step.replan(self._plan):
+            self._plan = plan
+        with self._timer.timing(self._plan), step.running(self._plan):
+            step.forward_backward(self._plan)
+            self.metrics = step.outcome.metrics
+            yield step
 
     def eval_batch(
         self,
@@ -132,11 +140,39 @@ class PipelineEngine(nn.Module):
             self._comm.require_agreement(
                 {"eval_batch's options": str((bool(compute_loss), averages, bool(bcast_loss)))}
             )
-            self._parts.updater.synchronize(self.optimizer)
+            self.synchronize_weights()
             run = Evaluation(self._parts, count, compute_loss, averages, return_logits)
             outcome = run.run(self._plan, self.optimizer, data_iter)
             self.metrics, result = outcome.metrics, run.result(outcome, bcast_loss)
             return (result, run.last_output) if return_logits else result
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model's own `generate` through the stages, each of which keeps its part of the key-value cache.
+
+        All ranks must call this. The stages of a pipeline must pass the same arguments; replicas may pass others.
+
+        Args:
+            *args: Passed to `generate`. Tensors are moved to this rank's device.
+            **kwargs: Passed to `generate`, such as `input_ids`, `attention_mask` and `max_new_tokens`.
+
+        Returns:
+            The result of `generate`, on every rank. Sampling uses the random numbers of rank 0.
+
+        Raises:
+            ConfigError: If the model has no `generate`.
+            PipelineError: If `generate` raises, or the stages' inputs differ. Training can continue afterwards.
+
+        Example:
+            >>> tokens = engine.generate(**tokenizer(["To be"], return_tensors="pt"), max_new_tokens=20)
+        """
+        with self._comm.call("generate"), evaluation_mode(self.module):
+            self._comm.check_same_call("generate")
+            self.synchronize_weights()
+            return generate(self._parts.stage, args, kwargs)
+
+    def synchronize_weights(self) -> None:
+        """Internal: copy what the script has written to a weight to its tied and master copies."""
+        self._parts.updater.synchronize(self.optimizer)
 
     def trace(self, path: str | os.PathLike[str]) -> Trace:
         """Record the training steps inside a `with` block, on all ranks, in one Chrome trace.
@@ -157,7 +193,7 @@ class PipelineEngine(nn.Module):
         """
         with self._comm.call("full_state_dict"):
             self._comm.check_same_call("full_state_dict")
-            self._parts.updater.synchronize(self.optimizer)
+            self.synchronize_weights()
             return gather_state(self._parts.stage, self._parts.executor.p2p)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -264,7 +300,7 @@ class PipelineEngine(nn.Module):
     def _checkpointing(self, call: str) -> Iterator[TrainState]:
         with self._comm.call(call):
             self._comm.check_same_call(call)
-            self._parts.updater.synchronize(self.optimizer)
+            self.synchronize_weights()
             try:
                 parts = self._parts
                 parts.saver.wait()

@@ -175,7 +175,7 @@ def build_engine(
     stage, grid = model.finalize_stage(plan), model.mpu()
     with grid.comm.propagate_errors("initialize"):
         stage.offload(plan.offload)
-        monitors = Monitors(settings.monitors if grid.global_rank == 0 else {})
+        monitors = Monitors(settings.monitors, settings.wandb) if grid.global_rank == 0 else Monitors({}, None)
     parts = EngineParts(
         stage=stage,
         settings=settings,

@@ -21,8 +21,11 @@ logger = logging.getLogger(__name__)
 class TrainingStep:
     """Creating one fetches its micro-batches. Call the next three phases inside `running`."""
 
-    def __init__(self, parts: EngineParts, optimizer: Any, plan: Plan, count: int) -> None:
-        """With automatic micro-batches, `count` is a number of rows."""
+    outcome: Outcome  # the averages of the loss and the metrics over all ranks
+
+    def __init__(self, parts: EngineParts, optimizer: Any, plan: Plan, count: int, samples: int) -> None:
+        """With automatic micro-batches, `count` is a number of rows. `samples` counts all replicas."""
+        self._samples, self._is_finite = samples, False
         self._parts, self._optimizer, self._count, self._has_own_labels = parts, optimizer, count, False
         if parts.automatic is None:
             self._batches, self._has_own_labels = parts.fetcher.fetch("train_batch", parts.data.current(), count)
@@ -57,8 +60,9 @@ class TrainingStep:
             self._losses = Losses(stage.grid, self._count, parts.updater.scaler.state.scale)
             self._run_program(plan)
             stage.grid.comm.begin("the optimizer step")
-            self._norms = parts.updater.sum_gradients(self._optimizer)
+            norms = parts.updater.sum_gradients(self._optimizer)
             if not stage.definition.must_repeat():
+                self.outcome = self._losses.all_reduce(norms)
                 return
             parts.updater.clear_gradients(self._optimizer)
             self._buffers.undo()
@@ -81,26 +85,31 @@ class TrainingStep:
         self._parts.executor.run(plan.programs[stage.id], step, plan.bundle, backlog_for(plan.offload))
         self._buffers.check_shared_buffers()
 
-    def reduce(self) -> Outcome:
-        """Average the loss and the metrics over all ranks."""
-        return self._losses.all_reduce(self._norms)
+    def clip(self, limit: float) -> None:
+        """Unscale the gradients, and clip their norm unless `limit` is 0."""
+        if rescale := self.outcome.rescale:
+            self._is_finite = self._parts.updater.clip(self.outcome.sums, rescale, limit, self._parts.progress.steps)
 
-    def optimizer_step(self, outcome: Outcome, scheduler: Any, samples: int) -> None:
-        """`samples` is the number in the step, over all replicas."""
-        updater, progress = self._parts.updater, self._parts.progress
-        if not outcome.rescale:
+    def optimizer_step(self, scheduler: Any = None) -> bool:
+        """Return whether the optimizer stepped."""
+        updater, progress, samples = self._parts.updater, self._parts.progress, self._samples
+        if not self.outcome.rescale:
             self._buffers.undo()
-            return
-        if not updater.step(self._optimizer, outcome.sums, outcome.rescale, progress.steps):
+            return False
+        if self._is_finite:
+            updater.step(self._optimizer, progress.steps)
+            if scheduler is not None:
+                scheduler.step()
+        else:
             progress.skipped_steps += 1
             self._buffers.undo()
-        elif scheduler is not None:
-            scheduler.step()
         del self._buffers  # NCCL would not wait for the delayed copy of a buffer that is copied on write
         updater.share_buffers()
         progress.steps, progress.samples, progress.evaluations = progress.steps + 1, progress.samples + samples, 0
+        return self._is_finite
 
-    def log(self, outcome: Outcome, get_lr: Callable[[], list[float]]) -> None:
+    def log(self, get_lr: Callable[[], list[float]]) -> None:
+        outcome = self.outcome
         parts, steps, every = self._parts, self._parts.progress.steps, self._parts.settings.steps_per_print
         is_fp16 = parts.settings.precision.weights is torch.float16
         scale = {"loss_scale": parts.updater.scaler.state.scale} if is_fp16 else {}

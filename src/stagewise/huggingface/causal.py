@@ -96,7 +96,7 @@ class ReplayedLanguageModel(GeneralModel):
     def _define(self, **fields: Any) -> ModelDefinition:
         fields["example"], loss_fn = vars(self).pop("_given")  # the planner must not profile a made-up example
         fields |= {"loss_fn": own_loss} if loss_fn is None else {}  # it reports missing labels
-        return _Definition(program=self._program, save=vars(self).pop("_save"), read=vars(self).pop("_read"), **fields)
+        return _Definition(program=self._program, read=vars(self).pop("_read"), **vars(self).pop("_fields"), **fields)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -13,6 +13,7 @@ from torch import nn
 from stagewise.config import Precision
 from stagewise.huggingface.batches import read_batch, warn_of_unread_keys
 from stagewise.huggingface.companions import Source
+from stagewise.huggingface.generation import of_language_model
 from stagewise.huggingface.layers import LossOutput, Part, SplitContext
 from stagewise.huggingface.losses import slice_size
 from stagewise.huggingface.packing import row_lengths
@@ -25,6 +26,7 @@ from stagewise.model.layer_list import LayerList
 from stagewise.model.parameter_index import Key
 from stagewise.model.rows import RowFormat
 from stagewise.model.stage import PipelineStage
+from stagewise.splitting.spmd import WholeModel
 from stagewise.utils.averages import Mean
 
 
@@ -89,10 +91,17 @@ class LanguageModelDefinition(ModelDefinition):
     def fqn(self, key: Key) -> str:
         return self.paths[key.layer] + key.name if key.layer < len(self.paths) else super().fqn(key)
 
+    def whole_model(self, stage: PipelineStage) -> WholeModel:
+        self._follow_generation_config()
+        return of_language_model(stage, unwrapped(self.skeleton)[0], self.context.structure, self.context.dtype)
+
     def save_pretrained(self, stage: PipelineStage, folder: str | os.PathLike[str], gather: Gather) -> None:
+        self._follow_generation_config()
+        save_pretrained(stage, self.skeleton, self.sources, folder, gather)
+
+    def _follow_generation_config(self) -> None:
         if (inner := self.context.outer_hooks[0].module()) is not None:  # the script may have replaced this config
             unwrapped(self.skeleton)[0].generation_config = inner.generation_config
-        save_pretrained(stage, self.skeleton, self.sources, folder, gather)
 
 
 def own_loss(output: LossOutput, _labels: object) -> Mean:

@@ -1,7 +1,9 @@
 """Connect the general splitter with weight files, and with the library that a model comes from, if it has one."""
 
+import copy
 import functools
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -9,6 +11,7 @@ from torch import nn
 from stagewise.checkpointer.folders import exporting
 from stagewise.checkpointer.weight_files import STEMS, attach, open_weights
 from stagewise.errors import ConfigError
+from stagewise.huggingface.generation import of_program
 from stagewise.huggingface.preparing import base_of, is_model_of, models_in, row_format_of, without_caches
 from stagewise.model.sharding import Sharder
 from stagewise.model.stage import PipelineStage
@@ -24,6 +27,10 @@ if TYPE_CHECKING:
     from stagewise.huggingface.weights import PretrainedWeights
 
 Folder = str | os.PathLike[str]
+
+
+class WithAuxiliaries(nn.ModuleDict):
+    """A `model`, and others that only its loss uses, such as a frozen reference. `save_pretrained` saves the first."""
 
 
 class GeneralModel(ReplayModule):
@@ -52,7 +59,7 @@ class GeneralModel(ReplayModule):
         loss = default_loss if compute_loss is None else compute_loss
         request = Request(model, loss, example, blocks, stored, without_caches(model))
         vars(self)["_files"] = None if weights is None else (model, stored, weights)
-        super().__init__(request, _saver(model, pretrained), num_stages, **arguments)
+        super().__init__(request, {"save": _saver(model, pretrained), "as_whole": of_program}, num_stages, **arguments)
         self.pipeline_definition.rows = row_format_of(model)
 
     def _prepare(self, rng: RNG, sharder: Sharder) -> None:
@@ -85,6 +92,8 @@ def _rebuild_buffers(model: nn.Module) -> None:
 
 
 def _saver(model: Any, pretrained: "PretrainedWeights | None") -> Save:
+    if isinstance(model, WithAuxiliaries):
+        return functools.partial(_save_part, _saver(model["model"], pretrained), "model.")
     if is_model_of("transformers", model) or is_model_of("peft", model):
         return _transformers_saver(model, pretrained)
     if is_model_of("diffusers", model):
@@ -95,6 +104,17 @@ def _saver(model: Any, pretrained: "PretrainedWeights | None") -> Save:
             export.write_weights()
 
     return save
+
+
+def _save_part(save: Save, prefix: str, stage: Any, folder: Folder, gather: Gather) -> None:
+    part = copy.copy(stage)
+    part.fqn = lambda key: stage.fqn(key).removeprefix(prefix)
+    part.state_of = lambda layer: _within(stage.state_of(layer), prefix)
+    save(part, folder, lambda names: _within(gather([prefix + name for name in names]) or {}, prefix))
+
+
+def _within(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
 
 
 def _transformers_saver(model: Any, pretrained: "PretrainedWeights | None") -> Save:
@@ -138,14 +158,14 @@ def _diffusers_saver(model: Any) -> Save:
 def _skeleton_of(model: nn.Module) -> Any:
     """Return a copy that shares no tensor with the model, since the tensors of other stages will raise on use."""
 
-    def detach(copy: nn.Module, original: nn.Module) -> nn.Module:
+    def detach(clone: nn.Module, original: nn.Module) -> nn.Module:
         for name, buffer in own_buffers(original).items():
             if buffer is not None:
-                own_buffers(copy)[name] = placeholder(buffer.shape, buffer.dtype)
-        children: dict[str, Any] = own_children(copy)
+                own_buffers(clone)[name] = placeholder(buffer.shape, buffer.dtype)
+        children: dict[str, Any] = own_children(clone)
         for name, child in own_children(original).items():
             if child is not None:
                 children[name] = detach(without_weights(child) if children[name] is child else children[name], child)
-        return copy
+        return clone
 
     return detach(without_weights(model), model)

@@ -70,10 +70,14 @@ def prepare_to_record(model: Any) -> None:
         output_capturing.maybe_install_capturing_hooks(recorders[0])
 
 
+def collector() -> dict[str, list[Tensor]]:
+    """Return the lists in which the running forward pass collects block outputs, such as hidden states."""
+    return output_capturing._active_collector.get() or {}
+
+
 def records() -> dict[str, list[Tensor]]:
     """Return the lists in which the running forward pass collects the block outputs that its loss needs."""
-    lists = output_capturing._active_collector.get() or {}
-    return {name: found for name, found in lists.items() if not _NOT_FOR_LOSS.fullmatch(name)}
+    return {name: found for name, found in collector().items() if not _NOT_FOR_LOSS.fullmatch(name)}
 
 
 @contextlib.contextmanager

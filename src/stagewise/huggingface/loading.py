@@ -320,11 +320,19 @@ def _stored_tensors(name: str, where: dict[str, Any], on_progress: Callable[[str
     return {key: functools.partial(header, key) for key in shard_of}, False
 
 
-def default_lora(rank: int) -> Any:
+def default_lora(
+    rank: int, alpha: float | None = None, dropout: float | None = None, targets: list[str] | None = None
+) -> Any:
     """Return the LoRA config that the `--lora` flag selects."""
     import peft
 
-    return peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank if alpha is None else int(alpha) if alpha.is_integer() else alpha,
+        lora_dropout=dropout or 0.0,
+        target_modules="all-linear" if targets in (None, ["all-linear"]) else targets,
+        task_type="CAUSAL_LM",
+    )
 
 
 def default_quantization(bits: str, dtype: str) -> Any:

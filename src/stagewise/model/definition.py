@@ -104,6 +104,10 @@ class ModelDefinition:
         """Return whether the passes since `start_step` were invalid, and must be run again. All ranks call this."""
         return False
 
+    def whole_model(self, stage: Any) -> Any:
+        """Return the `WholeModel` on which code such as `generate` can run."""
+        raise ConfigError("A list of layers has no generate(). Use a model from split or from_pretrained.")
+
     def save_pretrained(
         self, stage: Any, folder: str | os.PathLike[str], gather: Callable[[Collection[str]], Any]
     ) -> None:

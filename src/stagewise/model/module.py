@@ -86,7 +86,7 @@ class PipelineModule(nn.Module):
         if hasattr(self, "_partition_layers"):
             raise ConfigError("_partition_layers is not supported. Pass a list of split points as partition_method.")
         init_distributed()
-        self._grid = PipelineParallelGrid(topology or _default_topology(num_stages))
+        self._grid = PipelineParallelGrid(topology or default_topology(num_stages))
         self.stage_id, self.num_stages = self._grid.stage_id, self._grid.pipe_parallel_size
         self.global_rank, self.world_size = self._grid.global_rank, self._grid.world_size
         self.activation_checkpoint_interval = activation_checkpoint_interval
@@ -348,7 +348,7 @@ def _layout_for_rounds(rounds: int, placement: str | None, chunks: int | None) -
     return ("loop", rounds) if rounds > 1 else (placement, chunks)
 
 
-def _default_topology(num_stages: int | None) -> ProcessTopology:
+def default_topology(num_stages: int | None) -> ProcessTopology:
     ranks = dist.get_world_size()
     if num_stages is None:
         raise ConfigError(f"PipelineModule needs num_stages (here at most {ranks}) or a topology.")

@@ -51,7 +51,7 @@ class Updater:
     def __init__(self, stage: PipelineStage, settings: Settings) -> None:
         self.norm: float | None = None
         self.scaler = LossScaler(settings.precision.scaling)
-        self._stage, self._grid, self._limit = stage, stage.grid, settings.gradient_clipping
+        self._stage, self._grid = stage, stage.grid
         grid, parameter_index, bucket_bytes = self._grid, stage.parameter_index, settings.reduce_bucket_bytes
         self._held = [entry for entry in parameter_index.parameters if grid.stage_id in entry.stages]
         self._own = [entry for entry in self._held if entry.first.stage == grid.stage_id]
@@ -181,7 +181,7 @@ class Updater:
         )
 
     def sum_gradients(self, optimizer: Any) -> list[float]:
-        """Sum gradients over shards, tied stages and replicas. Return this rank's term of the norms for `step`."""
+        """Sum gradients over shards, tied stages and replicas. Return this rank's term of the norms for `clip`."""
         parameters = self._tensors(self._held)
         self._check_stray_gradients(optimizer, parameters)
         self._adopt_groups(optimizer)
@@ -201,17 +201,20 @@ class Updater:
         contributes = bool(self._zero_owners) or self._grid.data_parallel_id == 0
         return norm_table(self._model_axis.counted_once(each_norm(gradients)) if contributes else {}, self._positions)
 
-    def step(self, optimizer: Any, norms: Sequence[float], rescale: float, number: int) -> bool:
-        """Return whether the optimizer stepped."""
+    def clip(self, norms: Sequence[float], rescale: float, limit: float, number: int) -> bool:
+        """Rescale and clip the gradients. Return whether they are finite."""
         norm, rescale = (total_norm(norms, self._norm_dtype, self._grid.comm.device), rescale / self.scaler.state.scale)
         norm = norm if norm is None or rescale == 1.0 else norm * rescale
         self.norm = 0.0 if norm is None else float(norm)
         if not self._check_norm(norm, number):
             return False
-        clipped = clip_factor(norm, self._limit) if self._limit and norm is not None else None
+        clipped = clip_factor(norm, limit) if limit and norm is not None else None
         if clipped is not None or rescale != 1.0:
             factor = rescale if clipped is None else clipped * rescale
             multi_tensor.mul_(list(self._gradients.values()), float(factor))
+        return True
+
+    def step(self, optimizer: Any, number: int) -> None:
         self._stage.definition.rng.start("update", number)  # a stochastic optimizer must match on all replicas
         own = self._tensors(self._own) if self._has_masters else {}
         if self._masters.is_on_host:
@@ -221,7 +224,6 @@ class Updater:
             optimizer.step()
         self._broadcast_weights(own)
         self._writes.record()
-        return True
 
     def _step_on_host(self, optimizer: Any, own: dict[Key, Tensor]) -> None:
         begin, masters = self._grid.comm.begin, self._masters.master_weights

@@ -1,17 +1,25 @@
-"""Write a run's metrics to CSV files or TensorBoard, with DeepSpeed's tags."""
+"""Write a run's metrics to CSV files, TensorBoard or Weights & Biases, with DeepSpeed's tags."""
 
 import csv
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from stagewise.errors import ConfigError
+from stagewise.utils.extras import require_extra
 
 
 class Monitors:
-    def __init__(self, folders: Mapping[str, Path]) -> None:
+    def __init__(self, folders: Mapping[str, Path], wandb: Mapping[str, str] | None) -> None:
         """`folders` maps the name of each enabled config section to its output directory."""
         self._writers = [_WRITERS[name](_make_directory(name, folder)) for name, folder in folders.items()]
+        try:
+            self._writers += [] if wandb is None else [_wandb(wandb)]
+        except Exception as error:  # a missing login or network must not prevent training
+            text = f"'wandb' is enabled, but nothing is logged there. {type(error).__name__}: {error}"
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
 
     def write(self, samples: int, metrics: Callable[[], Mapping[str, float]]) -> None:
         for name, value in metrics().items() if self._writers else ():
@@ -51,6 +59,16 @@ def _tensorboard(folder: Path) -> Callable[[str, float, int], None]:
         writer.flush()
 
     return write
+
+
+def _wandb(arguments: Mapping[str, str]) -> Callable[[str, float, int], None]:
+    require_extra("wandb")
+    import wandb
+
+    settings: dict[str, Any] = {"project": os.environ.get("WANDB_PROJECT", "stagewise"), **arguments}
+    run = wandb.run or wandb.init(**settings)
+    run.define_metric("Train/Samples/*", step_metric="samples")  # the script may log its own steps to the same run
+    return lambda tag, value, samples: run.log({tag: value, "samples": samples})
 
 
 _WRITERS = {"csv_monitor": _csv, "tensorboard": _tensorboard}

@@ -8,9 +8,8 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function
 
-from stagewise.utils.torch_private import is_function_mode_enabled
+from stagewise.utils.once import runs_once
 
 
 @dataclass(frozen=True)
@@ -96,11 +95,13 @@ def report(name: str, value: Mean | Tensor | float) -> None:
     record_metric(name, *((value.total, value.count) if isinstance(value, Mean) else (value,)))
 
 
+def is_in_step() -> bool:
+    """Return whether a step's forward pass is running, and no trial such as the profiler's."""
+    return _metrics.get() is not None
+
+
+@runs_once
 def record_metric(name: str, *parts: Any) -> None:
-    """This is a torch function, so that a split model, whose stages all run its loss code, can run it only once."""
-    if is_function_mode_enabled():
-        handle_torch_function(record_metric, (), name, *parts)
-        return
     accumulators, value = _metrics.get(), Mean(*parts) if parts[1:] else parts[0]
     if accumulators is not None:
         accumulators.setdefault(str(name), MeanAccumulator()).add(value, f"the metric {name!r}")

@@ -2,11 +2,11 @@
 
 from importlib.util import find_spec
 
-_EXTRAS = {"bitsandbytes": "quantization", "accelerate": "quantization"}
+_EXTRAS = {"bitsandbytes": "quantization", "accelerate": "quantization", "tensorboard": "tensorboard", "wandb": "wandb"}
 
 
-def require_extra(*packages: str) -> None:
+def require_extra(*packages: str, extra: str | None = None) -> None:
     for package in packages:
         if find_spec(package) is None:
-            extra = _EXTRAS.get(package, "huggingface")
+            extra = extra or _EXTRAS.get(package, "huggingface")
             raise ImportError(f"{package} is not installed. Install the extra: pip install 'stagewise[{extra}]'")

@@ -311,6 +311,17 @@ def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     module._compiled_call_impl = types.MethodType(wrapped, module)
 
 
+@contextlib.contextmanager
+def wrapping_call(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Apply `wrap_call` inside a `with` block."""
+    before = module._compiled_call_impl
+    wrap_call(module, wrapper)
+    try:
+        yield
+    finally:
+        module._compiled_call_impl = before
+
+
 def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks)
 

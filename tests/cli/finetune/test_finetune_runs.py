@@ -2,10 +2,13 @@
 
 import argparse
 import contextlib
+import csv
 import io
 import json
 import re
 import shutil
+import signal
+import time
 import warnings
 from datetime import datetime
 from pathlib import Path
@@ -14,13 +17,18 @@ import peft
 import pytest
 import torch
 import transformers
+from support.commands import started
 from support.families import TEMPLATE, make_tokenizer, tiny_model
 from support.ranks import on_ranks
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from stagewise import ConfigError
+from stagewise.cli.arguments import UsageError
 from stagewise.cli.finetune import add_arguments
 from stagewise.cli.finetune import job as jobs
 from stagewise.cli.finetune.files import HELD_BACK
+from stagewise.cli.finetune.merging import merge
+from stagewise.cli.finetune.options import resolve
 from stagewise.cli.finetune.training import Training
 
 OLD = Path(__file__).parents[2] / "fixtures" / "finetune-format-1"
@@ -159,3 +167,123 @@ def test_such_a_model_must_shift_its_labels(folder):
     tiny_model("trocr", decoder_layerdrop=0.1, layerdrop=0.1).save_pretrained(folder / "base")
     with pytest.raises(ConfigError, match="expects shifted labels"):
         prepare(folder, "")
+
+
+@pytest.mark.parametrize("bits", ["4bit", "8bit"])
+def test_a_quantized_run_learns_and_must_be_resumed_as_one(folder, bits):
+    said = finetune(folder, f"--steps=2 --batch=2 --lr=1e-2 --lora=2 --quantize={bits}")
+    assert losses(said)[-1] < losses(said)[0], said
+    assert not torch.equal(logits(folder / "out"), logits(folder / "base"))
+    with pytest.raises(ConfigError, match="another --quantize"):
+        prepare(folder, "--steps=4 --lora=2")
+
+
+def test_validation_data_history_and_samples(folder):
+    chat = [{"role": "user", "content": "a dog"}, {"role": "assistant", "content": "sees the café"}]
+    (folder / "eval.jsonl").write_text((json.dumps({"messages": chat}) + "\n") * 3)
+    options, out = f"--batch=2 --lr=1e-2 --save-every=2 --eval-data={folder / 'eval.jsonl'}", folder / "out"
+    finetune(folder, f"--steps=2 {options}")
+    with open(out / "history.csv", "a") as file:
+        file.write("3,99.0,0.1,\n")  # as if a step had been lost in a crash
+    said = finetune(folder, f"--steps=4 {options} --report-to=tensorboard")
+
+    model, tokenizer = (
+        kind.from_pretrained(out) for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
+    )
+    ids = tokenizer("dog user a dog <end> assistant sees the café <end>", return_tensors="pt").input_ids
+    expected = model(ids, labels=ids.masked_fill(torch.arange(10) < 6, -100)).loss.item()
+    rows = list(csv.DictReader((out / "history.csv").read_text().splitlines()))
+    assert [(row["step"], bool(row["validation_loss"])) for row in rows] == [(str(n), n % 2 == 0) for n in range(5)]
+    assert float(rows[3]["loss"]) < 99
+    assert [losses(said)[-1], float(rows[4]["validation_loss"])] == pytest.approx([expected] * 2, abs=1e-4)
+    assert json.loads((out / "finetune.json").read_text())["validation"] == 0
+    assert (out / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert len(EventAccumulator(str(out / "tensorboard")).Reload().Scalars("Train/Samples/train_loss")) == 2
+    sample = json.loads((out / "samples.jsonl").read_text().splitlines()[-1])
+    greedy = model.generate(ids[:, :6], max_new_tokens=32, do_sample=False)[0, 6:]
+    assert sample == {"step": 4, "prompt": tokenizer.decode(ids[0, :6]), "generated": tokenizer.decode(greedy)}
+    assert repr(sample["generated"]) in said
+
+
+def test_lora_options_and_merging(folder):
+    options, out = (
+        "--batch=2 --lr=1e-1 --lora=2 --lora-alpha=3 --lora-dropout=0.1 --lora-targets=q_proj,up_proj",
+        folder / "out",
+    )
+    finetune(folder, f"--steps=1 {options}")
+    for steps, more in ((2, "--merge"), (3, "")):  # a run that was merged once stays so
+        on_ranks(2, train, job := prepare(folder, f"--steps={steps} {options} {more}"))
+        merge(job)
+    config = peft.PeftConfig.from_pretrained(out / "adapter")
+    assert (config.lora_alpha, config.lora_dropout, config.target_modules) == (3, 0.1, {"q_proj", "up_proj"})
+    assert not (out / "adapter_config.json").exists()
+    torch.testing.assert_close(logits(out), logits(out / "adapter"))
+    assert not torch.allclose(logits(out), logits(folder / "base"), atol=1e-3)
+    with pytest.raises(ConfigError, match="another --lora-alpha"):
+        prepare(folder, f"--steps=4 {options} --lora-alpha=4")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--lora-alpha=3", "Add --lora"),
+        ("--merge", "--merge needs"),
+        ("--lora=2 --lora-targets=q_proj,v_prj", "'v_prj', which is no module .* 'v_proj'"),
+    ],
+)
+def test_lora_options_that_would_do_nothing(folder, options, message):
+    with pytest.raises(ConfigError, match=message):
+        prepare(folder, options)
+
+
+def resolved(*words):
+    add_arguments(parser := argparse.ArgumentParser())
+    resolve(options := parser.parse_args(map(str, words)))
+    return options
+
+
+def test_a_config_file_yields_to_the_command_line_and_is_saved_with_the_result(folder):
+    lines = f"model: {folder / 'base'}", f"data: {folder / 'data.jsonl'}", "stages: 2", "learning-rate: 1e-3  # peak"
+    lines += "lora: 2", "lora_targets: [v_proj, q_proj]", "seed: 5", "steps: 9", "pack: no", "memory: 1GiB", "warmup:"
+    (folder / "run.yaml").write_text("\r\n".join(lines), encoding="utf-8-sig")
+    job = jobs.prepare(
+        resolved("--config", folder / "run.yaml", "--out", folder / "out", "--seed=0", "--epochs=8", "--pack")
+    )
+    assert (job.lr, job.lora_targets, job.seed, job.pack, job.memory) == (1e-3, ["q_proj", "v_proj"], 0, True, 2**30)
+    assert job.steps != 9
+    again = jobs.prepare(resolved("--config", folder / "out" / "settings.yaml"))
+    assert vars(again) | {"date": job.date, "lora_alpha": None} == vars(job)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("stages: 2\nlora_rnak: 2", "line 2: 'lora_rnak' is not an option"),
+        ("lr: 1\nlearning_rate: 2", "line 2: 'lr' is given twice"),
+        ("stages: two", "line 1: .*whole number"),
+        ("lora:\n  r: 8", "'lora' takes one value"),
+        ("pack: 1", "true or false"),
+        ("steps: 1\nepochs: 1", "both 'steps' and 'epochs'"),
+        ("a: [", "not valid YAML"),
+        ("", "one option on each line"),
+        ("stages: 2", "required: MODEL, DATA, --out"),
+    ],
+)
+def test_a_bad_config_file(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        resolved("--config", tmp_path / "run.yaml")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_step_that_is_running(folder, number):
+    words = "finetune base --stages 2 data.jsonl --out out --steps 100000 --save-every 100000 --batch 2 --samples 0"
+    history = folder / "out" / "history.csv"
+    with started(folder, *words.split()) as job:
+        while job.poll() is None and not (history.exists() and len(history.read_text().splitlines()) > 4):
+            time.sleep(0.1)
+        job.send_signal(number)
+        said, errors = job.communicate(timeout=60)
+    step = history.read_text().splitlines()[-1].partition(",")[0]
+    assert (job.returncode, f"Saved step {step}." in said) == (128 + number, True), errors
+    assert f"Resuming from step {step}." in finetune(folder, f"--steps={int(step) + 1}")

@@ -9,58 +9,46 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stagewise.cli import arguments as kinds
-from stagewise.cli.arguments import UsageError, positive_integer
+from stagewise.cli.arguments import UsageError
 from stagewise.cli.finetune import first_format
 from stagewise.cli.finetune.files import TOKENS
+from stagewise.cli.finetune.options import add_arguments as add_arguments
+from stagewise.cli.finetune.options import resolve
 from stagewise.cli.finetune.records import read_records
 from stagewise.cli.finetune.sources import files_of
 from stagewise.cli.launch import launch
 from stagewise.utils.text import counted, listed
 
 SUMMARY = "Fine-tune a causal language model on text, examples or chats."
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub name or a folder")
-    add("data", type=Path, metavar="DATA", help="a text, JSON, JSONL, CSV, TSV or Parquet file, folder or hub name")
-    add("--stages", type=positive_integer, required=True, metavar="N")
-    add("--out", type=Path, required=True, metavar="DIR", help="for the result; the same command resumes from it")
-    add("--replicas", type=positive_integer, default=1, metavar="N", help="copies of the pipeline (1)")
-    duration = parser.add_mutually_exclusive_group()
-    duration.add_argument("--steps", type=positive_integer, metavar="N")
-    duration.add_argument("--epochs", type=kinds.positive_number, metavar="X", help="passes over the data (1)")
-    add("--lora", type=positive_integer, metavar="RANK", help="train adapters on all linear layers, and nothing else")
-    add("--memory", type=kinds.size, metavar="SIZE", help="the budget of each rank (90%% of what is free)")
-    add("--quantize", choices=kinds.QUANTIZATIONS, help="the frozen weights, with bitsandbytes; needs --lora")
-    add("--offload", action="store_true", help="use host memory where that is faster (only if nothing else fits)")
-    add("--lr", "--learning-rate", type=kinds.positive_number, metavar="X", help="peak LR (5e-5; with --lora 3e-4)")
-    add("--warmup", type=kinds.whole_number, metavar="STEPS", help="(5%% of the steps, at most 100)")
-    add("--weight-decay", type=kinds.number, default=0.0, metavar="X", help="(0)")
-    add("--batch", "--batch-size", type=positive_integer, metavar="ROWS", help="per step (8 micro-batches a replica)")
-    add("--micro-batch", type=positive_integer, metavar="ROWS", help="(chosen for each step, to balance their cost)")
-    add("--length", type=positive_integer, metavar="TOKENS", help="row length (512 for text, 2048 for records)")
-    add("--pack", action="store_true", help="put several records into a row, in place of padding")
-    add("--validation", type=kinds.whole_number, metavar="ROWS", help="validation rows (5%%, at most 32)")
-    add("--save-every", type=positive_integer, metavar="STEPS", help="(a quarter of the steps, at most 200)")
-    add("--dtype", type=kinds.dtype_name, help="(bfloat16 on a GPU that has it, else float32)")
-    add("--seed", type=kinds.whole_number, default=0, metavar="N", help="(0)")
+_STOP_SECONDS = 600  # after a signal, in which the ranks finish their step and save
 
 
 def execute(options: argparse.Namespace) -> int:
-    kinds.require_extra("transformers", *["peft"] * bool(options.lora), *["bitsandbytes"] * bool(options.quantize))
+    kinds.require_extra("transformers")
+    resolve(options)
+    kinds.require_extra(
+        *["peft"] * bool(options.lora), *["bitsandbytes"] * bool(options.quantize), *options.report_to or ()
+    )
     if options.batch and options.batch % (rows := (options.micro_batch or 1) * options.replicas):
         raise UsageError(f"--batch must be a multiple of --micro-batch × --replicas, which is {rows}.")
     if not first_format.holds_run(options.out):  # such a run read its data by older rules
         _check_data(options.data)
+    if options.eval_data is not None:
+        if not options.eval_data.is_file():  # of a folder, the train split would be read
+            raise UsageError(f"--eval-data must name a file, but '{options.eval_data}' is none.")
+        _check_data(options.eval_data)
     from stagewise.cli.finetune.job import prepare
+    from stagewise.cli.finetune.merging import merge
 
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_STOP_SECONDS))
     try:
         with _locked(options.out, options.out / TOKENS):
-            prepare(options)
+            job = prepare(options)
             program = ["-P", "-m", "stagewise.cli.finetune.training", str(options.out)]
-            return launch(program, options.stages * options.replicas)
+            if (code := launch(program, options.stages * options.replicas)) == 0 and job.merge:
+                merge(job)
+            return code
     except OSError as error:
         raise UsageError(f"'{error.filename or options.out}' cannot be written: {error.strerror}.") from None
 

@@ -13,6 +13,8 @@ from typing import BinaryIO, cast
 from stagewise.errors import ConfigError
 
 RECORD, CHECKPOINTS, TOKENS, HELD_BACK = "finetune.json", "checkpoints", ".tokens", "validation.jsonl"
+SETTINGS, HISTORY, PLOT, SAMPLES, ADAPTER = "settings.yaml", "history.csv", "loss.png", "samples.jsonl", "adapter"
+EVAL_TOKENS = f"{TOKENS}/validation"
 MOST_RECORD = 2**24  # characters
 JSON_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 ARROW_SUFFIXES = ".parquet", ".arrow"

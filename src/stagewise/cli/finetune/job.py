@@ -18,19 +18,33 @@ from stagewise.checkpointer.directory import CheckpointDirectory
 from stagewise.checkpointer.manifest import Checkpoint
 from stagewise.cli.arguments import require_extra
 from stagewise.cli.finetune import first_format
-from stagewise.cli.finetune.files import CHECKPOINTS, HELD_BACK, RECORD, TOKENS
+from stagewise.cli.finetune.files import (
+    ADAPTER,
+    CHECKPOINTS,
+    EVAL_TOKENS,
+    HELD_BACK,
+    HISTORY,
+    PLOT,
+    RECORD,
+    SAMPLES,
+    SETTINGS,
+    TOKENS,
+)
+from stagewise.cli.finetune.options import write_file
 from stagewise.cli.finetune.records import has_records
 from stagewise.cli.finetune.rows import DatasetStats, Rows, describe, write_rows
 from stagewise.cli.finetune.suitability import require_suitable
 from stagewise.cli.finetune.templates import Template
 from stagewise.cli.finetune.tokens import tokenized
 from stagewise.errors import ConfigError
-from stagewise.huggingface.loading import build_empty, find_adapter, stored_quantization, wrap_load_errors
+from stagewise.huggingface.loading import build_empty, default_lora, find_adapter, stored_quantization, wrap_load_errors
 from stagewise.huggingface.preparing import row_format_of
 from stagewise.utils.text import counted, listed
 
 _RESULTS = "config.json", "generation_config.json", "adapter_config.json", "model.safetensors*", "model-*-of-*"
-_WRITTEN = *_RESULTS, CHECKPOINTS, HELD_BACK, "tokenizer*", "chat_template.jinja", "vocab.*", "merges.txt"
+_REPORTS = HELD_BACK, HISTORY, PLOT, SAMPLES, SETTINGS
+_WRITTEN = *_RESULTS, *_REPORTS, CHECKPOINTS, "tokenizer*", "chat_template.jinja", "vocab.*", "merges.txt"
+_LORA_OPTIONS = "lora_alpha", "lora_dropout", "lora_targets"
 _HELD_BACK_SHARE, _MOST_HELD_BACK = 0.05, 32
 _LENGTHS = {False: 512, True: 2048}  # by whether the data is records
 _FORMAT = 2  # of finetune.json. A change to any data's tokens needs a new one, or a half-done run cannot resume.
@@ -65,13 +79,20 @@ class Job:
     data_digest: str
     date: str  # the current time as seen by the chat template
     format: int
+    lora_alpha: float | None
+    lora_dropout: float | None
+    lora_targets: list[str] | None
+    merge: bool
+    eval_rows: int | None  # None unless there is --eval-data
+    samples: int
+    report_to: list[str] | None
 
 
 def prepare(options: Any) -> Job:
     """Write the rows and the tokenizer into the output folder."""
     out, data = Path(options.out), options.data
     name = str(Path(options.model).resolve()) if Path(options.model).is_dir() else options.model
-    before = _run_to_resume(out)
+    before = _run_to_resume(out, bool(options.merge))
     is_old = first_format.holds_run(out)
     if is_old and not Path(data).is_file():
         raise _another_run(out, "text")
@@ -80,6 +101,10 @@ def prepare(options: Any) -> Job:
     if adapter is not None:
         _require_same_rank(adapter, options.lora)
     lora = None if adapter else options.lora
+    for key in (key for key in _LORA_OPTIONS if getattr(options, key) is not None and not lora):
+        fix = f"{name!r} is an adapter, which has its own." if adapter else "Add --lora RANK."
+        raise ConfigError(f"{_flag(key)} is for a new adapter. {fix}")
+    lora_options = [getattr(options, key) for key in _LORA_OPTIONS]
     model = build_empty(base, "float32", {})
     config, pack = model.config.get_text_config(), options.pack and is_records
     is_quantized = stored_quantization(model) is not None
@@ -87,7 +112,13 @@ def prepare(options: Any) -> Job:
         raise ConfigError(f"{base!r} is quantized already. Leave --quantize out.")
     if (options.quantize or is_quantized) and not (lora or adapter):
         raise ConfigError("Quantized weights cannot be trained. Add --lora RANK, to train adapters beside them.")
-    require_suitable(model, options.stages, pack, lora)
+    # A run that was merged stays so, since Transformers would apply a later adapter to the merged model beside it.
+    merges = bool(options.merge or before.get("merge"))
+    if merges and (is_quantized or not (lora or adapter) or base == adapter):
+        raise ConfigError(
+            "--merge needs --lora or an adapter's own folder, and a base model whose files are not quantized."
+        )
+    require_suitable(model, options.stages, pack, default_lora(lora, *lora_options) if lora else None)
     longest = getattr(config, "max_position_embeddings", None) or math.inf
     if (length := int(options.length or min(_LENGTHS[is_records], longest))) > longest or length < 2:
         raise ConfigError(f"--length must be from 2 to {longest} for this model.")
@@ -109,7 +140,16 @@ def prepare(options: Any) -> Job:
         print(f"Cut off at --length: {stats.truncated:,}. Left out, with nothing to learn: {stats.dropped:,}.")
     if not stats.rows:
         raise ConfigError(f"{data} leaves nothing to learn in rows of --length {length}.")
-    held = options.validation
+    held, eval_rows = options.validation, None
+    if options.eval_data is not None:
+        source, is_stream = options.eval_data, not has_records(options.eval_data)
+        (out / EVAL_TOKENS).mkdir(exist_ok=True)
+        records = tokenized(source, Template(tokenizer, stop_ids, date), length)
+        if not (
+            found := write_rows(source, records, is_stream, config.vocab_size, length, pack, out / EVAL_TOKENS).rows
+        ):
+            raise ConfigError(f"{source} leaves nothing to evaluate in rows of --length {length}.")
+        held, eval_rows = 0, found if held is None else min(held, found)
     held = min(math.ceil(_HELD_BACK_SHARE * stats.rows), _MOST_HELD_BACK) if held is None else held
     if stats.rows <= held:
         raise ConfigError(f"{data} gives too few rows to hold {held} back. Lower --length or --validation.")
@@ -140,19 +180,32 @@ def prepare(options: Any) -> Job:
         "data_digest": stats.digest,
         "date": date.isoformat(),
         "format": 1 if is_old else _FORMAT,
+        "merge": merges,
+        "eval_rows": eval_rows,
     }
     job = Job(**dict[str, Any](given | derived))
     _require_same_run(out, before, vars(job))
     if before and before.get("quantize") != job.quantize:
         raise _another_run(out, "--quantize")
+    if before and lora:
+        old, new = default_lora(lora, *map(before.get, _LORA_OPTIONS)), default_lora(lora, *lora_options)
+        for key, field in zip(_LORA_OPTIONS, ("lora_alpha", "lora_dropout", "target_modules"), strict=True):
+            if getattr(old, field) != getattr(new, field):
+                raise _another_run(out, _flag(key))
     example = describe(Rows(out / TOKENS, [0])[0], tokenizer)
     encoding = sys.stdout.encoding or "utf-8"
     print(f"The first row:\n{example.encode(encoding, 'backslashreplace').decode(encoding)}", flush=True)
     if changes := _changes(before, job):
         print(f"Changed since the last run in {out}: {', '.join(changes)}.", flush=True)
     (out / RECORD).write_text(json.dumps(vars(job), indent=2))
+    resolved = vars(job) | {"out": out, "validation": options.validation if eval_rows is not None else held}
+    write_file(out / SETTINGS, options, resolved | {"lora_alpha": options.lora_alpha or (lora and 2 * lora)})
     tokenizer.save_pretrained(out)
     return job
+
+
+def _flag(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
 
 
 def _require_same_rank(adapter: str, lora: int | None) -> None:
@@ -218,20 +271,27 @@ def _write_format_1(
     raise _another_run(out, "text")
 
 
-def _run_to_resume(out: Path) -> dict[str, Any]:
+def _run_to_resume(out: Path, merges: bool) -> dict[str, Any]:
     """Return the saved options of the run to resume, or an empty dict if the folder is free for a new run."""
     is_ours = (out / RECORD).exists()
     if is_ours and CheckpointDirectory(out / CHECKPOINTS).tags():
         return json.loads((out / RECORD).read_text())
-    if found := [path.name for pattern in (_RESULTS if is_ours else _WRITTEN) for path in out.glob(pattern)]:
+    patterns = *(_RESULTS if is_ours else _WRITTEN), *[ADAPTER] * merges
+    if found := [path.name for pattern in patterns for path in out.glob(pattern)]:
         what = "a finished model, and no checkpoint to resume" if is_ours else "files that this command did not write"
         raise ConfigError(f"{out} holds {what}. A run would overwrite {listed(found)}, so name another --out.")
     return {}
 
 
 def _require_same_run(out: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
-    titles = {"length": "--length", "pack": "--pack", "model": "model", "data_digest": "text"}
-    for key, title in (titles | {key: f"--{key}" for key in ("lora", "seed", "validation", "batch")}).items():
+    titles = {
+        "length": "--length",
+        "pack": "--pack",
+        "model": "model",
+        "data_digest": "text",
+        "validation": "--validation or --eval-data",
+    }
+    for key, title in (titles | {key: f"--{key}" for key in ("lora", "seed", "batch")}).items():
         if before and key in now and before[key] != now[key]:
             raise _another_run(out, title)
 
@@ -243,7 +303,7 @@ def _another_run(out: Path, title: str) -> ConfigError:
 def _changes(before: dict[str, Any], job: Job) -> list[str]:
     """List the changed options. They take effect even if an option was only omitted this time."""
     return [
-        f"--{key.replace('_', '-')} from {before[key] if before[key] is not None else 'its default'} to "
+        f"{_flag(key)} from {before[key] if before[key] is not None else 'its default'} to "
         f"{now if now is not None else 'its default'}"
         for key in ("steps", "lr", "warmup", "weight_decay", "dtype")
         if before and before[key] != (now := getattr(job, key))

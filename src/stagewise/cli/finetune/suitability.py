@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from stagewise.config.section import suggest
 from stagewise.errors import ConfigError
-from stagewise.huggingface.loading import default_lora
 from stagewise.huggingface.probes import keeps_rows_apart
 from stagewise.huggingface.structure import NeedsReplay, analyze
 from stagewise.model.rows import IGNORED_LABEL
@@ -17,8 +17,11 @@ from stagewise.profiling.counting import Counting
 _POSITIONS = 0, 1, 2, 0, 1  # of two packed examples
 
 
-def require_suitable(model: Any, stages: int, pack: bool, lora: int | None) -> None:
-    """Raise ConfigError if the model is unsuitable. `model` has placeholder weights and may be modified."""
+def require_suitable(model: Any, stages: int, pack: bool, lora: Any) -> None:
+    """Raise ConfigError if the model is unsuitable. `model` has placeholder weights and may be modified.
+
+    `lora` is the config of a new adapter, or None.
+    """
     structure, name = None, type(model).__name__
     with contextlib.suppress(NeedsReplay):  # the general splitter takes it
         structure = analyze(model)
@@ -35,10 +38,17 @@ def require_suitable(model: Any, stages: int, pack: bool, lora: int | None) -> N
     if lora:
         import peft
 
+        paths = [f".{path}" for path, _ in model.named_modules()]
+        for target in () if isinstance(lora.target_modules, str) else lora.target_modules:
+            if not any(path.endswith(f".{target}") for path in paths):  # PEFT is content if one name matches
+                known = {path.rpartition(".")[2] for path, part in model.named_modules() if not list(part.children())}
+                raise ConfigError(
+                    f"--lora-targets has {target!r}, which is no module of {name}. {suggest(target, sorted(known))}"
+                )
         try:
-            peft.get_peft_model(model, default_lora(lora))
+            peft.get_peft_model(model, lora)
         except ValueError as error:
-            fix = "Omit --lora, or choose the layers in your own script"
+            fix = "Omit --lora, or choose the layers with --lora-targets"
             raise ConfigError(f"PEFT cannot adapt all of {name}'s linear layers. {fix}. Cause: {error}") from None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagewise.utils.averages import record_metric
+from stagewise.utils.once import RUNS_ONCE
 
 
 class Kind(Enum):
@@ -45,9 +45,14 @@ def classify(func: Any) -> tuple[str, Kind]:
     elif name in ("backward", "grad"):
         return name, Kind.BACKWARD
     is_collective = str(getattr(func, "__module__", "")).endswith("distributed_c10d")
-    if func is record_metric or is_collective or _RANDOM.search(name):
+    if is_collective or hasattr(func, RUNS_ONCE) or is_random(name):
         return name, Kind.ONCE
     return name, _KINDS.get(name, Kind.OTHER)
+
+
+@functools.lru_cache(4096)
+def is_random(name: str) -> bool:
+    return bool(_RANDOM.search(name))
 
 
 def arguments_of(args: Any, kwargs: dict[str, Any]) -> tuple[list[Tensor], list[Any]]:

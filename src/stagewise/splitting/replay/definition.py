@@ -63,6 +63,7 @@ class ReplayDefinition(ModelDefinition):
 
     program: Program
     save: Save
+    as_whole: Callable[[Program], Any]
 
     def __post_init__(self) -> None:
         self._autocast = _Autocast(self.program.device.type)
@@ -114,6 +115,9 @@ class ReplayDefinition(ModelDefinition):
         if comm.rank == 0:
             logger.info("stagewise: repeating the step, since unlike in the example, %s", learned[0])
         return True
+
+    def whole_model(self, stage: Any) -> Any:
+        return self.as_whole(self.program)
 
     def save_pretrained(self, stage: Any, folder: str | os.PathLike[str], gather: Gather) -> None:
         self.save(stage, folder, gather)

@@ -14,7 +14,7 @@ from stagewise.model.module import PipelineModule
 from stagewise.model.sharding import Sharder
 from stagewise.model.stage import PipelineStage
 from stagewise.splitting.replay.analysis import Analysis, Request
-from stagewise.splitting.replay.definition import ReplayDefinition, Save, loss_of, read_batch
+from stagewise.splitting.replay.definition import ReplayDefinition, loss_of, read_batch
 from stagewise.splitting.replay.layers import SegmentList
 from stagewise.splitting.replay.program import Program
 from stagewise.utils import torch_private
@@ -30,7 +30,8 @@ class ReplayModule(PipelineModule):
     _MORE_LAYERS = "name more and smaller modules in blocks="
     _program: Program
 
-    def __init__(self, request: Request, save: Save, num_stages: int | None, **arguments: Any) -> None:
+    def __init__(self, request: Request, fields: dict[str, Any], num_stages: int | None, **arguments: Any) -> None:
+        """`fields` are those of the `ReplayDefinition` that depend on the model's library."""
         for name, fix in _NOT_USED.items():
             if arguments.pop(name, None) is not None:
                 raise ConfigError(f"{name} cannot be used to split a {type(request.model).__name__}. {fix}.")
@@ -47,7 +48,7 @@ class ReplayModule(PipelineModule):
             request = request._replace(example=read_batch(request.example))
         except TypeError as error:
             raise ConfigError(f"The example cannot be used: {error}.") from None
-        vars(self).update(_request=request, _save=save)
+        vars(self).update(_request=request, _fields=fields)
         try:
             super().__init__((), num_stages, loss_fn=loss_of, example=request.example, **arguments)
         except BaseException:
@@ -64,7 +65,7 @@ class ReplayModule(PipelineModule):
         return SegmentList(self._program, *arguments)
 
     def _define(self, **fields: Any) -> ModelDefinition:
-        return ReplayDefinition(program=self._program, save=vars(self).pop("_save"), **fields)
+        return ReplayDefinition(program=self._program, **vars(self).pop("_fields"), **fields)
 
     def _adopt(self, stage: PipelineStage, layer_list: Any) -> None:
         """Register the stage's weights under their names in the model."""
