@@ -17,8 +17,8 @@ from stagewise.utils.tree import Flat, flatten
 __all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]
 
 
-def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
-    """Call ``function(*args)`` without saving its activations, and call it again in the backward pass.
+def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function without saving its activations, and call it again in the backward pass.
 
     The function's parameters get gradients even if no input requires grad.
 
@@ -26,17 +26,19 @@ def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
         function: The function to checkpoint. If it is a module or a method of one, the module's buffers are
             updated only once.
         *args: Arguments for ``function``. Tensors may be nested in containers.
+        **kwargs: Keyword arguments for ``function``.
 
     Returns:
-        The result of ``function(*args)``.
+        The result of ``function(*args, **kwargs)``.
     """
     owner = getattr(function, "__self__", function)
     layer = Layer(0, "", function, owner if isinstance(owner, nn.Module) else None)
-    inputs, forward_state, has_run = flatten(args), ForwardState(Stateful.of([layer])), False
+    inputs, forward_state, has_run = flatten((args, kwargs)), ForwardState(Stateful.of([layer])), False
     structure = Flat(inputs.structure, [], inputs.others)
 
     def call(*tensors: Tensor) -> Any:
-        return function(*structure.build(aliases(tensors, strided_copy)))  # pass copies, which it may modify
+        given, named = structure.build(aliases(tensors, strided_copy))  # copies, which it may modify
+        return function(*given, **named)
 
     def call_or_recompute(*tensors: Tensor) -> Any:
         nonlocal has_run

@@ -82,8 +82,8 @@ for axis, size in {"pipe": 2, "data": 1, "slice": 1, "model": 2}.items():
 for method in (engine, engine.backward, engine.step):
     pytest.raises(PipelineError, method)
 
-for line in ("deepspeed.zero", "from deepspeed import zero", "import deepspeed.moe", "engine._configure_optimizer"):
-    with pytest.raises((ImportError, AttributeError), match="stagewise does not offer"):
+for line in ("deepspeed.zero.Init()", "deepspeed.init_inference()", "deepspeed.moe.layer.MoE(4)", "engine.timers"):
+    with pytest.raises((ValueError, AttributeError), match="stagewise does not offer"):
         exec(line)
 with pytest.raises(ValueError, match="stagewise.split"):
     deepspeed.initialize(args, torch.nn.Linear(1, 1))

@@ -39,7 +39,9 @@ def generate_from(folder, stages, arguments):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "mixtral", "gemma3n_text", "qwen3_next"])
 def test_families(tmp_path, family):
-    tiny_model(family).save_pretrained(tmp_path)
+    model = tiny_model(family)
+    model.config.output_router_logits = False  # with it, Transformers cannot generate from padded rows
+    model.save_pretrained(tmp_path)
     on_ranks(3, generate_from, tmp_path, 3, {})
 
 

@@ -15,8 +15,8 @@ MIB = 2**20
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """The language model has eight blocks of 0.63 MiB."""
-    return cases.save_models(tmp_path_factory.mktemp("models"), width=128, depth=8)
+    """The language model has eight blocks of 2.5 MiB."""
+    return cases.save_models(tmp_path_factory.mktemp("models"), width=256, depth=8)
 
 
 @needs_simulator
@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
 def test_a_trainer_on_devices_that_cannot_hold_the_model(folder, tmp_path, offload):
     arguments = cases.EVALUATED | {"max_steps": 2, "dataloader_pin_memory": False}
     expected = on_ranks(1, cases.run, cases.sft, folder, tmp_path / "plain", 0, arguments, {"adapter": True})[0]
-    memory, config = int((2.5 if offload else 4.5) * MIB), {"pipeline": {"memory_budget": "auto", "offload": offload}}
+    memory, config = (11 if offload else 19) * MIB, {"pipeline": {"memory_budget": "auto", "offload": offload}}
     given = cases.sft, folder, tmp_path / "split", 2, arguments, {"adapter": True}, None, config
     torch.testing.assert_close(on_gpus(2, cases.run, *given, memory=memory), [expected] * 2, rtol=1e-3, atol=1e-4)
 

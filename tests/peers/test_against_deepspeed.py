@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from support.scripts import ADAM, SAVED, gpt_job, run_jobs
+from support.scripts import ADAM, SAVED, SCRIPT, gpt_job, run_jobs, run_script
 
 from stagewise.cli import main
+from stagewise.compat import patches
 
 pytestmark = pytest.mark.timeout(1200)  # DeepSpeed compiles its CPU kernels at first use
 
@@ -75,3 +76,28 @@ def test_deepspeed_loads_exported_weights(tmp_path):
     job = gpt_job("fp32", 2, 0, load=tmp_path / "theirs", options={"load_module_only": True})
     theirs = run_jobs("deepspeed", 2, {"job": job})["job"]
     torch.testing.assert_close(theirs["weights"], ours["weights"], rtol=0, atol=0)
+
+
+def test_a_project_with_converters_shards_and_the_rng_tracker(tmp_path):
+    for trainer in ("deepspeed", "stagewise"):
+        (tmp_path / trainer).mkdir()
+        run_script(trainer, 4, SCRIPT.with_name("project.py"), tmp_path / trainer)
+    for rank in range(4):
+        ours, theirs = (torch.load(tmp_path / trainer / f"{rank}.pt") for trainer in ("stagewise", "deepspeed"))
+        assert ours.pop("facts") == theirs.pop("facts")
+        assert len(theirs["files"]) == 6
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5, check_dtype=False)
+
+
+def test_each_guarded_method_is_one_that_deepspeed_has():
+    from deepspeed import PipelineEngine, PipelineModule
+
+    for kind, names in ((PipelineEngine, patches.ENGINE_HOOKS), (PipelineModule, patches.MODULE_HOOKS)):
+        assert [name for name in names.split() if not hasattr(kind, name)] == []
+    assert {name for name in vars(PipelineEngine) if name.startswith("_exec_")} <= set(patches.ENGINE_HOOKS.split())
+
+
+def test_deepspeed_loads_the_layer_files_of_a_checkpoint(tmp_path):
+    ours = run_jobs("stagewise", 3, {"job": gpt_job("fp32", 3, 3, save=tmp_path, save_at=3)})["job"]
+    theirs = run_jobs("deepspeed", 2, {"job": gpt_job("fp32", 2, 0, load=tmp_path, options={"load_module_only": True})})
+    torch.testing.assert_close(theirs["job"]["weights"], ours["weights"], rtol=0, atol=0)

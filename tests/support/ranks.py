@@ -31,6 +31,7 @@ import torch.distributed as dist
 _PRELOADED = ["torch", "torch._dynamo", "pytest", "stagewise"]  # an optimizer imports _dynamo on first use
 _PRELOADED += ["torch.distributed.tensor.parallel", "hypothesis.strategies", "stagewise.cli"]
 _PRELOADED += ["peft", "transformers.models.llama.modeling_llama", "stagewise.huggingface.module"]
+_PRELOADED += ["trl.trainer.sft_trainer"]
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
 if sys.platform == "darwin":
     _ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo0"

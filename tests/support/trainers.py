@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import datasets
+import numpy as np
 import peft
 import torch
 import torch.distributed as dist
@@ -125,11 +126,13 @@ def translation(wrap, folder, arguments):
 
 
 class Distiller(transformers.Trainer):
-    """It has a teacher that is not frozen, changes the inputs in `training_step`, and logs in three ways."""
+    """It has a teacher that is not frozen, changes the inputs in `training_step`, and keeps figures in many ways."""
 
     def __init__(self, **arguments):
         super().__init__(**arguments)
         self.teacher, self.gaps, self.calls = copy.deepcopy(self.model).eval(), [], 0
+        self.counts, self.meter = np.zeros(3), torch.nn.Identity()
+        self.meter.rows = 0
         self.teacher.classifier.weight.data.mul_(-2)
 
     def training_step(self, model, inputs, num_items_in_batch=None):
@@ -143,13 +146,20 @@ class Distiller(transformers.Trainer):
         outputs = model(**inputs)
         gap = F.mse_loss(outputs.logits / temperature, wanted)
         self.gaps.append(gap.detach())
+        np.add.at(self.counts, outputs.logits.argmax(-1).tolist(), 1)
+        self.meter.rows += len(wanted)
         if self.is_world_process_zero() and self.state.global_step == 1:
             self.log({"gap": gap.item()})
         return (outputs.loss + gap, outputs) if return_outputs else outputs.loss + gap
 
     def log(self, logs, start_time=None):
         if "loss" in logs:
-            logs |= {"gaps": sum(self.gaps).item(), "calls": self.calls}
+            logs |= {
+                "gaps": sum(self.gaps).item(),
+                "calls": self.calls,
+                "first": self.counts[0],
+                "rows": self.meter.rows,
+            }
             self.gaps = []
         super().log(logs, start_time)
 
@@ -172,6 +182,8 @@ def build(make, folder, out, stages, arguments=None, more=None, config=None, **s
 def run(make, folder, out, stages, arguments=None, more=None, resume=None, config=None):
     """Return the log and the saved weights."""
     trainer = build(make, folder, out, stages, arguments, more, config)
+    if torch.cuda.is_available() and not stages:
+        trainer.model.reset_kernels()  # which would be downloaded
     trainer.train(resume_from_checkpoint=resume and str(resume))
     trainer.save_model(str(out / "final"))
     if dist.is_initialized():

@@ -93,23 +93,24 @@ def test_resuming_on_other_stages_and_from_a_plain_trainer(folder, tmp_path, mak
         check(found, expected, ("num_tokens", "train_loss", "total_flos"))
 
 
-def stop_early(folder, out, stages):
+def stop_early(make, folder, out, stages, more):
     best = {"save_strategy": "steps", "save_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
     best |= {
         "metric_for_best_model": "loss",
         "max_steps": 20,
         "save_total_limit": 1,
     }  # so that the best is an early one
-    more = {"callbacks": [transformers.EarlyStoppingCallback(2)]}
-    trainer = build(cases.classifier, folder, out, stages, EVALUATED | ADAM | best, more)
+    more = more | {"callbacks": [transformers.EarlyStoppingCallback(2)]}
+    trainer = build(make, folder, out, stages, EVALUATED | ADAM | best, more)
     trainer.train()
     return trainer.state.global_step, trainer.state.best_global_step, trainer.predict(trainer.eval_dataset).predictions
 
 
-def test_early_stopping_and_the_best_model(folder, tmp_path):
-    expected = alone(stop_early, folder, tmp_path / "plain", 0)
+@pytest.mark.parametrize(("make", "more"), [(cases.classifier, {}), (cases.sft, {"adapter": True})])
+def test_early_stopping_and_the_best_model(folder, tmp_path, make, more):
+    expected = alone(stop_early, make, folder, tmp_path / "plain", 0, more)
     assert expected[1] < expected[0] < 20
-    for found in on_ranks(2, stop_early, folder, tmp_path / "split", 2):
+    for found in on_ranks(2, stop_early, make, folder, tmp_path / "split", 2, more):
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
 
 
@@ -135,7 +136,9 @@ def watch(folder, out, stages):
     trainer.train()
     trainer.train()
     trainer.model.save_pretrained(out)
-    return watcher.seen
+    model = trainer.engine if stages else trainer.model.eval()
+    tokens = model.generate(input_ids=torch.arange(4, 10).view(2, 3)[:, -1:], max_new_tokens=3)
+    return [*watcher.seen, {}, {"tokens": tokens}]
 
 
 def test_callbacks_see_clipped_gradients_and_can_call_the_model(folder, tmp_path):
@@ -151,6 +154,7 @@ def test_callbacks_see_clipped_gradients_and_can_call_the_model(folder, tmp_path
 
 def only_predict(folder, out, stages):
     trainer = build(cases.classifier, folder, out, stages, more={"train_dataset": None})
+    trainer = build(cases.classifier, folder, out, stages, more={"train_dataset": None, "model": trainer.model})
     found = trainer.predict(trainer.eval_dataset.remove_columns("label")).predictions
     return found, figures([trainer.evaluate()])
 
@@ -183,6 +187,23 @@ class ChangesState(transformers.Trainer):
         return self.factor * super().compute_loss(*arguments, **more)
 
 
+class KeepsWeights(transformers.Trainer):
+    def training_step(self, model, inputs, count):
+        self.weights = inputs["labels"] + 1
+        return super().training_step(model, inputs, count)
+
+    def compute_loss(self, *arguments, **more):
+        return self.weights.sum() * super().compute_loss(*arguments, **more)
+
+
+class MasksGradients(transformers.Trainer):
+    def training_step(self, model, *arguments):
+        loss = super().training_step(model, *arguments)
+        if model.classifier.weight.grad is not None:
+            model.classifier.weight.grad[0] = 0
+        return loss
+
+
 class ReducesItself(transformers.Trainer):
     def compute_loss(self, *arguments, **more):
         loss = super().compute_loss(*arguments, **more)
@@ -209,6 +230,8 @@ def refusal(make, folder, out, arguments):
             "CallsModel.training_step calls the model's forward",
         ),
         (functools.partial(cases.classifier, kind=ChangesState), {}, "changes self.factor"),
+        (functools.partial(cases.classifier, kind=KeepsWeights), {}, "changes self.weights"),
+        (functools.partial(cases.classifier, kind=MasksGradients), {}, "uses gradients"),
         (functools.partial(cases.classifier, kind=ReducesItself), {}, "all_reduce() on all ranks"),
     ],
 )

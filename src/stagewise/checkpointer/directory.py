@@ -25,7 +25,7 @@ from stagewise.utils.text import decode_text
 
 LATEST = "latest"
 _JOURNAL = ".saving-"
-_OWN_FILE = re.compile(r"(part|draft)-([0-9a-f]{12})(-\d+-\d+\.safetensors)?")
+OWN_FILE = re.compile(r"(part|draft)-([0-9a-f]{12})(-\d+-\d+\.safetensors)?")
 _MAX_TAG_BYTES = 255
 _VISIBLE_SECONDS = 90.0  # by default, an NFS client caches a file's size, or its absence, for up to 60 s
 
@@ -134,21 +134,37 @@ class CheckpointDirectory:
     def journal(self, save: str) -> Path:
         return self.path / f"{_JOURNAL}{save}"
 
-    def begin(self, tag: str) -> str:
-        """Prepare the tag's folder, and return a unique id for the new save."""
+    def collect(self, run: Any, without_frozen: bool, copies: bool) -> None:
+        """On each rank, note what a subclass saves beside the checkpoint. With `copies`, training will continue."""
+
+    def write_collected(self, folder: Path, begin: Callable[[str], None]) -> dict[str, int]:
+        """Write that, and return the size of each file by its path within `folder`."""
+        return {}
+
+    def begin(self, tag: str) -> tuple[str, str]:
+        """Return a unique id for the new save, and the subfolder that is ready for its files."""
         self.path.mkdir(parents=True, exist_ok=True)
         self.clean_up()
         save = self._write_journal(tag)
-        (self.path / tag).mkdir(exist_ok=True)
-        _sync(self.path)
-        return save
+        target = self._prepare(tag)
+        sync_folder(self.path)
+        return save, target
 
-    def commit(self, tag: str, save: str, content: dict[str, Any], is_latest: bool, visibility: Visibility) -> None:
-        visibility.require_files(self.path / tag, {name: digest["bytes"] for name, digest in content["files"].items()})
-        _sync(self.path / tag)
-        _replace(self.path / tag / manifest.NAME, manifest.manifest_text(content), save)
+    def _prepare(self, tag: str) -> str:
+        (self.path / tag).mkdir(exist_ok=True)
+        return tag
+
+    def commit(self, tag: str, save: str, content: dict[str, Any], is_latest: bool) -> None:
+        self._publish(tag, save, manifest.manifest_text(content))
         if is_latest:
             _replace(self.path / LATEST, tag.encode(), save)
+
+    def _publish(self, tag: str, save: str, text: bytes) -> None:
+        sync_folder(self.path / tag)
+        _replace(self.path / tag / manifest.NAME, text, save)
+
+    def _withdraw(self, tag: str) -> None:
+        (self.path / tag / manifest.NAME).unlink()
 
     def keep_newest(self, count: int, newest: str) -> None:
         """Remove all but the newest ``count`` tags. Symbolic links, their targets and the `latest` tag are kept."""
@@ -157,11 +173,11 @@ class CheckpointDirectory:
         for tag in [tag for tag in self.tags() if tag != newest and self.path / tag not in links][count - 1 :]:
             if os.path.realpath(self.path / tag) not in named:
                 self._write_journal(tag, is_removal=True)
-                (self.path / tag / manifest.NAME).unlink()
+                self._withdraw(tag)
 
     def _write_journal(self, tag: str, is_removal: bool = False) -> str:
         save = secrets.token_hex(6)
-        _write(self.journal(save), f"{'remove' if is_removal else 'save'} {tag}".encode())
+        write_synced(self.journal(save), f"{'remove' if is_removal else 'save'} {tag}".encode())
         return save
 
     def clean_up(self) -> None:
@@ -174,9 +190,8 @@ class CheckpointDirectory:
             (self.path / f"draft-{save}").unlink(missing_ok=True)
             journal.unlink()
 
-    @staticmethod
-    def _clean_up_tag(folder: Path, save: str, is_removal: bool) -> None:
-        own = {path: found[2] for path in folder.glob("*") if (found := _OWN_FILE.fullmatch(path.name))}
+    def _clean_up_tag(self, folder: Path, save: str, is_removal: bool) -> None:
+        own = {path: found[2] for path in folder.glob("*") if (found := OWN_FILE.fullmatch(path.name))}
         try:
             listed = Checkpoint(folder).files()
             unused = [path for path in own if path.name not in listed]
@@ -192,19 +207,19 @@ class CheckpointDirectory:
 
 def _replace(path: Path, data: bytes, save: str) -> None:
     draft = path.with_name(f"draft-{save}")
-    _write(draft, data)
+    write_synced(draft, data)
     os.replace(draft, path)
-    _sync(path.parent)
+    sync_folder(path.parent)
 
 
-def _write(path: Path, data: bytes) -> None:
+def write_synced(path: Path, data: bytes) -> None:
     with open(path, "wb") as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
 
 
-def _sync(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Flush the folder's entries to disk. Some network file systems always do so, and reject the call."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:

@@ -36,17 +36,25 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
 
-    def save(self, run: TrainState, path: Any, tag: object, client_state: Mapping[str, Any], options: Options) -> None:
+    def save(
+        self,
+        run: TrainState,
+        directory: Callable[[], CheckpointDirectory],
+        tag: object,
+        client_state: Mapping[str, Any],
+        options: Options,
+    ) -> None:
         comm, state = self._comm, RankState(run)
         is_latest, without_frozen, keep, background = options
         with comm.propagate_errors("save_checkpoint"):
             keep = Section({"keep": keep}).integer("keep", None, minimum=1)
-        folder, name = attempt(comm, lambda: (CheckpointDirectory(path), checked_tag(tag)))
+        folder, name = attempt(comm, lambda: (directory(), checked_tag(tag)))
         comm.require_agreement({"the checkpoint's tag": name, "save_checkpoint's options": str(options)})
         checksums = comm.all_gather_json(attempt(comm, lambda: fingerprint(client_state, "client_state")))
 
         def collect() -> None:
             state.collect(without_frozen)
+            folder.collect(run, without_frozen, background)
             if comm.rank == 0 or checksums[comm.rank] != checksums[0]:
                 state.add("client", str(comm.rank), client_state)
             if background:
@@ -99,7 +107,8 @@ class Saver:
 
 class _Save:
     def __init__(self, folder: CheckpointDirectory, tag: str, state: RankState, background: bool) -> None:
-        self._folder, self._tag, self._state, self._name = folder, tag, state, ""
+        self._folder, self._tag, self._state = folder, tag, state
+        self._name = self._target = ""  # the save's id, and the subfolder that its files are written to
         self._comm = comm = state.grid.comm
         # A background save has its own process group, since training continues at the same time.
         self._group = comm.group([range(comm.size)], "gloo", "saving") if background else None
@@ -107,18 +116,26 @@ class _Save:
         self._visibility = Visibility(comm)
 
     def begin(self) -> None:
-        self._name = self._comm.all_gather_json(self._step(lambda: self._folder.begin(self._tag), on_rank_0=True))[0]
+        own = self._step(lambda: self._folder.begin(self._tag), on_rank_0=True)
+        self._name, self._target = self._comm.all_gather_json(own)[0]
         self._step(self._require_shared)
 
     def _require_shared(self) -> None:
         self._visibility.require_shared(self._folder.journal(self._name))
-        self._visibility.require_shared(self._folder.path / self._tag)
+        self._visibility.require_shared(self._folder.path / self._target)
 
     def finish(self, is_latest: bool, keep: int | None) -> None:
         states = self._comm.all_gather_json(self._step(self._write), self._group)
-        folder, tag = self._folder, self._tag
-        self._step(lambda: folder.commit(tag, self._name, _merged(states), is_latest, self._visibility), on_rank_0=True)
+        self._step(lambda: self._commit(states, is_latest), on_rank_0=True)
         attempt(self._comm, lambda: None if self._comm.rank else self._clear_old(keep), self._group)
+
+    def _commit(self, states: list[dict[str, Any]], is_latest: bool) -> None:
+        content, target = _merged(states), self._folder.path / self._target
+        sizes = {name: digest["bytes"] for name, digest in content["files"].items()}
+        self._visibility.require_files(
+            target, sizes | {name: size for each in states for name, size in each["more"].items()}
+        )
+        self._folder.commit(self._tag, self._name, content, is_latest)
 
     def _step(self, function: Callable[[], Any], on_rank_0: bool = False) -> Any:
         try:
@@ -138,10 +155,11 @@ class _Save:
             name = part_name(self._name, self._comm.rank, number)
             self._begin(f"save_checkpoint, writing {name}")
             tensors = {keys[index]: Lazy.of(state.tensors.pop(keys[index])) for index in indices}
-            files[name] = write_tensors(self._folder.path / self._tag / name, tensors)._asdict()
+            files[name] = write_tensors(self._folder.path / self._target / name, tensors)._asdict()
             for key in tensors:
                 state.records[key]["file"] = name
-        return {"files": files, "tensors": state.records, "state": state.state}
+        more = self._folder.write_collected(self._folder.path / self._target, self._begin)
+        return {"files": files, "tensors": state.records, "state": state.state, "more": more}
 
     def _clear_old(self, keep: int | None) -> None:
         try:

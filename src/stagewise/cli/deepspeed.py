@@ -16,11 +16,11 @@ import torch
 from stagewise.cli.arguments import UsageError, positive_integer, whole_number
 from stagewise.cli.launch import Template, launch
 from stagewise.cli.run import check_module, check_script, command_line
-from stagewise.compat import hosts
+from stagewise.compat import hosts, layer_files, patches
 from stagewise.compat.modules import import_path
 
 SUMMARY = "Run a DeepSpeed pipeline script as it is."
-_DEFAULT_HOSTFILE = Path("/job/hostfile")
+_DEFAULT_HOSTFILE = Path(hosts.DEFAULT_HOSTFILE)
 _NO_EFFECT = "--no_ssh_check", "--save_pid", "--bind_cores_to_rank", "-q", "--quiet"
 _NO_EFFECT_WITH_VALUE = "--bind_core_list", "--log_level", "--enable_each_rank_log", "--launcher_args"
 _STOP_SECONDS = 40  # the agent gives its ranks 30
@@ -45,6 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--module", action="store_true", help="run a module, as 'python -m' does")
     add("--no_python", action="store_true", help="run a program, not a script")
     add("--no_local_rank", action="store_true", help="do not pass --local_rank")
+    add("--ignore_patches", "--ignore-patches", metavar="NAME[,...]", help="train without these patches of DeepSpeed")
+    add(
+        "--no_layer_files",
+        "--no-layer-files",
+        action="store_true",
+        help="save checkpoints without DeepSpeed's layer files",
+    )
     add(*_NO_EFFECT, action="store_true", dest="ignored", help="no effect")
     add(*_NO_EFFECT_WITH_VALUE, dest="ignored", metavar="X", help="no effect")
     add("--world_info", type=json.loads, help=argparse.SUPPRESS)  # from the launcher that started this one
@@ -63,6 +70,10 @@ def execute(options: argparse.Namespace) -> int:
         (check_module if options.module else check_script)(options.line[0])
     if options.ignored:
         print("stagewise: DeepSpeed's flags for logs, cores and its own launchers have no effect.", file=sys.stderr)
+    if options.ignore_patches:
+        os.environ[patches.WAIVED] = options.ignore_patches
+    if options.no_layer_files:
+        os.environ[layer_files.SWITCHED_OFF] = "1"
     if options.world_info:
         threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
         return _start_locally(options, options.world_info, options.node_rank, pins_devices=True)

@@ -1,1 +1,1 @@
-"""DeepSpeed compatibility: its import paths, and the hostfiles of its launcher."""
+"""What `import deepspeed` gives under `stagewise deepspeed`, and the hostfiles of its launcher."""

@@ -1,11 +1,13 @@
 """DeepSpeed's accelerator API. It uses CUDA if a GPU is available, and the CPU otherwise."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 _COUNTERS = "memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"
-_CUDA_ONLY_CALLS = "synchronize", "empty_cache", "reset_peak_memory_stats"
+_TENSORS = "BFloat16", "Byte", "Double", "Float", "Half", "Int", "Long"
+_CUDA_ONLY_CALLS = "synchronize", "empty_cache", "reset_peak_memory_stats", "reset_max_memory_allocated"
 
 
 class Accelerator:
@@ -46,7 +48,35 @@ class Accelerator:
     def manual_seed_all(self, seed: int) -> None:
         (torch.cuda.manual_seed_all if self._is_gpu else torch.manual_seed)(seed)
 
+    def default_generator(self, device_index: int | None = None) -> torch.Generator:
+        if not self._is_gpu:
+            return torch.default_generator
+        torch.cuda.init()
+        device = torch.device("cuda", device_index) if isinstance(device_index, int) else device_index
+        index = None if device is None else torch.device(device).index
+        return torch.cuda.default_generators[torch.cuda.current_device() if index is None else index]
+
+    def get_rng_state(self, device_index: int | None = None) -> torch.Tensor:
+        return self.default_generator(device_index).get_state()
+
+    def set_rng_state(self, new_state: torch.Tensor, device_index: int | None = None) -> None:
+        self.default_generator(device_index).set_state(new_state)
+
+    def initial_seed(self) -> int:
+        return self.default_generator().initial_seed()
+
+    def lazy_call(self, callback: Callable[[], Any]) -> None:
+        callback()
+
+    def on_accelerator(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cuda == self._is_gpu
+
+    def pin_memory(self, tensor: torch.Tensor, align_bytes: int = 1) -> torch.Tensor:
+        return tensor.pin_memory() if self._is_gpu else tensor
+
     def __getattr__(self, name: str) -> Any:
+        if name.removesuffix("Tensor") in _TENSORS:
+            return lambda *arguments: getattr(torch, name)(*arguments).to(self.current_device_name())
         if name not in (*_COUNTERS, *_CUDA_ONLY_CALLS):
             raise AttributeError(f"get_accelerator().{name} is a DeepSpeed name that stagewise does not offer.")
         return getattr(torch.cuda, name) if self._is_gpu else lambda *_: 0 if name in _COUNTERS else None

@@ -13,7 +13,9 @@ Slots = dict[str, list[int]]  # by host, in the hostfile's order
 MOST_SLOTS = 1024
 _HOST = r"\w[\w.:%@-]*"  # cannot be mistaken for an ssh option
 _HOSTFILE_LINE = rf"({_HOST})\s+slots\s*=\s*(\d{{1,9}})(\s+max[-_]slots=\d+)?\s*(#.*)?"
-_FORWARDED_PREFIXES = "NCCL", "GLOO", "PYTHON", "MLFLOW", "MV2", "UCX"
+FORWARDED_PREFIXES = "NCCL", "GLOO", "PYTHON", "MLFLOW", "MV2", "UCX", "STAGEWISE"
+MORE_PREFIXES = "STAGEWISE_EXPORT_ENVS"  # the variable through which a script that calls the launcher adds its own
+DEFAULT_HOSTFILE = "/job/hostfile"
 
 
 def _lines(path: Path) -> Iterator[tuple[str, str]]:
@@ -56,8 +58,21 @@ def filtered(slots: Slots, text: str, keeps: bool) -> Slots:
     return {host: own for host, own in left.items() if own}
 
 
+def fetch_hostfile(hostfile_path: str) -> dict[str, int] | None:
+    path = Path(hostfile_path)
+    return {host: len(own) for host, own in read_hostfile(path).items()} if path.is_file() else None
+
+
+def parse_inclusion_exclusion(resource_pool: dict[str, int], inclusion: str, exclusion: str) -> Slots:
+    if inclusion and exclusion:
+        raise ConfigError("Give only one of --include and --exclude.")
+    slots = {host: list(range(count)) for host, count in resource_pool.items()}
+    return filtered(slots, inclusion or exclusion, bool(inclusion)) if inclusion or exclusion else slots
+
+
 def passed_on() -> dict[str, str]:
-    variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED_PREFIXES)}
+    prefixes = *FORWARDED_PREFIXES, *os.environ.get(MORE_PREFIXES, "").split()
+    variables = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
     for folder in (Path.home(), Path()):
         path = folder / os.environ.get("DS_ENV_FILE", ".deepspeed_env")
         for where, line in _lines(path) if path.is_file() else ():

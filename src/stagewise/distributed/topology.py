@@ -112,6 +112,23 @@ class ProcessTopology:
             raise ConfigError(f"Rank {rank!r} is not in {self}, whose ranks are 0 to {self.world_size() - 1}.")
         return self._coords[rank]
 
+    def get_rank_repr(
+        self, rank: int, omit_axes: Sequence[str] = ("data", "pipe"), inner_sep: str = "_", outer_sep: str = "-"
+    ) -> str:
+        """Describe a rank's coordinates, as in the names of DeepSpeed's checkpoint files.
+
+        Args:
+            rank: Global rank.
+            omit_axes: Axes to leave out.
+            inner_sep: Text between an axis and its coordinate.
+            outer_sep: Text between two axes.
+
+        Returns:
+            Text such as `"model_01"`, which is empty if no axis remains.
+        """
+        coordinates = self.get_coord(rank)._asdict()
+        return outer_sep.join(f"{axis}{inner_sep}{at:02}" for axis, at in coordinates.items() if axis not in omit_axes)
+
     def filter_match(self, **coords: int) -> list[int]:
         """Find the ranks that have the given coordinates.
 

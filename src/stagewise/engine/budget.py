@@ -48,6 +48,12 @@ class BudgetGuard:
         self._plans = {plan.micro_batches: plan}
         self._stage.offload(plan.offload)
 
+    def follow_interval(self) -> None:
+        """Use the module's present checkpoint interval from the next step on, unless a budget or a plan decides."""
+        if not (self._planner.is_fixed or self._budget):
+            self._planner.follow_interval()
+            self._plans = {}
+
     def replan(self, plan: Plan, batches: Sequence[MicroBatch], has_own_labels: bool, count: int) -> Iterator[Plan]:
         """Yield new plans until one serves a step on these micro-batches. Each holds even if the next one fails."""
         measured, grid = self._measured, self._stage.grid

@@ -39,7 +39,6 @@ class PipelineEngine(nn.Module):
 
     Attributes:
         module: The `PipelineModule`.
-        optimizer: The optimizer of this rank's parameters. It may be assigned.
         lr_scheduler: Stepped after each update. It may be assigned.
         metrics: The averages of the values passed to `report` in the last step or evaluation.
         grid: This rank's coordinates and process groups.
@@ -49,7 +48,7 @@ class PipelineEngine(nn.Module):
         self, module: PipelineModule, parts: EngineParts, plan: Plan, optimizer: Any, lr_scheduler: Any
     ) -> None:
         super().__init__()
-        self.module, self.optimizer, self.lr_scheduler = module, optimizer, lr_scheduler
+        self.module, self._optimizer, self.lr_scheduler = module, optimizer, lr_scheduler
         self.training_dataloader, batch = parts.data.iterator, parts.settings.batch
         self.micro_batches, self.micro_batch_size = batch.micro_batches, batch.micro_batch_size
         self.grid = self.mpu = grid = module.mpu()
@@ -79,7 +78,7 @@ class PipelineEngine(nn.Module):
             ConfigError: If there is no optimizer or no data.
         """
         with self._comm.call("train_batch"):
-            if self.optimizer is None:
+            if self._optimizer is None:
                 raise self._comm.mark_collective(
                     ConfigError("train_batch needs an optimizer. Name one in the config, or pass initialize() one.")
                 )
@@ -98,7 +97,7 @@ class PipelineEngine(nn.Module):
     @contextlib.contextmanager
     def stepping(self) -> Iterator[TrainingStep]:
         """Internal: run a step's forward and backward passes. The caller clips the gradients and steps."""
-        step = TrainingStep(self._parts, self.optimizer, self._plan, self.micro_batches, self.train_batch_size())
+        step = TrainingStep(self._parts, self._optimizer, self._plan, self.micro_batches, self.train_batch_size())
         for plan in step.replan(self._plan):
             self._plan = plan
         with self._timer.timing(self._plan), step.running(self._plan):
@@ -142,7 +141,7 @@ class PipelineEngine(nn.Module):
             )
             self.synchronize_weights()
             run = Evaluation(self._parts, count, compute_loss, averages, return_logits)
-            outcome = run.run(self._plan, self.optimizer, data_iter)
+            outcome = run.run(self._plan, self._optimizer, data_iter)
             self.metrics, result = outcome.metrics, run.result(outcome, bcast_loss)
             return (result, run.last_output) if return_logits else result
 
@@ -172,7 +171,7 @@ class PipelineEngine(nn.Module):
 
     def synchronize_weights(self) -> None:
         """Internal: copy what the script has written to a weight to its tied and master copies."""
-        self._parts.updater.synchronize(self.optimizer)
+        self._parts.updater.synchronize(self._optimizer)
 
     def trace(self, path: str | os.PathLike[str]) -> Trace:
         """Record the training steps inside a `with` block, on all ranks, in one Chrome trace.
@@ -239,13 +238,13 @@ class PipelineEngine(nn.Module):
             CheckpointError: If saving fails. Earlier checkpoints stay intact.
         """
         with self._checkpointing("save_checkpoint") as run:
-            if not self._parts.budget.allows_background_save(self._plan, self.optimizer) and background:
+            if not self._parts.budget.allows_background_save(self._plan, self._optimizer) and background:
                 background = False
                 if self.global_rank == 0:
                     logger.info("stagewise: saving in the foreground, since a copy would not fit the budget")
             options = Options(bool(save_latest), bool(exclude_frozen_parameters), keep, bool(background))
             tag = f"global_step{self.global_steps}" if tag is None else tag
-            self._parts.saver.save(run, save_dir, tag, client_state or {}, options)
+            self._parts.saver.save(run, functools.partial(self._directory, save_dir), tag, client_state or {}, options)
         return True
 
     def load_checkpoint(
@@ -283,10 +282,17 @@ class PipelineEngine(nn.Module):
             if (found := open_on_all_ranks(self._comm, CheckpointDirectory(load_dir), tag)) is None:
                 return None, None
             with_optimizer = load_optimizer_states and not load_module_only
-            saved = open_deepspeed(found, run, with_optimizer) if isinstance(found, Path) else found
+            saved = (
+                open_deepspeed(found, run, with_optimizer, self.train_batch_size())
+                if isinstance(found, Path)
+                else found
+            )
             client_state = CheckpointLoader(run, saved).load(*wanted)
             self.module.mark_updated()
             return str(saved.path), client_state
+
+    def _directory(self, path: str | os.PathLike[str]) -> CheckpointDirectory:
+        return CheckpointDirectory(path)
 
     def wait_for_checkpoint(self) -> None:
         """Wait for a background save to finish.
@@ -305,7 +311,7 @@ class PipelineEngine(nn.Module):
                 parts = self._parts
                 parts.saver.wait()
                 yield TrainState(
-                    parts.stage, self.optimizer, self.lr_scheduler, parts.updater, parts.progress, parts.data
+                    parts.stage, self._optimizer, self.lr_scheduler, parts.updater, parts.progress, parts.data
                 )
             except CheckpointError as error:
                 raise self._comm.mark_collective(error) from error.__cause__
@@ -316,6 +322,15 @@ class PipelineEngine(nn.Module):
             self._parts.saver.wait()
         finally:
             self._comm.close()
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer of this rank's parameters. It may be assigned."""
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, value: Any) -> None:
+        self._optimizer = value
 
     @property
     def plan(self) -> Plan:
@@ -463,7 +478,7 @@ class PipelineEngine(nn.Module):
 
     def get_lr(self) -> list[float]:
         """Return each parameter group's learning rate."""
-        return [group.get("lr", 0.0) for group in self.optimizer.param_groups] if self.optimizer else []
+        return [group.get("lr", 0.0) for group in self._optimizer.param_groups] if self._optimizer else []
 
     def get_global_grad_norm(self) -> float | None:
         """Return the norm of the last step's gradient, before clipping."""

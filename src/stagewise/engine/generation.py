@@ -21,7 +21,16 @@ def generate(stage: PipelineStage, args: tuple[Any, ...], kwargs: dict[str, Any]
     spmd, given = Spmd(stage, whole), [*args, *kwargs.values()]
     tensors = [each for each in given if isinstance(each, torch.Tensor)]
     checksum = zlib.crc32(
-        b"".join(each.detach().cpu().flatten().view(torch.uint8).numpy().tobytes() for each in tensors)
+        b"".join(
+            each.detach()
+            .cpu()
+            .flatten()
+            .clone(memory_format=torch.contiguous_format)
+            .view(torch.uint8)
+            .numpy()
+            .tobytes()
+            for each in tensors
+        )
     )
 
     def prepared(value: Any) -> Any:

@@ -95,7 +95,7 @@ def initialize(
         with comm.propagate_errors("initialize"):
             if mpu not in (None, grid) or mesh_param is not None:
                 raise ConfigError("Leave 'mpu' and 'mesh_param' out: the PipelineModule's topology assigns the ranks.")
-            settings = load_settings(_the_config(args, config, config_params), grid.data_parallel_size)
+            settings = load_settings(resolve_config(args, config, config_params), grid.data_parallel_size)
             settings = with_implied_budget(settings, comm.device)
             definition.set_precision(settings.precision)
             if definition.layer_list is not None:
@@ -140,7 +140,7 @@ def initialize(
         # Build the stage and the optimizer.
         stage = model.finalize_stage(plan)
         with comm.propagate_errors("initialize"):
-            optimizer = _the_optimizer(optimizer, model, model_parameters, settings)
+            optimizer = resolve_optimizer(optimizer, model, model_parameters, settings)
             check_supports_sharding(optimizer, stage.parameter_index)
             lr_scheduler = _the_scheduler(lr_scheduler, optimizer, settings)
 
@@ -246,7 +246,7 @@ def _the_example(model: PipelineModule, settings: Settings, loader: TrainingLoad
     return None if item is None else Example.of(definition, item, pipeline.labels == "first_stage")
 
 
-def _the_config(args: Any, config: Config | None, config_params: Config | None) -> Config:
+def resolve_config(args: Any, config: Config | None, config_params: Config | None) -> Config:
     sources = {"config": config, "config_params": config_params}
     sources["args.deepspeed_config"] = getattr(args, "deepspeed_config", None)
     given = {name: value for name, value in sources.items() if value is not None}
@@ -257,7 +257,7 @@ def _the_config(args: Any, config: Config | None, config_params: Config | None) 
     return next(iter(given.values()))
 
 
-def _the_optimizer(given: Any, model: PipelineModule, chosen: Iterable[Any] | None, settings: Settings) -> Any:
+def resolve_optimizer(given: Any, model: PipelineModule, chosen: Iterable[Any] | None, settings: Settings) -> Any:
     if hasattr(given, "param_groups"):
         return given
     parameters = list(model.parameters() if chosen is None else chosen)

@@ -124,6 +124,11 @@ class Planner:
     def is_fixed(self) -> bool:
         return self._pipeline.plan is not None
 
+    def follow_interval(self) -> None:
+        """Let the module's checkpoint interval override the config's, and plan without what was measured before."""
+        self._pipeline = dataclasses.replace(self._pipeline, activation_checkpoint_interval=0)
+        self.measurements.clear()
+
     def load(self, count: int | None) -> Plan:
         """Return the plan that the config names, which must be for `count` micro-batches if that is given."""
         return _from_rank_zero(self._comm, lambda: self._checked(self._pipeline.plan, count))

@@ -70,6 +70,12 @@ class TrainingStep:
     def _run_program(self, plan: Plan) -> None:
         stage, updater, losses = self._parts.stage, self._parts.updater, self._losses
         passes = self._count * stage.grid.data_parallel_size
+
+        def conclude(_output: Any, loss: Callable[[], Any]) -> Any:
+            root = losses.backward_root(loss())
+            stage.definition.after_loss()
+            return root
+
         step = Step(
             (self._parts.progress.steps,),
             training=True,
@@ -77,7 +83,7 @@ class TrainingStep:
             metrics=losses.metrics,
             batches=self._batches,
             has_own_labels=self._has_own_labels,
-            conclude=lambda _, loss: losses.backward_root(loss()),
+            conclude=conclude,
             completing=updater.replica_sums.completing if stage.grid.data_parallel_size > 1 else None,
             around_backward=updater.accumulating(),
         )

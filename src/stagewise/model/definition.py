@@ -100,6 +100,9 @@ class ModelDefinition:
     def start_step(self) -> None:
         """Note that the forward passes of a step or an evaluation are about to run."""
 
+    def after_loss(self) -> None:
+        """Note that a training micro-batch's loss has been computed. This may `report` metrics."""
+
     def must_repeat(self) -> bool:
         """Return whether the passes since `start_step` were invalid, and must be run again. All ranks call this."""
         return False

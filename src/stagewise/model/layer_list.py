@@ -150,9 +150,9 @@ class LayerList:
         check_not_aliased(self.given.values())
         for index, entry in enumerate(self.entries):
             owner = getattr(entry, "__self__", None)
-            if isinstance(owner, nn.Module) and any(
-                weight.requires_grad and id(weight) not in self.given for weight in owner.parameters()
-            ):
+            # Not through the owner's own method: it may be the PipelineModule, which has no layers yet.
+            weights = nn.Module.named_parameters(owner) if isinstance(owner, nn.Module) else ()
+            if any(weight.requires_grad and id(weight) not in self.given for _, weight in weights):
                 warnings.warn(
                     f"{self.title(index)} is a method of a module whose weights are in no layer, so they will not "
                     "be trained. Pass a module instead.",

@@ -20,7 +20,7 @@ from stagewise.model.partition import choose_bounds
 from stagewise.model.sharding import Sharder
 from stagewise.model.specs import TiedLayerSpec
 from stagewise.model.stage import PipelineStage
-from stagewise.plan.balance import repeated
+from stagewise.plan.balance import Bounds, repeated
 from stagewise.plan.layout import PLACEMENTS, Layout
 from stagewise.plan.plan import Plan
 from stagewise.utils.rng import RNG
@@ -83,8 +83,7 @@ class PipelineModule(nn.Module):
         tensor_parallel: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        if hasattr(self, "_partition_layers"):
-            raise ConfigError("_partition_layers is not supported. Pass a list of split points as partition_method.")
+        self._check_overrides()
         init_distributed()
         self._grid = PipelineParallelGrid(topology or default_topology(num_stages))
         self.stage_id, self.num_stages = self._grid.stage_id, self._grid.pipe_parallel_size
@@ -141,20 +140,28 @@ class PipelineModule(nn.Module):
                     parts = "stages" if chunks == layout.stages else "chunks"
                     fix = f"Use fewer {parts}, or {self._MORE_LAYERS}."
                     raise ConfigError(f"{len(names) // rounds} layers cannot fill {chunks} {parts}. {fix}")
-                if not is_auto:
-                    first = names[: len(names) // rounds]
-                    bounds = choose_bounds(
-                        partition_method, first, chunks, lambda: layer_list.count_parameters()[: len(first)]
-                    )
-                    bounds = repeated(bounds, rounds)
             if not is_auto:
+                bounds = repeated(self._choose_bounds(partition_method, layer_list, chunks), rounds)
                 self._adopt(PipelineStage(self.pipeline_definition, layer_list, layout, bounds, self), layer_list)
+
+    def _check_overrides(self) -> None:
+        if hasattr(self, "_partition_layers"):
+            raise ConfigError(
+                "_partition_layers is called only under 'stagewise deepspeed'. Pass a list of split points as "
+                "partition_method."
+            )
 
     def _prepare(self, rng: RNG, sharder: Sharder) -> None:
         """Do any work that all ranks must do together before the layers can be listed."""
 
     def _list_layers(self, layers: Iterable[Any], *arguments: Any) -> LayerList:
         return LayerList(layers, *arguments)
+
+    def _choose_bounds(self, method: Any, layer_list: LayerList, chunks: int) -> Bounds:
+        """Split the layers of one round. All ranks call this together."""
+        names = layer_list.names[: len(layer_list.names) // self.pipeline_definition.rounds]
+        with self._grid.comm.propagate_errors("PipelineModule"):
+            return choose_bounds(method, names, chunks, lambda: layer_list.count_parameters()[: len(names)])
 
     def _define(self, **fields: Any) -> ModelDefinition:
         return ModelDefinition(**fields)

@@ -38,6 +38,7 @@ class PipelineStage:
     ) -> None:
         """`offload` is that of the plan, since weights that it keeps on the host may not fit the device."""
         self.offloaded = frozenset(offload) & _LASTING if "weights" in offload else frozenset()
+        self.spmd: Any = None  # set while code runs on the whole model, as in generation
         self._on_host: dict[nn.Parameter, None] = {}
         self.definition, self.layout, self.bounds, self.module = definition, layout, list(bounds), module
         self.grid, self.id, self.fqn = definition.grid, definition.grid.stage_id, definition.fqn

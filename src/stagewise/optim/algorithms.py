@@ -67,6 +67,28 @@ def _moments(gradient: Tensor, state: dict[str, Any], group: Group) -> tuple[Ten
     return mean, square, 1 - first**step, 1 - second**step
 
 
+class DeepSpeedCPUAdam(FusedAdam):
+    """The same, with the signature of ``DeepSpeedCPUAdam``. The config's ``offload_optimizer`` moves its state."""
+
+    def __init__(
+        self,
+        model_params: Iterable[Any],
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        adamw_mode: bool = True,
+        fp32_optimizer_states: bool = True,
+    ) -> None:
+        if not fp32_optimizer_states:
+            raise ConfigError(
+                "DeepSpeedCPUAdam's fp32_optimizer_states is false, but stagewise always updates in fp32."
+            )
+        super().__init__(model_params, lr, bias_correction, betas, eps, adamw_mode, weight_decay, amsgrad)
+
+
 class Lion(_PerTensorOptimizer):
     """Lion, which steps by the sign of the momentum."""
 

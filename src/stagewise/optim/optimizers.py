@@ -17,10 +17,11 @@ from stagewise.config.arguments import checked_arguments, construct
 from stagewise.config.section import Section, suggest
 from stagewise.errors import ConfigError
 from stagewise.model.parameter_index import ParameterIndex
-from stagewise.optim.algorithms import Lamb, Lion, Muon
+from stagewise.optim.algorithms import DeepSpeedCPUAdam, FusedAdam, Lamb, Lion, Muon
 
 _DEEPSPEED_ONLY = ("MuAdam", "MuAdamW", "MuSGD", "OneBitAdam", "OneBitLamb", "ZeroOneAdam")
 _MATRIX_WISE = torch.optim.Adafactor, torch.optim.Muon, Lamb, Muon
+_ADAMS = torch.optim.Adam, torch.optim.AdamW, FusedAdam, DeepSpeedCPUAdam
 _ADAM_KEYS = ("adam_w_mode", "torch_adam", "bias_correction", "set_grad_none", "fp32_optimizer_states")
 
 
@@ -92,7 +93,7 @@ def _adam(kind: type[Optimizer], params: Section) -> tuple[type[Optimizer], dict
 @contextlib.contextmanager
 def fused_on_host(optimizer: Any) -> Iterator[None]:
     """Step Adam's groups on the host with torch's fused kernel. The settings are restored, since they are saved."""
-    groups = optimizer.param_groups if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else ()
+    groups = optimizer.param_groups if type(optimizer) in _ADAMS else ()
     groups = [group for group in groups if all(each.is_cpu and each.is_floating_point() for each in group["params"])]
     changes = {"fused": True, "foreach": None, "capturable": False}
     before = [{key: group[key] for key in changes} for group in groups]

@@ -55,7 +55,7 @@ class Spmd(TorchFunctionMode):
         self._holders: dict[int, set[int]] = {}  # the stages that hold each weight, by its id
         self._weights: list[Tensor] = []  # keeps those ids valid
         self._on_host: set[int] = set()
-        self.is_running = self._is_paused = False
+        self._is_paused = False
 
     @contextlib.contextmanager
     def running(self, call: str) -> Iterator[None]:
@@ -81,8 +81,8 @@ class Spmd(TorchFunctionMode):
         with contextlib.ExitStack() as stack:
             for module in self._units:
                 stack.enter_context(torch_private.wrapping_call(module, self._call_module))
-            self.is_running = True
-            stack.callback(setattr, self, "is_running", False)
+            stage.spmd = self
+            stack.callback(setattr, stage, "spmd", None)
             # Inference mode would hide in-place changes, which the other stages need.
             with torch.inference_mode(False), torch.no_grad(), self:
                 yield

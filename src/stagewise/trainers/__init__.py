@@ -50,5 +50,8 @@ def pipelined(
         raise ConfigError(f"pipelined takes transformers.Trainer or a subclass of it, but got {found}.")
     if issubclass(trainer_class, Adapter):
         raise ConfigError(f"{trainer_class.__name__} is pipelined already. Pass the original class.")
-    fields = {"pipeline_options": Options.of(num_stages, config, split_arguments), "__module__": __name__}
+    fields = {
+        "pipeline_options": Options.of(num_stages, config, split_arguments),
+        "__module__": trainer_class.__module__,
+    }
     return cast(type[_Trainer], type(trainer_class.__name__, (Adapter, trainer_class), fields))

@@ -1,7 +1,9 @@
 """The methods of `transformers.Trainer` that a pipeline overrides. Its loop, callbacks and logging stay as they are."""
 
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -136,6 +138,14 @@ class Adapter(Base):  # type: ignore[misc]
                 torch.save(self.args, os.path.join(folder, TRAINING_ARGS_NAME))
         return None
 
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with _listing_placeholders(self.model):
+            super()._load_from_checkpoint(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        with _listing_placeholders(self.model):
+            super()._load_best_model()
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self.engine.lr_scheduler = self.lr_scheduler
         self.engine.save_checkpoint(output_dir, STATE, save_latest=False, exclude_frozen_parameters=True)
@@ -152,3 +162,13 @@ class Adapter(Base):  # type: ignore[misc]
                 raise CheckpointError(f"{checkpoint} was saved without a pipeline. Resume from it with a new trainer.")
             for owner, name in ((self.optimizer, OPTIMIZER_NAME), (self.lr_scheduler, SCHEDULER_NAME)):
                 owner.load_state_dict(torch.load(Path(checkpoint, name), map_location="cpu", weights_only=True))
+
+
+@contextlib.contextmanager
+def _listing_placeholders(model: Any) -> Iterator[None]:
+    """The trainer's loaders read the keys of the state dict. Other stages' weights ignore the writes that follow."""
+    vars(model)["state_dict"] = functools.partial(model.state_dict, keep_vars=True)
+    try:
+        yield
+    finally:
+        del vars(model)["state_dict"]

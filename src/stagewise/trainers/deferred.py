@@ -9,9 +9,15 @@ from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any, NoReturn
 
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
 from stagewise.errors import ConfigError
+from stagewise.splitting.replay.calls import classify
+from stagewise.utils.torch_private import version
 from stagewise.utils.tree import flatten
 
+_ADAPTER, _UNSET = "model.active_adapter", (None, None)
 _FIX = "A pipeline runs a step's micro-batches together, after training_step. Move that code into compute_loss."
 
 
@@ -56,7 +62,7 @@ class Recorder:
         self.is_active = False
         self._trainer = trainer
         self._unused: list[dict[str, Any]] = []
-        self._seen: list[dict[str, Any]] = []  # the trainer's scalar attributes at each call
+        self._seen: list[dict[str, Any]] = []  # the trainer's attributes at each call
 
     def refuse(self, what: str) -> NoReturn:
         raise ConfigError(f"{type(self._trainer).__name__}.training_step {what}. {_FIX}")
@@ -68,7 +74,8 @@ class Recorder:
         own: Callable[..., Any] | None = attributes.get("compute_loss")
         attributes["compute_loss"], self.is_active, self._unused = self._defer, True, []
         try:
-            yield
+            with _NoGradients(self):
+                yield
         finally:
             self.is_active = False
             attributes.update(compute_loss=own) if own else attributes.pop("compute_loss")
@@ -80,7 +87,7 @@ class Recorder:
             self.refuse("passes compute_loss another model")
         call = flatten({"args": args, "kwargs": kwargs}).build()  # the caller may change the containers later
         self._unused.append(call)
-        self._seen.append(self._scalars())
+        self._seen.append(self._attributes())
         return DeferredLoss(self, call)
 
     def backward(self, loss: Any) -> None:
@@ -91,15 +98,36 @@ class Recorder:
 
     def take(self, read_by_loss: frozenset[str]) -> list[dict[str, Any]]:
         """Return the step's micro-batches. The pipeline averages their losses, whereas the trainer adds them."""
-        batches, seen, now = self.batches, self._seen, self._scalars()
+        batches, seen, now = self.batches, self._seen, self._attributes()
         self.clear()
-        for name in sorted(read_by_loss):
-            if any(each.get(name) != now.get(name) for each in seen):
+        for name in sorted(read_by_loss - {"compute_loss"} | {_ADAPTER}):
+            if any(each.get(name, _UNSET)[1] != now.get(name, _UNSET)[1] for each in seen):
                 self.refuse(f"changes self.{name}, which compute_loss uses")
         return [batch | {"weight": batch["weight"] * len(batches)} for batch in batches]
 
     def clear(self) -> None:
         self.batches, self._seen = [], []
 
-    def _scalars(self) -> dict[str, str]:
-        return {name: repr(value) for name, value in vars(self._trainer).items() if isinstance(value, Real | str)}
+    def _attributes(self) -> dict[str, Any]:
+        """Return each value, which keeps its id valid, with what tells it from another."""
+        values = vars(self._trainer) | {_ADAPTER: str(vars(self._trainer.model).get("active_adapter"))}
+        return {
+            name: (
+                each,
+                repr(each) if isinstance(each, Real | str) else (id(each), type(each) is Tensor and version(each)),
+            )
+            for name, each in values.items()
+        }
+
+
+class _NoGradients(TorchFunctionMode):
+    """They do not exist yet, so code that looks for them would silently do nothing."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if classify(func)[0] == "grad":
+            self._recorder.refuse("uses gradients, which exist only from the callback on_pre_optimizer_step on")
+        return func(*args, **kwargs or {})

@@ -24,6 +24,7 @@ from stagewise.utils.tree import flatten
 
 # These are large or differ between ranks, and no loss keeps figures in them.
 _NOT_WATCHED = "args", "accelerator", "callback_handler", "train_dataset", "eval_dataset", "optimizer", "lr_scheduler"
+_OF_ADAPTER = "_pipeline", "_reported", "gather_function"
 
 
 class TrainerLoss:
@@ -97,7 +98,7 @@ class TrainerLoss:
         return Changes(vars(self._trainer), lambda value: id(value) in skipped)
 
     def _skipped(self) -> set[int]:
-        return {id(vars(self._trainer).get(name)) for name in _NOT_WATCHED}
+        return {id(vars(self._trainer).get(name)) for name in (*_NOT_WATCHED, *_OF_ADAPTER)}
 
     def share(self, before: Changes, link: Broadcaster, source: int, is_source: bool) -> list[Any]:
         """Give all stages the state of the one that ran the loss to its end. Return the loss's calls of `log`."""

@@ -85,7 +85,9 @@ class Pipeline:
         for parameter in (each for other in others.values() for each in other.parameters() if id(each) not in trained):
             parameter.requires_grad_(False)
         root = WithAuxiliaries({"model": model, **others}) if others else model
-        arguments: dict[str, Any] = {"activation_checkpoint_interval": 1} if trainer.args.activation_checkpointing else {}
+        arguments: dict[str, Any] = (
+            {"activation_checkpoint_interval": 1} if trainer.args.activation_checkpointing else {}
+        )
         arguments |= options.split_arguments
         if others and isinstance(blocks := arguments.get("blocks"), list | tuple):
             named = [each for each in blocks if isinstance(each, str)]
@@ -116,7 +118,8 @@ class Pipeline:
         return engine
 
     def _save_pretrained(self, save_directory: Any, **options: Any) -> None:
-        for name in options.keys() - {"safe_serialization"}:
+        """Each layer has one safetensors file, and all ranks write, so three of the usual options have no effect."""
+        for name in options.keys() - {"safe_serialization", "max_shard_size", "is_main_process"}:
             raise ConfigError(f"The save_pretrained of a pipelined trainer's model takes no {name}=.")
         self.engine().save_pretrained(save_directory)
 
@@ -141,7 +144,7 @@ class Pipeline:
         @functools.wraps(function or getattr(type(model), name, method))
         def wrapper(own: nn.Module, *args: Any, **kwargs: Any) -> Any:
             call = method if function is None else types.MethodType(function, own)
-            if own is not model or self.loss.is_running or self._is_splitting:
+            if own is not model or vars(model)[_WRAPPED] is not self or self.loss.is_running or self._is_splitting:
                 return call(*args, **kwargs)
             if self.recorder.is_active:
                 self.recorder.refuse(f"calls the model's {name}() outside compute_loss")
@@ -154,8 +157,8 @@ class Pipeline:
     def inference(self, call: str) -> Iterator[Spmd]:
         """Run the code in the `with` block through the stages, without gradients."""
         engine, comm = self.engine(), self.grid.comm
-        if self._spmd.is_running:
-            yield self._spmd
+        if (running := engine.module.finalize_stage(None).spmd) is not None:
+            yield running
             return
         with comm.call(call):
             comm.check_same_call(call)

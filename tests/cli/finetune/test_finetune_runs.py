@@ -199,15 +199,17 @@ def test_validation_data_history_and_samples(folder):
     assert json.loads((out / "finetune.json").read_text())["validation"] == 0
     assert (out / "loss.png").read_bytes().startswith(b"\x89PNG")
     assert len(EventAccumulator(str(out / "tensorboard")).Reload().Scalars("Train/Samples/train_loss")) == 2
-    sample = json.loads((out / "samples.jsonl").read_text().splitlines()[-1])
+    *earlier, sample = map(json.loads, (out / "samples.jsonl").read_text().splitlines())
+    assert [each["step"] for each in earlier] == [0, 2]
     greedy = model.generate(ids[:, :6], max_new_tokens=32, do_sample=False)[0, 6:]
     assert sample == {"step": 4, "prompt": tokenizer.decode(ids[0, :6]), "generated": tokenizer.decode(greedy)}
     assert repr(sample["generated"]) in said
 
 
 def test_lora_options_and_merging(folder):
+    tiny_model("llama", tie_word_embeddings=True).save_pretrained(folder / "base")
     options, out = (
-        "--batch=2 --lr=1e-1 --lora=2 --lora-alpha=3 --lora-dropout=0.1 --lora-targets=q_proj,up_proj",
+        "--batch=2 --lr=1e-1 --lora=2 --lora-alpha=3 --lora-dropout=0.1 --lora-targets=q_proj,lm_head",
         folder / "out",
     )
     finetune(folder, f"--steps=1 {options}")
@@ -215,7 +217,7 @@ def test_lora_options_and_merging(folder):
         on_ranks(2, train, job := prepare(folder, f"--steps={steps} {options} {more}"))
         merge(job)
     config = peft.PeftConfig.from_pretrained(out / "adapter")
-    assert (config.lora_alpha, config.lora_dropout, config.target_modules) == (3, 0.1, {"q_proj", "up_proj"})
+    assert (config.lora_alpha, config.lora_dropout, config.target_modules) == (3, 0.1, {"q_proj", "lm_head"})
     assert not (out / "adapter_config.json").exists()
     torch.testing.assert_close(logits(out), logits(out / "adapter"))
     assert not torch.allclose(logits(out), logits(folder / "base"), atol=1e-3)

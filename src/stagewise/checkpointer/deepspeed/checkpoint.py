@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,28 +18,43 @@ from stagewise.checkpointer.train_state import TrainState, attempt
 from stagewise.distributed.shards import Span
 from stagewise.errors import CheckpointError
 from stagewise.model.names import uncompiled
-from stagewise.model.parameter_index import Key
+from stagewise.model.parameter_index import Key, TensorInfo
 
 _DEEPSPEED_KEYS = """
 module buffer_names optimizer param_shapes frozen_param_shapes shared_params frozen_param_fragments lr_scheduler
 data_sampler random_ltd sparse_tensor_module_names csr_tensor_module_names skipped_steps global_steps global_samples
 dp_world_size mp_world_size checkpoint_parallel_dimensions ds_config ds_version
 """
+_STUB = {"optimizer": None, "lr_scheduler": None, "global_steps": 0, "skipped_steps": 0}
 _IDENTIFYING_SETTINGS = {"betas", "eps", "momentum", "max_coeff", "use_muon"}  # the files name no optimizer class
 
 
-def open_deepspeed(folder: Path, run: TrainState, with_optimizer: bool) -> "DeepSpeedCheckpoint":
+def open_deepspeed(folder: Path, run: TrainState, with_optimizer: bool, batch_size: int) -> "DeepSpeedCheckpoint":
     """Verify and open a DeepSpeed checkpoint. All ranks must call this."""
     comm = run.stage.grid.comm
     attempt(comm, lambda: list(map(files.verify, sorted(folder.glob("*_states.pt"))[comm.rank :: comm.size])))
     with_optimizer &= run.optimizer is not None
     own = run.group_numbers() if with_optimizer else {}
     groups = {name: number for each in comm.all_gather_json(own) for name, number in each.items()}
-    return attempt(comm, lambda: DeepSpeedCheckpoint(folder, run, groups if with_optimizer else None))
+    return attempt(comm, lambda: DeepSpeedCheckpoint(folder, run, groups if with_optimizer else None, batch_size))
+
+
+class _Shard(NamedTuple):
+    """This rank's part of a tensor, from its own file."""
+
+    tensor: Tensor
+    entry: TensorInfo
+
+    def full_shape(self) -> list[int]:
+        """One that does not fit its parameter reports its own shape, which the loader then rejects."""
+        shape = list(self.tensor.shape)
+        if shape != self.entry.first.shape and shape == self.entry.full_shape:
+            raise CheckpointError(f"Each shard's file holds all of {self.entry.key}. Keep one file for the layer.")
+        return self.entry.full_shape if shape == self.entry.first.shape else shape
 
 
 class DeepSpeedCheckpoint:
-    def __init__(self, folder: Path, run: TrainState, groups: dict[str, int] | None) -> None:
+    def __init__(self, folder: Path, run: TrainState, groups: dict[str, int] | None, batch_size: int) -> None:
         """``groups`` maps parameter names to group indices. If it is None, the optimizer state is not read."""
         self.path, self._folder, self._run, self._stage = folder / files.stage_file(0), folder, run, run.stage
         self.state: defaultdict[str, dict[str, Any]] = defaultdict(dict)
@@ -47,7 +62,13 @@ class DeepSpeedCheckpoint:
         if first.get("module") is not None:
             raise CheckpointError(f"{self.path} is a DeepSpeed checkpoint, but not of a pipeline.")
         self._read_layers()
-        stages = [first, *(files.read(folder / files.stage_file(i)) for i in range(1, first["mp_world_size"]))]
+        # A converter writes only the keys, and often only the files, without which DeepSpeed would not load.
+        paths = [folder / files.stage_file(number) for number in range(1, first.get("mp_world_size", 1))]
+        is_stub = not first.get("lr_scheduler") and groups is None
+        stages = [
+            _STUB | each for each in (first, *(files.read(path) for path in paths if path.exists() or not is_stub))
+        ]
+        first = stages[0]
         for number, record in enumerate(stages):
             if record["global_steps"] != first["global_steps"]:
                 raise CheckpointError(
@@ -61,8 +82,8 @@ class DeepSpeedCheckpoint:
             self.state["stages"][str(number)] = {"groups": [], "rest": {}, "scheduler": kind, "schedule": schedule}
         if groups is not None:
             self._read_optimizer(stages, groups)
-        counts = {name: first[f"global_{name}"] for name in ("steps", "samples")}
-        counts["skipped_steps"] = first["skipped_steps"]
+        counts = {"steps": first["global_steps"], "skipped_steps": first["skipped_steps"]}
+        counts["samples"] = first.get("global_samples", first["global_steps"] * batch_size)
         self.state["run"] = {"counts": counts, "loss_scale": None, "training_data": None}
         self.state["client"]["0"] = self._client_state(stages)
 
@@ -78,18 +99,25 @@ class DeepSpeedCheckpoint:
 
     def _read_layers(self) -> None:
         stage, model = self._stage, self.state["model"]
-        for path in sorted(self._folder.iterdir()):
-            if found := files.LAYER.fullmatch(path.name):
-                if found[2]:
-                    raise CheckpointError(f"{path} is a shard along the model axis, and does not record its dimension.")
-                index = int(found[1])
-                if index >= len(stage.definition.layer_names):
-                    raise CheckpointError(f"{path} is for a layer that is not in the model. Build the same model.")
-                model |= {stage.fqn(Key(index, uncompiled(name))): value for name, value in files.read(path).items()}
+        shards, from_shards = stage.grid.slice_parallel_size, set[str]()
+        for index, paths in files.layer_files(self._folder).items():
+            if index >= len(stage.definition.layer_names):
+                raise CheckpointError(f"{paths[0]} is for a layer that is not in the model. Build the same model.")
+            if len(paths) not in (1, shards):
+                raise CheckpointError(
+                    f"{paths[0]} is one of {len(paths)} shards, which do not record how they were split, and this job "
+                    f"has {shards}. Give the topology a model axis of {len(paths)}."
+                )
+            path = paths[stage.grid.get_slice_parallel_rank() % len(paths)]
+            own = {stage.fqn(Key(index, uncompiled(name))): value for name, value in files.read_layer(path).items()}
+            model |= own
+            from_shards.update(own if paths[1:] else ())
+        self._has_shards = bool(from_shards)
         for entry in (*stage.parameter_index.parameters, *stage.parameter_index.buffers):
             first, *later = (stage.fqn(Key(use.layer, use.name)) for use in entry.uses)
             if copies := [model.pop(name) for name in (first, *later) if name in model]:
-                model[first] = copies[0]
+                is_shard = entry.sharding and not from_shards.isdisjoint((first, *later))
+                model[first] = _Shard(copies[0], entry) if is_shard else copies[0]
                 self.state["ties"] |= dict.fromkeys(later, first)
                 if stage.grid.global_rank == 0 and not all(torch.equal(copies[0], copy) for copy in copies[1:]):
                     text = f"{first!r} is tied, but its copies in the DeepSpeed checkpoint differ. Using the first."
@@ -97,6 +125,11 @@ class DeepSpeedCheckpoint:
 
     def _read_optimizer(self, stages: list[Any], groups: dict[str, int]) -> None:
         stage, parameter_index = self._stage, self._stage.parameter_index
+        if self._has_shards:
+            raise CheckpointError(
+                f"The optimizer state of a DeepSpeed checkpoint with a model axis, such as {self._folder}, cannot be "
+                "read. Pass load_optimizer_states=False or load_module_only=True."
+            )
         if any(self._folder.glob("*zero_pp_rank_*")):
             shards = [self._shards(number, record["dp_world_size"]) for number, record in enumerate(stages)]
             saved = [own[0]["base_optimizer_state"] for own in shards]
@@ -158,9 +191,13 @@ class DeepSpeedCheckpoint:
     def tensor(self, data: Any) -> Lazy | None:
         if isinstance(data, Tensor) and data.layout is torch.strided:
             return Lazy.of(data.detach())
+        if isinstance(data, _Shard):
+            return Lazy(data.tensor.dtype, data.full_shape(), data.tensor.detach)
         return data if isinstance(data, Lazy) else None
 
     def read_into(self, data: Any, target: Tensor, dim: int = 0, spans: Sequence[Span] | None = None) -> Tensor:
+        if isinstance(data, _Shard):
+            return target.copy_(data.tensor.detach())
         whole = data.get() if isinstance(data, Lazy) else data.detach()
         if spans is not None:
             whole = torch.cat([whole.narrow(dim, span.start, span.length) for span in spans], dim)

@@ -6,6 +6,7 @@ import pickle
 import re
 import tempfile
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,48 @@ from stagewise.checkpointer.manifest import Checkpoint
 from stagewise.errors import CheckpointError
 from stagewise.utils.text import listed
 
-LAYER = re.compile(r"layer_(\d+)(-model_\d+)?-model_states\.pt")
+LAYER = re.compile(r"layer_(\d+)(?:-model_(\d+))?-model_states\.pt")
 
 
 def stage_file(stage: int) -> str:
     return f"mp_rank_{stage:02}_model_states.pt"
+
+
+def layer_file(index: int, shard: str = "") -> str:
+    """`shard` is the rank's position on the topology's other axes, such as "model_00"."""
+    return f"layer_{index:02}{'-' * bool(shard)}{shard}-model_states.pt"
+
+
+def layer_files(folder: Path) -> dict[int, list[Path]]:
+    """Return each layer's files, in the order of its shards."""
+    layers: dict[int, dict[int, Path]] = {}
+    for path in sorted(folder.iterdir()):
+        if found := LAYER.fullmatch(path.name):
+            other = layers.setdefault(int(found[1]), {}).setdefault(int(found[2] or 0), path)
+            if other != path:
+                raise CheckpointError(f"{other} and {path.name} are for the same layer. Remove the older one.")
+    for shards in layers.values():
+        if lacking := set(range(max(shards))) - shards.keys():
+            raise CheckpointError(f"{shards[max(shards)]} has no file beside it for shard {min(lacking)}.")
+    return {index: [shards[number] for number in sorted(shards)] for index, shards in layers.items()}
+
+
+def read_layer(path: Path) -> Mapping[str, Any]:
+    if not isinstance(state := read(path), Mapping):
+        raise CheckpointError(f"{path} holds a {type(state).__name__}, but must hold the layer's state dict.")
+    return state
+
+
+def stage_record(steps: int, samples: int) -> dict[str, Any]:
+    """Return the least that DeepSpeed needs beside the layer files, to load them with `load_module_only`."""
+    record: dict[str, Any] = dict.fromkeys(("module", "optimizer", "lr_scheduler"))
+    return record | {
+        "dp_world_size": 1,
+        "mp_world_size": 1,
+        "global_steps": steps,
+        "global_samples": samples,
+        "skipped_steps": 0,
+    }
 
 
 def is_deepspeed(folder: Path) -> bool:
@@ -90,15 +128,13 @@ def write_layers(checkpoint: Checkpoint, folder: Path) -> int:
     indices = sorted(filter(str.isdecimal, {*layers, *(name.partition(".")[0] for name in model)}), key=int)
     model = model | {name: model[first] for name, first in checkpoint.section("ties").items()}
     counts = checkpoint.value(checkpoint.section("run")["counts"])
-    stage = dict.fromkeys(("module", "optimizer", "lr_scheduler")) | {"dp_world_size": 1, "mp_world_size": 1}
-    stage |= {"global_steps": counts["steps"], "global_samples": counts["samples"], "skipped_steps": 0}
     with tempfile.TemporaryDirectory(prefix=".stagewise-", dir=folder.parent) as draft:
         (new := Path(draft, "new")).mkdir()
         for index in indices:
             own = {name.partition(".")[2]: data for name, data in model.items() if name.startswith(f"{index}.")}
             state = {name: checkpoint.value(data) for name, data in own.items()}
-            torch.save(state, new / f"layer_{int(index):02}-model_states.pt")
-        torch.save(stage, new / stage_file(0))
+            torch.save(state, new / layer_file(int(index)))
+        torch.save(stage_record(counts["steps"], counts["samples"]), new / stage_file(0))
         (new / "latest").write_text(".")
         os.replace(new, folder)
     return len(indices)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,9 @@ class History:
                 rows = [row for row in csv.DictReader(file) if str(row.get("step")).isdecimal()]
             self._rows = {int(row["step"]): row for row in rows if int(row["step"]) <= step}
         self._write()
-        if not step:
-            (folder / SAMPLES).unlink(missing_ok=True)
+        if (path := folder / SAMPLES).exists():  # the run samples this step again
+            lines = re.finditer(rb'^\{"step": (\d+),.*\}\n', path.read_bytes(), re.MULTILINE)
+            path.write_bytes(b"".join(line[0] for line in lines if int(line[1]) < step))
 
     def add_step(self, step: int, loss: float, lr: float) -> None:
         self._rows[step] = row = {"step": step, "loss": loss, "lr": lr}

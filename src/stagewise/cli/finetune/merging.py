@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import transformers
+from torch import nn
 
 from stagewise.cli.finetune.files import ADAPTER
 from stagewise.cli.finetune.job import Job, generation_config
@@ -20,7 +21,12 @@ def merge(job: Job) -> None:
     with wrap_load_errors(base):
         model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype="auto", device_map=None)
     sources = sources_of(model)
-    merged = peft.PeftModel.from_pretrained(model, out / ADAPTER, torch_device="cpu").merge_and_unload(safe_merge=True)
+    table, head = ends = model.get_input_embeddings(), model.get_output_embeddings()
+    adapted = peft.PeftModel.from_pretrained(model, out / ADAPTER, torch_device="cpu")
+    is_end_adapted = ends != (model.get_input_embeddings(), model.get_output_embeddings())
+    if is_end_adapted and head is not None and head.weight is table.weight:  # one's update must not reach the other
+        head.weight, model.config.tie_word_embeddings = nn.Parameter(head.weight.detach().clone()), False
+    merged = adapted.merge_and_unload(safe_merge=True)
     merged.generation_config = generation_config(job.model) or merged.generation_config
     with tempfile.TemporaryDirectory(prefix=".stagewise-", dir=out) as staging:
         merged.save_pretrained(staging)

@@ -1,5 +1,7 @@
 """Generate a reply to a row's prompt, so that the user can watch the model change."""
 
+from typing import Any
+
 import numpy as np
 import torch
 import transformers
@@ -14,6 +16,9 @@ _NEW_TOKENS, _TEXT_PROMPT = 32, 32
 class Sampler:
     def __init__(self, job: Job, engine: PipelineEngine) -> None:
         self._engine, self._length = engine, job.length
+        config: Any = engine.module.config
+        has_router_loss = getattr(config.get_text_config(), "output_router_logits", False)
+        self._options = {"output_router_logits": False} if has_router_loss else {}
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(job.out)
         self._stop_ids = getattr(generation_config(job.model), "eos_token_id", None)
         self._stop_ids = self._tokenizer.eos_token_id if self._stop_ids is None else self._stop_ids
@@ -32,5 +37,6 @@ class Sampler:
             num_beams=1,
             eos_token_id=self._stop_ids,
             pad_token_id=0,
+            **self._options,
         )
         return self._tokenizer.decode(ids), self._tokenizer.decode(tokens[0, len(ids) :])
