@@ -13,7 +13,10 @@ TESTS = Path(__file__).parent
 SLOWEST_FILES = [
     "integration/test_alexnet.py",
     "cli/finetune/test_finetune.py",
+    "trainers/test_trainers.py",
     "huggingface/test_families.py",
+    "cli/finetune/test_finetune_runs.py",
+    "cli/test_plan_command.py",
     "integration/test_exactness.py",
     "huggingface/test_splitting.py",
     "checkpointer/test_damage.py",
