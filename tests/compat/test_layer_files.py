@@ -108,15 +108,18 @@ def test_a_killed_job(tmp_path, renames, step):
 
 def save_in_three_ways(folder):
     engine = start(2)
+    plain = stagewise.PipelineModule([nn.Linear(2, 2) for _ in range(3)], 2)
+    own = stagewise.initialize(model=plain, config={"train_batch_size": 2})[0]
+    engine.save_checkpoint(folder, "tag", background=True)
+    (folder / "tag" / "notes.txt").touch()
     save(engine, folder, 1, "tag", background=True)
     assert steps_seen(engine, folder) == {"tag": 1}
-    dist.barrier()
+    with pytest.raises(stagewise.CheckpointError, match="would stay at the old step"):
+        own.save_checkpoint(folder, "tag")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(SWITCHED_OFF, "1")
         save(engine, folder, 2, "tag")
     assert not list(folder.glob("tag/*.pt"))
-    plain = stagewise.PipelineModule([nn.Linear(2, 2) for _ in range(3)], 2)
-    own = stagewise.initialize(model=plain, config={"train_batch_size": 2})[0]
     own.load_checkpoint(folder)
     own.save_checkpoint(folder, "own")
     assert (own.global_steps, list(folder.glob("own/*.pt"))) == (2, [])

@@ -198,14 +198,16 @@ def test_a_patch_is_called_or_refused():
 
 
 PROJECT = """
-import itertools, pytest, torch, deepspeed, mine
+import abc, itertools, pytest, torch, deepspeed, mine
 from deepspeed.checkpoint import UNIVERSAL_CHECKPOINT_INFO
 from deepspeed.moe.layer import MoE
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.pipe import p2p, schedule
 from deepspeed.utils.timer import SynchronizedWallClockTimer
 
-class Experts(MoE):
+from deepspeed.runtime.pipe.schedule import ForwardPass
+
+class Experts(MoE, abc.ABC):
     pass
 
 def train():
@@ -221,6 +223,7 @@ for line, message in {
     "Experts()": "deepspeed.moe.layer.MoE is",
     "p2p.send(1)": "p2p.send is .* sends activations",
     "SynchronizedWallClockTimer()": "engine.trace",
+    "{}.get(UNIVERSAL_CHECKPOINT_INFO)": "UNIVERSAL_CHECKPOINT_INFO",
     "f'{UNIVERSAL_CHECKPOINT_INFO}'": "UNIVERSAL_CHECKPOINT_INFO",
 }.items():
     pytest.raises(ValueError, exec, line, globals()).match(message)

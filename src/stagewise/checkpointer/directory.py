@@ -151,6 +151,11 @@ class CheckpointDirectory:
         return save, target
 
     def _prepare(self, tag: str) -> str:
+        if (self.path / tag / manifest.NAME).exists() and any((self.path / tag).glob("layer_*-model_states.pt")):
+            raise CheckpointError(
+                "The tag has layer files from 'stagewise deepspeed', which would stay at the old step. Delete them, or "
+                "use another tag."
+            )
         (self.path / tag).mkdir(exist_ok=True)
         return tag
 

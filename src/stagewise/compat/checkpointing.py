@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -22,9 +22,10 @@ class CudaRNGStatesTracker:
     one draw from that generator identifies each `fork`, under any kind of checkpointing.
     """
 
+    _forks: ClassVar[dict[tuple[Any, ...], Tensor] | None] = None  # the state at the start of each, within a step
+
     def __init__(self) -> None:
         self.mpu: Any = None
-        self._forks: dict[tuple[str, int], Tensor] | None = None  # the state at the start of each, while replaying
         self.reset()
 
     def reset(self) -> None:
@@ -49,7 +50,7 @@ class CudaRNGStatesTracker:
             raise ConfigError(f"The RNG tracker has no state {name!r}. Call model_parallel_cuda_manual_seed first.")
         start, is_repeated = self.states_[name], False
         if self._forks is not None:
-            key = name, int(torch.randint(2**62, (), device="cpu"))
+            key = self, name, int(torch.randint(2**62, (), device="cpu"))
             is_repeated, start = key in self._forks, self._forks.setdefault(key, start)
         device = get_accelerator()
         outer = device.get_rng_state()
@@ -61,14 +62,15 @@ class CudaRNGStatesTracker:
                 self.states_[name] = device.get_rng_state()
             device.set_rng_state(outer)
 
+    @classmethod
     @contextlib.contextmanager
-    def replaying(self) -> Iterator[None]:
+    def replaying(cls) -> Iterator[None]:
         """Around a training step."""
-        self._forks = {}
+        cls._forks = {}
         try:
             yield
         finally:
-            self._forks = None
+            cls._forks = None
 
     def repeatable(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Outside a step, return a function whose later calls start from the present states, and leave none."""

@@ -17,10 +17,13 @@ from stagewise.compat.layer_files import LayerFileDirectory
 from stagewise.compat.module import PipelineModule
 from stagewise.engine.initialize import resolve_config, resolve_optimizer
 from stagewise.errors import ConfigError
+from stagewise.model.definition import ModelDefinition
 from stagewise.optim.optimizers import check_supports_sharding
 
 
-@patches.guarded(patches.ENGINE_HOOKS, "_INSTRUCTION_MAP", "__init__", "forward", "backward", "step")
+@patches.guarded(
+    patches.ENGINE_HOOKS, "_INSTRUCTION_MAP", "__init__", "_configure_optimizer", "forward", "backward", "step"
+)
 class PipelineEngine(stagewise.PipelineEngine):
     _INSTRUCTION_MAP: ClassVar[dict[Any, Any]] = {}
 
@@ -95,7 +98,8 @@ class PipelineEngine(stagewise.PipelineEngine):
         return super()._checkpointing(call)
 
     def _directory(self, path: str | os.PathLike[str]) -> CheckpointDirectory:
-        return LayerFileDirectory(path) if isinstance(self.module, PipelineModule) else super()._directory(path)
+        is_list = isinstance(self.module, PipelineModule) or type(self.module.pipeline_definition) is ModelDefinition
+        return LayerFileDirectory(path) if is_list else super()._directory(path)
 
     def get_additional_losses(self) -> dict[str, Tensor] | None:
         return self.agg_additional_losses
@@ -126,7 +130,9 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
     given = inspect.signature(stagewise.initialize).bind(*args, **kwargs).arguments
     # A project's copy of one of these calls DeepSpeed's private methods, so it too can be waived.
     for name in _PUBLIC.keys() & {name.rpartition(".")[2] for name in patches.waived()}:
-        setattr(PipelineEngine, name, _PUBLIC[name])
+        if getattr(PipelineEngine, name) is not _PUBLIC[name]:
+            setattr(PipelineEngine, name, _PUBLIC[name])
+            patches.warn_of_waived([f"PipelineEngine.{name}"])
     patches.check(PipelineEngine, model if isinstance(model := given.get("model"), PipelineModule) else PipelineModule)
     engine: Any
     engine, _, loader, scheduler = stagewise.initialize(*args, **kwargs)

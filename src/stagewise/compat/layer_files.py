@@ -34,6 +34,7 @@ class LayerFileDirectory(CheckpointDirectory):
     def collect(self, run: TrainState, without_frozen: bool, copies: bool) -> None:
         stage, grid = run.stage, run.stage.grid
         self._states: dict[str, Any] = {}
+        self._is_in_place = copies  # the script may write into the tag's folder during a background save
         if os.environ.get(SWITCHED_OFF) or grid.data_parallel_id:
             return
         for layer in stage.layers.values():
@@ -64,7 +65,7 @@ class LayerFileDirectory(CheckpointDirectory):
         return sizes
 
     def _prepare(self, tag: str) -> str:
-        self._target = tag if (self.path / tag).exists() else f"{_DRAFTS}/{tag}"
+        self._target = tag if self._is_in_place or (self.path / tag).exists() else f"{_DRAFTS}/{tag}"
         _settle(self.path / self._target)
         (self.path / self._target / _NEW).mkdir(parents=True)
         return self._target

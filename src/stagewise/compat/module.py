@@ -17,7 +17,7 @@ from stagewise.model.stage import PipelineStage
 from stagewise.plan.balance import Bounds, balanced, uniform
 
 
-@patches.guarded(patches.MODULE_HOOKS)
+@patches.guarded(patches.MODULE_HOOKS, "_find_layer_type")
 class PipelineModule(stagewise.PipelineModule):
     def _check_overrides(self) -> None:
         patches.check(self)

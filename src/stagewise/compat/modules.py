@@ -27,9 +27,20 @@ linear model_implementations module_inject moe monitor nebula nvme profiling seq
 _TOP_NAMES = """
 DeepSpeedConfig DeepSpeedConfigError DeepSpeedDataLoader DeepSpeedHybridEngine DeepSpeedInferenceConfig
 DeepSpeedOptimizer DeepSpeedTransformerConfig DeepSpeedTransformerLayer DualPipeVEngine DualPipeVModule InferenceEngine
+DeepSpeedOptimizerCallable DeepSpeedSchedulerCallable git_branch git_hash
 OnDevice default_inference_config init_inference replace_transformer_layer tp_model_init
 """
-_UNCALLED = frozenset({"PipelineEngine", "DeepSpeedEngine"})  # `initialize` would not build a replacement
+# Supported names that stagewise does not look up, so that a replacement would have no effect.
+_UNCALLED = frozenset(
+    {
+        "PipelineEngine",
+        "DeepSpeedEngine",
+        "partition_balanced",
+        "partition_uniform",
+        "_CUDA_RNG_STATE_TRACKER",
+        "get_cuda_rng_tracker",
+    }
+)
 
 
 @contextlib.contextmanager
@@ -78,9 +89,9 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 return importlib.import_module(path)
             if name.startswith("__") or (module.__name__ == "deepspeed" and name not in _TOP_NAMES.split()):
                 raise AttributeError(f"{path} is a name that stagewise does not offer. {alternative(path)}")
-            return vars(module).setdefault(name, stand_in(path))
+            return vars(module).setdefault(name, given.setdefault(name, stand_in(path)))
 
-        names = self._names.get(module.__name__, {})
+        names, given = self._names.get(module.__name__, {}), dict[str, Any]()
         self._modules.append(module)
-        vars(module).update(names, __getattr__=missing)
+        vars(module).update(names, __getattr__=missing, _stagewise_given=given)
         vars(module).update(_stagewise_names=names, _stagewise_uncalled=_UNCALLED, _stagewise_modules=self._modules)

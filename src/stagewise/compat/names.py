@@ -157,6 +157,12 @@ _SUBMODULES: dict[str, dict[str, Any]] = {
 _TOP = _pick(stagewise, "init_distributed add_config_arguments")
 _TOP |= {"initialize": initialize, "PipelineEngine": PipelineEngine, "PipelineModule": PipelineModule}
 NAMES: dict[str, dict[str, Any]] = {
-    "deepspeed": {**_TOP, **_ENGINE, **_LOGGING, "get_accelerator": get_accelerator, "__version__": "0.20.3"},
+    "deepspeed": {
+        **_TOP,
+        **_ENGINE,
+        **_LOGGING,
+        "get_accelerator": get_accelerator,
+        **dict.fromkeys(("__version__", "version"), "0.20.3"),
+    },
     **{f"deepspeed.{path}": names for path, names in _SUBMODULES.items()},
 }

@@ -66,7 +66,11 @@ def patches_of(owner: Any) -> Iterator[str]:
 def _patches_of_modules() -> Iterator[str]:
     for module in getattr(sys.modules.get("deepspeed"), "_stagewise_modules", ()):
         own = vars(module)
-        for name, value in own.items():
+        # An import of a submodule hides the stand-in of that name, which the script may still hold.
+        for name, value in (
+            *own.items(),
+            *(each for each in own["_stagewise_given"].items() if own.get(each[0]) is not each[1]),
+        ):
             if name in own["_stagewise_names"]:
                 if name in own["_stagewise_uncalled"] and value is not own["_stagewise_names"][name]:
                     yield f"{module.__name__}.{name}"
@@ -77,7 +81,14 @@ def _patches_of_modules() -> Iterator[str]:
 def _patches_at(path: str, value: Any) -> Iterator[str]:
     if is_stand_in(value, path):
         for name, member in vars(value).items():
-            if not name.startswith("_stagewise_") and name not in ("__module__", "__dict__", "__weakref__", "__doc__"):
+            if not name.startswith("_stagewise_") and name not in (
+                "__module__",
+                "__dict__",
+                "__weakref__",
+                "__doc__",
+                "__abstractmethods__",
+                "_abc_impl",
+            ):
                 yield from _patches_at(f"{path}.{name}", member)
     elif callable(value) or isinstance(value, Unsupported | property | staticmethod | classmethod):  # not a flag
         yield path
@@ -99,5 +110,9 @@ def check(*owners: Any) -> None:
             f"The script replaces {', '.join(refused)}, which stagewise would never call. {advice} To train without "
             f"{'these patches' if refused[1:] else 'this patch'}, pass 'stagewise deepspeed --ignore_patches {flag}'."
         )
-    if found and os.environ.get("RANK", "0") == "0":
-        warnings.warn(f"As --ignore_patches asks, stagewise ignores {', '.join(found)}.", stacklevel=1)
+    warn_of_waived(found)
+
+
+def warn_of_waived(names: list[str]) -> None:
+    if names and os.environ.get("RANK", "0") == "0":
+        warnings.warn(f"As --ignore_patches asks, stagewise ignores {', '.join(names)}.", stacklevel=1)

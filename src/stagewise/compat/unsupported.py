@@ -1,5 +1,6 @@
 """Stand-ins for DeepSpeed's names that stagewise lacks. They can be imported, and raise an error when they are used."""
 
+import abc
 from typing import Any, NoReturn
 
 from stagewise.errors import ConfigError
@@ -39,7 +40,7 @@ def refuse(name: str) -> NoReturn:
     raise ConfigError(f"{name} is a DeepSpeed name that stagewise does not offer. {alternative(name)}")
 
 
-class Unsupported(type):
+class Unsupported(abc.ABCMeta):
     """Each is a class, so that it can be subclassed, compared, and passed to `isinstance`, which returns false."""
 
     _stagewise_path: str
@@ -57,9 +58,19 @@ class Unsupported(type):
     __str__ = __format__ = __fspath__ = __int__ = __index__ = __float__ = __add__ = __radd__ = __lt__ = __gt__ = _use
 
 
+class _Constant(Unsupported):
+    """As a key or in a comparison, it would silently match nothing."""
+
+    def __eq__(cls, _other: object) -> NoReturn:
+        refuse(cls._stagewise_path)
+
+    def __hash__(cls) -> NoReturn:
+        refuse(cls._stagewise_path)
+
+
 def stand_in(path: str) -> Any:
     module, _, name = path.rpartition(".")
-    return Unsupported(name, (), {"_stagewise_path": path, "__module__": module})
+    return (_Constant if name.isupper() else Unsupported)(name, (), {"_stagewise_path": path, "__module__": module})
 
 
 def is_stand_in(value: Any, path: str) -> bool:
