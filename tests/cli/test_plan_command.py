@@ -148,15 +148,26 @@ def column(out, name):
 
 
 def test_without_stages_it_finds_the_fewest_that_fit(llama):
-    code, out = plan(llama, "--memory=12GiB", "--length=128")
+    code, out = plan(llama, "--memory=12GiB", "--length=128", "--micro-batches=2")
     assert (code, len(column(out, "weights"))) == (0, 2), out
     assert "tokens/s" in out
     assert min(column(out, "headroom")) >= 0
-    code, out = plan(llama, "--memory=12GiB", "--length=128", "--stages=1")
+    code, out = plan(llama, "--memory=12GiB", "--length=128", "--micro-batches=2", "--stages=1")
     assert (code, "Add --offload" in out) == (2, True), out
-    code, out = plan(llama, "--memory=12GiB", "--length=128", "--stages=1", "--offload")
+    code, out = plan(llama, "--memory=12GiB", "--length=128", "--micro-batches=2", "--stages=1", "--offload")
     assert (code, column(out, "optimizer")) == (0, [0]), out
-    assert plan(llama, "--memory=12GiB", "--length=128", "--stages=1", "--offload", "--host-memory=1GiB")[0] == 2
+    assert (
+        plan(
+            llama,
+            "--memory=12GiB",
+            "--length=128",
+            "--micro-batches=2",
+            "--stages=1",
+            "--offload",
+            "--host-memory=1GiB",
+        )[0]
+        == 2
+    )
 
 
 def test_a_smaller_device_gets_less(llama):

@@ -42,7 +42,9 @@ def test_defaults():
     got = load()
     assert (got.gradient_clipping, got.clipping_is_default) == (1.0, True)
     assert (got.optimizer, got.scheduler, got.steps_per_print) == (None, None, None)
-    assert dataclasses.astuple(got.pipeline) == (0, True, "auto", None, None, "first_stage", False, None, 300, 1800)
+    pipeline = dataclasses.asdict(got.pipeline)
+    assert (pipeline.pop("offload"), pipeline.pop("host_memory_budget")) == ((), "auto")
+    assert tuple(pipeline.values()) == (0, True, "auto", None, None, "first_stage", False, None, 300, 1800)
     assert not load(gradient_clipping=1.0).clipping_is_default
     with pytest.raises(dataclasses.FrozenInstanceError):
         got.pipeline.shuffle = True

@@ -1,5 +1,7 @@
 """The planner fits models to devices that are too small for them, or that differ, and predicts their memory."""
 
+import contextlib
+import io
 import re
 import time
 
@@ -194,18 +196,19 @@ def with_deepspeed_keys():
     module = stagewise.PipelineModule(layers, 2, loss_fn=F.mse_loss, activation_checkpoint_interval=1)
     config = {"zero_optimization": {"stage": 1, "offload_optimizer": {"device": "cpu", "pin_memory": True}}}
     config |= {"activation_checkpointing": {"cpu_checkpointing": True}, "gradient_accumulation_steps": len(batches)}
-    engine = start(module, {"schedule": "gpipe"}, config)
+    with contextlib.redirect_stdout(io.StringIO()) as summary:
+        engine = start(module, {"schedule": "gpipe"}, config)
     engine.train_batch(iter(batches))
     on_host = all(each.is_cpu for own in engine.optimizer.state.values() for each in own.values())
     kinds = {action.kind for action in engine.plan.programs[engine.stage_id]}
-    return engine.full_state_dict(), engine.plan.offload, on_host and "offload activations" in kinds
+    says_so = "its settings do nothing, since the job has no GPU" in summary.getvalue()
+    return engine.full_state_dict(), engine.plan.offload, on_host and "offload activations" in kinds, says_so
 
 
-def test_deepspeeds_keys_offload_on_a_gpu_and_do_nothing_without_one(capfd):
+def test_deepspeeds_keys_offload_on_a_gpu_and_do_nothing_without_one():
     (got, *on_gpu), _ = on_gpus(2, with_deepspeed_keys)
     (want, *on_cpu), _ = on_ranks(2, with_deepspeed_keys)
-    assert (on_gpu, on_cpu) == ([("activations", "optimizer"), True], [(), False])
-    assert "its settings do nothing, since the job has no GPU" in capfd.readouterr().out
+    assert (on_gpu, on_cpu) == ([("activations", "optimizer"), True, False], [(), False, True])
     torch.testing.assert_close(got, want)
 
 

@@ -66,4 +66,5 @@ def test_saving_the_plan_again_keeps_every_released_field(tmp_path):
     assert (released.pop("stagewise_plan"), saved["stagewise_plan"]) == (1, FORMAT)
     for block in (block for program in released["programs"] for action in program for block in action[3]):
         block.append(["addmm", "convolution", "mm"] if block[2] == "cheap" else [])  # what format 1 kept
+    released["prediction"]["host_bytes"] = []  # it offloaded nothing
     assert {key: saved[key] for key in released} == released

@@ -94,10 +94,14 @@ class PipelineEngine(nn.Module):
         step.log(self.get_lr)
         return step.outcome.loss
 
-    @contextlib.contextmanager
-    def stepping(self) -> Iterator[TrainingStep]:
+    def stepping(self) -> contextlib.AbstractContextManager[TrainingStep]:
         """Internal: run a step's forward and backward passes. The caller clips the gradients and steps."""
+        # The data is fetched here, since a generator would turn `EndOfData` into a RuntimeError.
         step = TrainingStep(self._parts, self._optimizer, self._plan, self.micro_batches, self.train_batch_size())
+        return self._running(step)
+
+    @contextlib.contextmanager
+    def _running(self, step: TrainingStep) -> Iterator[TrainingStep]:
         for plan in step.replan(self._plan):
             self._plan = plan
         with self._timer.timing(self._plan), step.running(self._plan):

@@ -10,7 +10,7 @@ from stagewise.distributed.shards import is_distributed
 from stagewise.model.chunk import Layer
 from stagewise.utils.strides import is_ordinary
 from stagewise.utils.torch_private import is_batch_norm, own_parameters
-from stagewise.utils.tree import map_tensors
+from stagewise.utils.tree import flatten, map_tensors
 
 _CASTABLE = torch.float16, torch.bfloat16, torch.float32, torch.float64  # not the formats of quantized weights
 
@@ -73,7 +73,7 @@ def scale_bytes(parameter: Any) -> int:
         return 0
     if (state := getattr(parameter, "quant_state", None)) is None:
         return 4 * len(parameter)
-    return sum(part.absmax.nbytes + part.code.nbytes for part in (state, state.state2) if part is not None)
+    return sum(tensor.nbytes for tensor in flatten(state).tensors)
 
 
 def gradient_dtype(parameter: Tensor) -> torch.dtype:

@@ -21,6 +21,7 @@ from stagewise.cli.finetune.rows import Rows, collate, write_rows
 from stagewise.cli.finetune.suitability import require_suitable
 from stagewise.cli.finetune.templates import Template
 from stagewise.cli.finetune.tokens import tokenized
+from stagewise.huggingface.loading import default_lora
 
 CHAT = [
     {"role": role, "content": content}
@@ -136,7 +137,7 @@ def folder(tmp_path):
 
 
 def finetune(folder, *arguments):
-    code, out, err = stagewise(folder, "finetune", "base", *arguments, "--out=out", "--lr=1e-2")
+    code, out, err = stagewise(folder, "finetune", "base", *arguments, "--out=out", "--lr=1e-2", "--samples=0")
     assert code == 0, err
     assert "tokens/s" in err
     return out, [float(loss) for loss in re.findall(r"validation loss (\S+)", out)]
@@ -205,6 +206,6 @@ def test_packing_is_refused_where_examples_would_see_each_other(family):
 
 
 def test_a_model_that_sees_later_tokens_is_refused():
-    require_suitable(tiny_model("bert"), 1, pack=False, lora=2)
+    require_suitable(tiny_model("bert"), 1, pack=False, lora=default_lora(2))
     with pytest.raises(ConfigError, match="see later ones"):
         require_suitable(tiny_model("bert", is_decoder=False), 1, pack=False, lora=None)

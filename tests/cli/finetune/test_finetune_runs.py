@@ -38,7 +38,7 @@ IDS = torch.tensor([[4, 5, 7, 8, 6]])
 
 def prepare(folder, options, model="base", data="data.jsonl"):
     add_arguments(parser := argparse.ArgumentParser())
-    words = [folder / model, folder / data, "--stages=2", f"--out={folder / 'out'}", *options.split()]
+    words = [folder / model, folder / data, "--stages=2", f"--out={folder / 'out'}", "--samples=0", *options.split()]
     return jobs.prepare(parser.parse_args(map(str, words)))
 
 
@@ -181,7 +181,7 @@ def test_a_quantized_run_learns_and_must_be_resumed_as_one(folder, bits):
 def test_validation_data_history_and_samples(folder):
     chat = [{"role": "user", "content": "a dog"}, {"role": "assistant", "content": "sees the café"}]
     (folder / "eval.jsonl").write_text((json.dumps({"messages": chat}) + "\n") * 3)
-    options, out = f"--batch=2 --lr=1e-2 --save-every=2 --eval-data={folder / 'eval.jsonl'}", folder / "out"
+    options, out = f"--batch=2 --lr=1e-2 --save-every=2 --samples=1 --eval-data={folder / 'eval.jsonl'}", folder / "out"
     finetune(folder, f"--steps=2 {options}")
     with open(out / "history.csv", "a") as file:
         file.write("3,99.0,0.1,\n")  # as if a step had been lost in a crash
