@@ -28,6 +28,7 @@ class ShardedRNG(TorchDispatchMode):
     def __init__(self, rng: RNG, key: tuple[int, ...], shards: Iterable[Tensor], on_draw: Callable[[], None]) -> None:
         super().__init__()
         self._rng, self._key, self._on_draw, self._count = rng, key, on_draw, 0
+        self._seed = rng.generators[-1].initial_seed()
         self._sharded = weakref.WeakSet(_storages(list(shards)))
 
     @classmethod
@@ -51,6 +52,8 @@ class ShardedRNG(TorchDispatchMode):
     def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Run a random operator without advancing the shared stream, which uneven shards would desynchronize."""
         generators = self._rng.generators
+        if generators[-1].initial_seed() != self._seed:  # the layer has chosen a stream, as with an RNG tracker
+            return func(*args, **kwargs)
         shared = [generator.get_state() for generator in generators]
         self._rng.start_branch(self._rng.number(*self._key), self._count, torch_only=True)
         unused = generators[-1].get_state()
